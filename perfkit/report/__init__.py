@@ -1,0 +1,1 @@
+"""Figures and tables from results. The only room that imports matplotlib."""
