@@ -1,0 +1,18 @@
+"""What this GPU is, the state that it is in, and its measured limits."""
+
+from perfkit.device.environment import Environment, default_device, describe
+from perfkit.device.files import cache_folder, shipped_folder, write_atomically
+from perfkit.device.limits import Limits, Traffic
+from perfkit.device.state import throttle_reasons
+
+__all__ = [
+    "Environment",
+    "Limits",
+    "Traffic",
+    "cache_folder",
+    "default_device",
+    "describe",
+    "shipped_folder",
+    "throttle_reasons",
+    "write_atomically",
+]

@@ -1,0 +1,62 @@
+"""The GPU and the software that a number was measured on."""
+
+import datetime
+import functools
+import importlib.metadata
+import platform
+
+import torch
+from pydantic import BaseModel
+
+from perfkit.device.state import driver_version
+
+_PACKAGES = ("perfkit", "triton", "torchvision", "cupy", "cupy-cuda12x", "cupy-cuda13x")
+
+
+class Environment(BaseModel, frozen=True):
+    """It holds no host name, user name or path, so it is safe to publish."""
+
+    gpu: str | None
+    capability: str | None = None
+    multiprocessors: int | None = None
+    driver: str | None = None
+    versions: dict[str, str]
+    date: datetime.date
+
+    def __str__(self) -> str:
+        return f"{self.gpu or 'CPU'}, torch {self.versions.get('torch')}, {self.date}"
+
+
+def default_device(device: torch.device | str | None = None) -> torch.device:
+    """`device` with its index filled in. By default the current GPU, or the CPU where there is none."""
+    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type == "cpu":
+        return device
+    if device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"There is no {device} here: torch sees {torch.cuda.device_count()} CUDA GPUs.")
+    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+
+
+def describe(device: torch.device) -> Environment:
+    today = datetime.date.today()
+    if device.type != "cuda":
+        return Environment(gpu=None, versions=_versions(), date=today)
+    gpu = torch.cuda.get_device_properties(device)
+    return Environment(
+        gpu=gpu.name,
+        capability=f"{gpu.major}.{gpu.minor}",
+        multiprocessors=gpu.multi_processor_count,
+        driver=driver_version(),
+        versions=_versions(),
+        date=today,
+    )
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    if torch.version.cuda:
+        versions["cuda"] = torch.version.cuda
+    for name in _PACKAGES:
+        versions |= {name: found.version for found in importlib.metadata.distributions(name=name)}
+    return versions

@@ -1,0 +1,50 @@
+"""The least time in which a GPU can move given bytes and do given arithmetic, from measured curves."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from pydantic import BaseModel
+
+# Each curve is for one mix of streams read and written: reads and writes do not cost the same, or add up.
+MIXES = {"read": (1, 0), "read 2, write 1": (2, 1), "copy": (1, 1), "read 1, write 2": (1, 2), "write": (0, 1)}
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The work that one pass of an op cannot avoid."""
+
+    read_bytes: int
+    written_bytes: int
+    flops: int = 0  # in matrix products
+
+
+class Limits(BaseModel, frozen=True):
+    """The best times that plain streaming kernels and cuBLAS reached on one GPU."""
+
+    gpu: str
+    total_bytes: list[int]  # read plus written, ascending
+    stream_us: dict[str, list[float]]  # for each of MIXES, the time at each of `total_bytes`
+    tflops: dict[str, float]  # by dtype name, and "tf32"
+
+    def floor_us(self, traffic: Traffic, dtype: str) -> float:
+        """The larger of the time for the bytes and the time for the arithmetic."""
+        total = traffic.read_bytes + traffic.written_bytes
+        shares = [writes / (reads + writes) for reads, writes in MIXES.values()]
+        beyond = max(1.0, total / self.total_bytes[-1])
+        times = [np.interp(total, self.total_bytes, self.stream_us[mix]) * beyond for mix in MIXES]
+        memory_us = float(np.interp(traffic.written_bytes / max(total, 1), shares, times))
+        rate = self.tflops.get("tf32" if dtype == "float32" and _tf32_allowed() else dtype)
+        return max(memory_us, traffic.flops / rate / 1e6 if rate else 0.0)
+
+    @property
+    def df(self) -> pd.DataFrame:
+        """One row for each mix and size."""
+        table = pd.DataFrame(self.stream_us, index=pd.Index(self.total_bytes, name="total_bytes"))
+        table = table.melt(var_name="mix", value_name="device_us", ignore_index=False).reset_index()
+        return table.assign(tb_per_s=table.total_bytes / table.device_us / 1e6)
+
+
+def _tf32_allowed() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")

@@ -1,0 +1,55 @@
+"""Turn the emulator on, and say what GPU it stands for."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Settings:
+    reverse: bool = False
+    sanitize: bool = True
+    arch: int = 90
+    multiprocessors: int = 4
+    nvrtc: bool = False
+    timeout_s: float = 60.0
+
+
+# A plain list rather than a ContextVar, so that torch.compile can trace `emulating`.
+_stack: list[Settings] = []
+
+
+@contextmanager
+def emulate(
+    *,
+    reverse: bool = Settings.reverse,
+    sanitize: bool = Settings.sanitize,
+    arch: int = Settings.arch,
+    multiprocessors: int = Settings.multiprocessors,
+    nvrtc: bool = Settings.nvrtc,
+    timeout_s: float = Settings.timeout_s,
+) -> Iterator[None]:
+    """Within this block, kernels that are given CPU tensors run on the CPU. Nothing in it is timed.
+
+    Args:
+        reverse: run threads and blocks from the last to the first. A missing barrier shows in one order or
+            the other.
+        sanitize: stop at an access that is out of range or misaligned, and at an overflowing index.
+        arch: the compute capability that launch code is told of, as in 90 for 9.0.
+        multiprocessors: likewise. It is small, so that small tensors take the paths of large ones.
+        nvrtc: also compile each kernel for `arch` with NVRTC, which needs CuPy but no GPU.
+        timeout_s: how long one launch may take.
+    """
+    _stack.append(Settings(reverse, sanitize, arch, multiprocessors, nvrtc, timeout_s))
+    try:
+        yield
+    finally:
+        _stack.pop()
+
+
+def emulating() -> bool:
+    return len(_stack) > 0
+
+
+def current() -> Settings | None:
+    return _stack[-1] if _stack else None

@@ -1,0 +1,212 @@
+// Runs one launch: `program INPUT OUTPUT`, with the files that emulator/run.py writes and reads.
+//
+// Blocks run one after another. Each thread has its own stack, and the first that can run does, for as long
+// as it can. So one warp gets as far ahead of the next as the barriers allow, and a missing barrier shows.
+#define _XOPEN_SOURCE 700
+#define _DARWIN_C_SOURCE
+#include "threads.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+#include <algorithm>
+#include <vector>
+
+dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+namespace emulator {
+
+bool reversed;
+void* dynamic_shared;
+
+namespace {
+
+constexpr size_t STACK_BYTES = 128 * 1024;
+constexpr uint64_t NO_OFFER = ~0ull;  // NaN in every float type
+
+enum State { NEW, READY, AT_BLOCK_BARRIER, AT_WARP_BARRIER, DONE };
+
+struct Thread {
+  State state;
+  unsigned mask;
+  uint64_t offer, offered[32];
+  ucontext_t context;
+  char* stack;
+};
+
+std::vector<Thread> threads;
+std::vector<void*> args;
+ucontext_t scheduler;
+int count, running, turn;  // `turn` is the first place, in running order, where a thread may be able to run
+
+int in_order(int place) { return reversed ? count - 1 - place : place; }
+
+dim3 unflatten(uint64_t index, dim3 size) {
+  return {unsigned(index % size.x), unsigned(index / size.x % size.y), unsigned(index / size.x / size.y)};
+}
+
+void enter(int thread) {
+  running = thread;
+  threadIdx = unflatten(thread, blockDim);
+  threads[thread].state = READY;
+}
+
+// Lets the lanes that wait in this thread's warp go on, if none that they wait for is still on its way.
+void release_warp(int thread) {
+  int first = thread / 32 * 32, lanes = std::min(32, count - first);
+  Thread* warp = &threads[first];
+  for (int waiter = 0; waiter < lanes; waiter++) {
+    if (warp[waiter].state != AT_WARP_BARRIER) continue;
+    unsigned mask = warp[waiter].mask;
+    uint64_t offered[32];
+    bool complete = true;
+    for (int lane = 0; lane < 32 && complete; lane++) {
+      bool awaited = lane < lanes && (mask >> lane & 1) && warp[lane].state != DONE;
+      complete = !awaited || (warp[lane].state == AT_WARP_BARRIER && warp[lane].mask == mask);
+      offered[lane] = awaited ? warp[lane].offer : NO_OFFER;
+    }
+    for (int lane = 0; lane < lanes && complete; lane++) {
+      if (!(mask >> lane & 1) || warp[lane].state == DONE) continue;
+      memcpy(warp[lane].offered, offered, sizeof offered);
+      warp[lane].state = READY;
+      turn = std::min(turn, in_order(first + lane));
+    }
+  }
+}
+
+// The next thread that can run, or -1 when all are done or wait at a barrier.
+int next_thread() {
+  for (; turn < count; turn++) {
+    int thread = in_order(turn);
+    if (threads[thread].state <= READY) return thread;
+    if (turn + 1 == count || in_order(turn + 1) / 32 != thread / 32) {
+      release_warp(thread);
+      if (threads[in_order(turn)].state == READY) return in_order(turn);
+    }
+  }
+  return -1;
+}
+
+void run_thread() {
+  run_kernel(args.data());
+  threads[running].state = DONE;
+}
+
+void run_block() {
+  for (Thread& thread : threads) thread.state = NEW;
+  for (bool waiting = true; waiting;) {
+    turn = 0;
+    for (int next; (next = next_thread()) >= 0;) {
+      Thread& thread = threads[next];
+      if (thread.state == NEW) {
+        thread.context.uc_stack.ss_sp = thread.stack;
+        thread.context.uc_stack.ss_size = STACK_BYTES;
+        thread.context.uc_link = &scheduler;
+        makecontext(&thread.context, run_thread, 0);
+      }
+      enter(next);
+      swapcontext(&scheduler, &thread.context);
+    }
+    waiting = false;
+    for (int each = 0; each < count; each++) {
+      State state = threads[each].state;
+      if (state == AT_WARP_BARRIER) enter(each), fail("deadlock: a shuffle waits for a lane that never joins it");
+      if (state == AT_BLOCK_BARRIER) threads[each].state = READY, waiting = true;
+    }
+  }
+}
+
+void pause(State state) {
+  threads[running].state = state;
+  swapcontext(&threads[running].context, &scheduler);
+}
+
+void say_where() {
+  fprintf(stderr, "perfkit: in block (%u, %u, %u), thread (%u, %u, %u)\n", blockIdx.x, blockIdx.y, blockIdx.z,
+          threadIdx.x, threadIdx.y, threadIdx.z);
+}
+
+// Exactly `bytes` long, so that the address sanitizer sees the first byte past the end.
+char* allocate(size_t bytes) {
+  void* memory;
+  if (posix_memalign(&memory, 256, bytes)) fail("out of memory");
+  return static_cast<char*>(memory);
+}
+
+}  // namespace
+
+int lane() { return running % 32; }
+
+void sync_block() { pause(AT_BLOCK_BARRIER); }
+
+const uint64_t* sync_warp(unsigned mask, uint64_t offer) {
+  if (!(mask >> lane() & 1)) fail("a lane joined a shuffle whose mask leaves it out");
+  threads[running].mask = mask;
+  threads[running].offer = offer;
+  pause(AT_WARP_BARRIER);
+  return threads[running].offered;
+}
+
+void fail(const char* why) {
+  fprintf(stderr, "perfkit: %s\n", why);
+  say_where();
+  _Exit(1);
+}
+
+}  // namespace emulator
+
+// The sanitizers call these before they report.
+extern "C" void __asan_on_error() { emulator::say_where(); }
+extern "C" void __ubsan_on_report() { emulator::say_where(); }
+
+int main(int, char** paths) {
+  using namespace emulator;
+  FILE* input = fopen(paths[1], "rb");
+  auto read = [&](void* to, size_t bytes) {
+    if (fread(to, 1, bytes, input) != bytes) fail("the launch file is cut short");
+  };
+  auto number = [&] {
+    int64_t value;
+    read(&value, sizeof value);
+    return value;
+  };
+
+  for (dim3* size : {&gridDim, &blockDim}) *size = {unsigned(number()), unsigned(number()), unsigned(number())};
+  size_t shared_bytes = number();
+  dynamic_shared = allocate(shared_bytes);
+  reversed = number();
+
+  struct Storage { char* data; size_t bytes; bool writable; };
+  std::vector<Storage> storages(number());
+  for (Storage& storage : storages) {
+    storage.bytes = number();
+    storage.writable = number();
+    size_t misalignment = number();
+    storage.data = allocate(misalignment + storage.bytes) + misalignment;
+    read(storage.data, storage.bytes);
+  }
+  args.resize(number());
+  for (void*& arg : args) {
+    int64_t storage = number(), size_or_offset = number();
+    if (storage < 0)
+      read(arg = allocate(size_or_offset), size_or_offset);
+    else
+      arg = new char*(storages[storage].data + size_or_offset);
+  }
+
+  threads.resize(count = blockDim.x * blockDim.y * blockDim.z);
+  for (Thread& thread : threads) thread.stack = allocate(STACK_BYTES), getcontext(&thread.context);
+  uint64_t blocks = uint64_t(gridDim.x) * gridDim.y * gridDim.z;
+  for (uint64_t block = 0; block < blocks; block++) {
+    blockIdx = unflatten(reversed ? blocks - 1 - block : block, gridDim);
+    memset(dynamic_shared, 0xff, shared_bytes);
+    run_block();
+  }
+
+  FILE* output = fopen(paths[2], "wb");
+  for (Storage& storage : storages)
+    if (storage.writable) fwrite(storage.data, 1, storage.bytes, output);
+  return fclose(output);
+}

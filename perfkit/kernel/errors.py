@@ -1,0 +1,13 @@
+"""What can go wrong with a kernel, beyond a bad argument."""
+
+
+class KernelError(RuntimeError):
+    """A kernel could not be built, could not be launched, or faulted in the emulator."""
+
+
+class CompileError(KernelError):
+    """The compiler refused the source. The message gives file and line."""
+
+
+class NoGPUError(KernelError):
+    """A kernel was given CPU tensors outside the emulator."""

@@ -1,0 +1,45 @@
+// Included before every kernel's source: the half types, and the few helpers that most kernels want.
+#pragma once
+
+#ifdef __CUDACC_RTC__
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+using int8_t = signed char;
+using int16_t = short;
+using int32_t = int;
+using int64_t = long long;
+using uint8_t = unsigned char;
+using uint16_t = unsigned short;
+using uint32_t = unsigned;
+using uint64_t = unsigned long long;
+using uintptr_t = unsigned long long;
+using uint = unsigned;
+#define INFINITY __int_as_float(0x7f800000)
+#define NAN __int_as_float(0x7fffffff)
+#define FLT_MAX 3.402823466e+38f
+#else
+#include "../emulator/cuda.h"
+#endif
+
+namespace pk {
+
+template <typename T> struct Accumulator { using type = float; };
+template <> struct Accumulator<double> { using type = double; };
+
+// The type to do T's arithmetic in: double for double, and float for the rest.
+template <typename T> using Acc = typename Accumulator<T>::type;
+
+// N elements that are loaded or stored by one instruction. The address must be a multiple of their size.
+template <typename T, int N> struct alignas(sizeof(T) * N) Vec { T at[N]; };
+
+// This thread's place in a one-dimensional grid, and the grid's size. 64 bits, so that neither wraps.
+__device__ inline long long thread_index() { return (long long)blockIdx.x * blockDim.x + threadIdx.x; }
+__device__ inline long long thread_count() { return (long long)gridDim.x * blockDim.x; }
+
+// The sum of `value` over a warp, in each of its lanes. All 32 must call it.
+template <typename A> __device__ A warp_sum(A value) {
+  for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(0xffffffff, value, distance);
+  return value;
+}
+
+}  // namespace pk

@@ -1,0 +1,171 @@
+"""`Kernel`: CUDA C that is called with torch tensors."""
+
+import functools
+import math
+import operator
+import os
+import re
+import struct
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from perfkit.kernel import cuda, emulator, signature, source
+from perfkit.kernel.errors import NoGPUError
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# perfkit's own kernels run inside models, where asking the disk at each launch would double the host's cost.
+_OWN_FILES_RECHECK_S = 0.2
+
+
+class Target(NamedTuple):
+    """What a choice of grid and block may depend on."""
+
+    arch: int  # 90 for compute capability 9.0
+    multiprocessors: int
+
+
+def target(device: torch.device) -> Target:
+    """The GPU, real or emulated, that kernels on `device` run on."""
+    if device.type == "cuda":
+        return _real_target(device.index)
+    settings = emulator.current() or emulator.Settings()
+    return Target(settings.arch, settings.multiprocessors)
+
+
+@functools.cache
+def _real_target(index: int) -> Target:
+    gpu = torch.cuda.get_device_properties(index)
+    return Target(10 * gpu.major + gpu.minor, gpu.multi_processor_count)
+
+
+class Kernel:
+    """The `__global__` function `name`, from CUDA C in a string or a file.
+
+    Template types are deduced from the tensors, so one source serves every dtype. It is compiled at the
+    first call with each set of types, and again when its file or one of its headers is edited.
+    """
+
+    def __init__(self, source_or_path: str | os.PathLike[str], name: str) -> None:
+        self.name = name
+        self._origin: str | Path
+        if isinstance(source_or_path, str) and re.search(r"[{\n]|__global__", source_or_path):
+            self._origin = source_or_path
+        else:
+            self._origin = Path(source_or_path).expanduser().resolve()
+        own = isinstance(self._origin, Path) and self._origin.is_relative_to(_PACKAGE)
+        self._recheck_s = _OWN_FILES_RECHECK_S if own else 0.0
+        self._recheck_at = 0.0
+        self._read()
+
+    def __repr__(self) -> str:
+        return f"Kernel {self.name}({', '.join(each.declaration for each in self._signature.parameters)})"
+
+    def __call__(
+        self,
+        *args: Any,
+        grid: int | Sequence[int],
+        block: int | Sequence[int],
+        shared_bytes: int = 0,
+        defines: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Launch on the tensors' device, on torch's current stream. An empty grid launches nothing.
+
+        A pointer takes a tensor or None, a number takes a Python number, and a struct takes its bytes.
+        `defines` gives macros and the template parameters that no tensor settles.
+        """
+        if (now := time.monotonic()) >= self._recheck_at:
+            if self._source.edited():
+                self._read()
+            self._recheck_at = now + self._recheck_s
+        grid, block = _extent("grid", grid), _extent("block", block)
+
+        values, kinds = list(args), []
+        for position, arg in enumerate(args):
+            if isinstance(arg, torch.Tensor):
+                values[position] = arg.data_ptr()
+                kinds.append((arg.dtype, arg.device))
+            else:
+                values[position] = 0 if arg is None else arg
+                kinds.append((type(arg), len(arg) if isinstance(arg, bytes) else 0))
+        key = (*kinds, *(defines or {}).items())
+        if key not in self._built:
+            self._built[key] = self._build(args, defines or {})
+        binding, function = self._built[key]
+
+        if 0 in grid:
+            return
+        try:
+            if function is None:
+                self._emulate(binding, args, grid, block, shared_bytes)
+            else:
+                function(values, grid, block, shared_bytes)
+        except (struct.error, OverflowError):
+            raise self._signature.out_of_range(args, binding.codes) from None
+
+    def _read(self) -> None:
+        found = source.read(self._origin, self.name)
+        self._signature = signature.parse([found.text, *found.headers], self.name, found.filename)
+        self._source = found
+        self._built: dict[tuple[Any, ...], tuple[signature.Binding, cuda.Function | None]] = {}
+
+    def _build(
+        self, args: Sequence[Any], defines: Mapping[str, Any]
+    ) -> tuple[signature.Binding, cuda.Function | None]:
+        binding = self._signature.bind(args, defines)
+        places = {
+            parameter.declaration: arg.device
+            for parameter, arg in zip(self._signature.parameters, args, strict=True)
+            if isinstance(arg, torch.Tensor)
+        }
+        devices = set(places.values())
+        if len(devices) > 1 or any(device.type not in ("cpu", "cuda") for device in devices):
+            listed = ", ".join(f"`{name}` is on {device}" for name, device in places.items())
+            raise ValueError(f"{self.name} needs all of its tensors on one GPU, but {listed}.")
+        if not devices:
+            raise ValueError(f"{self.name} runs on the device of its tensors, so it needs at least one.")
+        device = devices.pop()
+        if device.type == "cpu":
+            return binding, None
+        unit = self._source.unit(binding.macros, binding.checks)
+        return binding, cuda.Function(unit, binding.instance, self._source.folder, binding.codes, device.index)
+
+    def _emulate(
+        self,
+        binding: signature.Binding,
+        args: Sequence[Any],
+        grid: Sequence[int],
+        block: Sequence[int],
+        shared_bytes: int,
+    ) -> None:
+        settings = emulator.current()
+        if settings is None:
+            raise NoGPUError(
+                f"{self.name} was given CPU tensors. Move them to a GPU with .cuda(), "
+                "or run it on the CPU inside `with pk.emulate():`."
+            )
+        unit = self._source.unit(binding.macros, binding.checks)
+        if settings.nvrtc:
+            cuda.compile_cubin(unit, binding.instance, self._source.folder, settings.arch)
+        writable = [parameter.writable for parameter in self._signature.parameters]
+        launch = emulator.Launch(args, binding.codes, writable, grid, block, shared_bytes)
+        emulator.run(unit, binding.instance, self._source.folder, launch, settings)
+
+
+def _extent(what: str, sizes: int | Sequence[int]) -> tuple[int, ...]:
+    return _checked_extent(what, *(sizes if isinstance(sizes, tuple | list) else (sizes,)))
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _checked_extent(what: str, *sizes: int) -> tuple[int, ...]:
+    if not 1 <= len(sizes) <= 3 or not all(hasattr(size, "__index__") for size in sizes):
+        raise TypeError(f"{what} must be one to three integers, not {sizes}. Round a division with //.")
+    extent = (*map(operator.index, sizes), 1, 1)[:3]
+    if what == "block" and not (min(extent) >= 1 and math.prod(extent) <= 1024 and extent[2] <= 64):
+        raise ValueError(f"A block holds 1 to 1024 threads, at most 64 along z, not {extent}.")
+    if what == "grid" and not (min(extent) >= 0 and extent[0] < 2**31 and max(extent[1:]) < 2**16):
+        raise ValueError(f"A grid has up to 2³¹ − 1 blocks along x, and 65,535 along y and z, not {extent}.")
+    return extent
