@@ -1,0 +1,6 @@
+"""Is a kernel right? One callable in, one verdict out. docs/checking.md states the rule."""
+
+from perfkit.checking.judge import Judge, check
+from perfkit.checking.result import Check
+
+__all__ = ["Check", "Judge", "check"]

@@ -1,0 +1,182 @@
+"""How far each element of each result may be from the truth, learnt by moving the reference's inputs."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from perfkit.checking.oracle import Oracle
+from perfkit.checking.tensors import (
+    Noise,
+    Tensors,
+    accumulator,
+    finite,
+    kept_probable,
+    rms,
+    roundoff,
+    sample,
+    typical_size,
+)
+
+# Tensor cores may cut float32 to TF32's 10 bits without rounding, which doubles the error.
+TF32_ROUNDOFF = 2.0**-10
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What one output or gradient should be."""
+
+    truth: Tensor  # float64, unless the result is an integer
+    budget: Tensor  # per element, in float64
+    dtype: torch.dtype
+    terms: int  # roughly how many terms are summed into an element
+
+
+def derive(oracle: Oracle, tf32: bool = False) -> dict[str, Expected]:
+    """The truth and the budget of every result, in about 40 calls, none of which outlives its turn."""
+    dtype = oracle.working_dtype
+    u = max(roundoff(dtype), TF32_ROUNDOFF if tf32 else 0)
+    ua = roundoff(accumulator(dtype))
+    point = oracle.point()
+    probe = _Probe(oracle, point, oracle(point), Noise(oracle.arguments.seed, stream=1))
+    conditioning = _conditioning(probe, u, torch.finfo(dtype).tiny)
+    terms = _terms(probe, conditioning, u)
+    formula = _formula_rounding(probe)
+    kinks = _kinks(probe, max(1024 * ua, 2 * u), jumps_only=2 * u < 1024 * ua)
+
+    expected = {}
+    for name, truth in probe.truth.items():
+        moved, own, jump = conditioning.pop(name), formula.pop(name), kinks.pop(name)
+        if truth.is_floating_point():
+            limits = torch.finfo(oracle.dtypes[name])
+            stored = max(u, limits.eps / 2) * finite(truth)
+            rounding = (1 + 0.5 * math.sqrt(terms[name]) * ua / u) * torch.hypot(moved, stored)
+            # Four samples can all be lucky at one element, so its neighbours set a floor.
+            floor = sample(own).quantile(0.9) if own.numel() else 0.0
+            budget = rounding + 2 * ua / 2**-24 * (own + floor) + jump + limits.tiny * limits.eps
+        else:  # An index is exact, unless rounding could have chosen another.
+            budget = torch.full_like(moved, 1e-3).masked_fill_(moved + jump > 0, math.inf)
+        expected[name] = Expected(truth, budget, oracle.dtypes[name], terms[name])
+    return expected
+
+
+@dataclass(frozen=True)
+class _Probe:
+    oracle: Oracle
+    point: Tensors
+    truth: Tensors
+    noise: Noise
+
+    def zeros(self) -> Tensors:
+        return {name: t.new_zeros(t.shape, dtype=torch.float64) for name, t in self.truth.items()}
+
+    def change(self, results: Tensors, base: Tensors | None = None) -> Tensors:
+        """`results` less the truth. A step out of the domain tells nothing, so it counts as no change."""
+        changes = {}
+        for name, truth in (base or self.truth).items():
+            if results[name].shape != self.truth[name].shape:
+                raise ValueError(
+                    f"the shape of the reference's {name} went from {list(self.truth[name].shape)} to "
+                    f"{list(results[name].shape)} when its inputs moved by a rounding error: "
+                    "use inputs that are further from the threshold that decides it"
+                )
+            changes[name] = finite(results[name].double() - truth.double())
+        return changes
+
+    def jitter(self, tensor: Tensor, size: float, smallest_normal: float = 0.0) -> Tensor:
+        """`tensor` as rounding might have left it. Zero is exact, and a subnormal has a normal's spacing."""
+        spacing = finite(tensor).abs_().clamp_min_(smallest_normal).mul_(tensor != 0)
+        return kept_probable(tensor.addcmul(spacing, self.noise.normal(tensor), value=size), tensor)
+
+
+def _conditioning(probe: _Probe, u: float, smallest_normal: float) -> Tensors:
+    """The RMS change of the results when every input is off by a rounding error."""
+    rounds = 8
+    size = max(u, 2.0**-48)  # float64 cannot take a step as small as its own roundoff
+
+    def jitter(tensor: Tensor) -> Tensor:
+        return probe.jitter(tensor, size, smallest_normal)
+
+    # The backward of softmax or tanh starts from the rounded output, so that is an input too.
+    tamper = jitter if probe.oracle.upstream and _smooth_in_saved_outputs(probe) else None
+    total = probe.zeros()
+    for _ in range(rounds):
+        moved = {name: jitter(tensor) for name, tensor in probe.point.items()}
+        for name, change in probe.change(probe.oracle(moved, tamper=tamper)).items():
+            total[name].hypot_(change)
+    return {name: norm.mul_(u / size / math.sqrt(rounds)) for name, norm in total.items()}
+
+
+def _smooth_in_saved_outputs(probe: _Probe) -> bool:
+    """False for a backward like that of `max`, which looks for its output among its inputs with ==."""
+    results = probe.oracle(probe.point, tamper=lambda output: output * (1 - 2.0**-45))
+    gradients = [(finite(results[n]), finite(t)) for n, t in probe.truth.items() if n.startswith("grad ")]
+    return not any(rms(got - truth) > 1e-3 * rms(truth) > 1e-3 * rms(got) for got, truth in gradients)
+
+
+def _terms(probe: _Probe, conditioning: Tensors, u: float) -> dict[str, int]:
+    """The length of the sums: the largest 4^k for which moving one input in 4^k moves a quarter of a result."""
+    terms = dict.fromkeys(probe.truth, 1)
+    live = {name: (moved > 0).sum() for name, moved in conditioning.items()}
+    # A reference with atomics differs from run to run, but by much less than this.
+    noise = {
+        name: (conditioning[name] / u + finite(probe.truth[name].double()).abs()) * 2.0**-36 for name in live
+    }
+    one_in = 4
+    while live:
+        moved = {}
+        for name, tensor in probe.point.items():
+            moved[name] = tensor.clone()
+            if count := round(tensor.numel() / one_in):
+                places = probe.noise.places(tensor, count)
+                moved[name].view(-1)[places] = tensor.take(places) * (15 / 16)
+        changes = probe.change(probe.oracle(moved))
+        live = {n: count for n, count in live.items() if 4 * (changes[n].abs() > noise[n]).sum() > count}
+        terms |= dict.fromkeys(live, one_in)
+        one_in *= 4
+        if all(2 * tensor.numel() < one_in for tensor in probe.point.values()):
+            break
+    return terms
+
+
+def _formula_rounding(probe: _Probe) -> Tensors:
+    """The RMS error of the reference itself in float32, at the inputs and at three points nearby."""
+    total = probe.zeros()
+    for size in (0.0, 2.0**-12, 2.0**-12, 2.0**-12):
+        near = {name: probe.jitter(tensor, size).float() for name, tensor in probe.point.items()}
+        for name, error in probe.change(probe.oracle(near, torch.float32), probe.oracle(near)).items():
+            total[name].hypot_(error)
+    return {name: norm.div_(2) for name, norm in total.items()}
+
+
+def _kinks(probe: _Probe, size: float, jumps_only: bool) -> Tensors:
+    """The height of any jump within a relative distance `size`: there, either side is right."""
+    steps = {
+        name: finite(tensor).abs_().clamp_min_(typical_size(tensor)).mul_(size)
+        for name, tensor in probe.point.items()
+        if name in probe.oracle.arguments.tensors and tensor.numel()
+    }
+
+    def bend(direction: Tensors, length: float) -> Tensors:
+        total = probe.zeros()
+        for signed in (length, -length):
+            moved = {
+                name: kept_probable(probe.point[name].add(step, alpha=signed), probe.point[name])
+                for name, step in direction.items()
+            }
+            for name, change in probe.change(probe.oracle(probe.point | moved)).items():
+                total[name] += change
+        return total
+
+    highest = probe.zeros()
+    for _ in range(4):
+        direction = {name: step * probe.noise.signs(step) for name, step in steps.items()}
+        whole, half = bend(direction, 1.0), bend(direction, 0.5)
+        for name in highest:
+            # Over half the step, a smooth curve bends a quarter as much, a corner half as much, a jump as much.
+            height = torch.minimum(whole[name].abs(), whole[name].sub(half[name], alpha=4).abs_())
+            if jumps_only:  # the step is far longer than a rounding error, and a corner would get too much
+                height = torch.minimum(height, whole[name].sub(half[name], alpha=2).abs_())
+            highest[name] = torch.maximum(highest[name], height)
+    return highest

@@ -1,0 +1,261 @@
+"""Faults that right values on one call do not rule out: layouts, stale state and unwritten memory."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from perfkit.checking.budget import Expected
+from perfkit.checking.calls import Call, Function, backward, forward
+from perfkit.checking.oracle import Oracle
+from perfkit.checking.scoring import in_budgets, mismatches, score
+from perfkit.checking.settings import poisoned_memory
+from perfkit.checking.tensors import Noise, Tensors, finite, memory, replicas, rms, same_bits, unexpanded
+
+# A later call may round differently from the first. These faults are gross, so it can be given room.
+SLACK = 2.0
+
+Findings = tuple[list[str], list[str]]  # failures, warnings
+
+
+def mutations(given: Tensors, original: Tensors, allowed: Iterable[str] = ()) -> list[str]:
+    """The names of the replicas in `given` that no longer equal their `original`."""
+    return [
+        name
+        for name, tensor in given.items()
+        if name not in allowed
+        and (
+            tensor.shape != original[name].shape
+            or not same_bits(unexpanded(tensor.data), unexpanded(original[name]))
+        )
+    ]
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """The trials for one case. What they need from the reference is computed once, on first use."""
+
+    oracle: Oracle
+    expected: dict[str, Expected]
+
+    def all(self, fn: Function, first: Call, tensors: Tensors) -> Findings:
+        """Run every trial on `fn`, whose `first` call, on `tensors`, gave the right values."""
+        original = replicas(first.results)
+        failures, warnings = self._repeated(fn, first, tensors, original)
+        failures = self.unwritten(fn, original) or failures
+        if failures:  # they would spoil the trials of layout too, and be blamed on it
+            return failures, warnings
+        for found, noted in (self._strided_inputs(fn), self._strided_upstream(fn)):
+            failures, warnings = failures + found, warnings + noted
+        return failures, warnings
+
+    def unwritten(self, fn: Function, first: Tensors) -> list[str]:
+        """Fill new memory with NaN, and look for more of it in the results than the `first` call had."""
+        with poisoned_memory():
+            results = self._run(fn)
+        failures = []
+        for name, got in results.items():
+            count = _count_poison(got, self.expected[name].truth)
+            if count and count > _count_poison(first[name], self.expected[name].truth):
+                failures.append(
+                    f"{name}: {count:,} of {got.numel():,} elements are left unwritten, or come from memory "
+                    "that was never set. Cover the whole range, and zero what is added to."
+                )
+        return failures
+
+    def explain(self, fn: Function, results: Tensors) -> str:
+        """For a first call with wrong `results`: a cause that other calls can show, or ""."""
+        tensors = self.oracle.arguments.tensors
+        if strided := [name for name, tensor in tensors.items() if not tensor.is_contiguous()]:
+            dense = {name: tensor.contiguous() for name, tensor in replicas(tensors).items()}
+            if not self._wrong(self._run(fn, dense)):
+                return f"It is right when {', '.join(strided)} is contiguous, so it ignores the strides."
+        wrong = self._wrong(results)
+        if all(name.startswith("grad ") for name in wrong) and wrong:
+            blind = {name: results[name] for name in wrong}
+            if not self._far(blind, self._truth_for_ones):
+                return (
+                    "It is the gradient for an upstream gradient of ones: the backward ignores its argument."
+                )
+        return ""
+
+    def _repeated(self, fn: Function, first: Call, tensors: Tensors, original: Tensors) -> Findings:
+        """Put other values at the same addresses, call again, then go back to the first values."""
+        _overwrite(tensors, self._decoy)
+        held = replicas(first.results)  # taken now, since a result may be a view of an input
+        second = self._run(fn, tensors)
+        inputs = {tensor.untyped_storage().data_ptr() for tensor in tensors.values()}
+        for name, result in first.results.items():
+            if result.untyped_storage().data_ptr() not in inputs and not same_bits(result, held[name]):
+                return [f"{name}: the next call overwrote it. Allocate a new buffer for each call."], []
+        if stale := self._far(second, self._truth_for_decoy):
+            if self._far(self._run(fn, replicas(self._decoy)), self._truth_for_decoy):
+                cause = "it depends on the call before, or is right for the first values only"
+            else:
+                cause = "something is cached by address"
+            return [f"{stale[0]}: wrong for new values in the same tensors, so {cause}."], []
+        del second, held
+
+        _overwrite(tensors, self.oracle.arguments.tensors)
+        third = forward(fn, self.oracle.arguments, tensors, self.oracle.written)
+        # A model calls a layer again before the backward of its first call, and also without gradients.
+        with torch.no_grad():
+            between = forward(fn, self.oracle.arguments, replicas(self._decoy), self.oracle.written).results
+        results = backward(third, replicas(self.oracle.upstream)).results
+        if wrong := self._wrong(results):
+            return [
+                f"{wrong[0]}: right at first, and wrong for the same inputs later. It depends on other "
+                "calls, or on a race. Keep what the backward needs in ctx, and reset any workspace."
+            ], []
+        if wrong := mismatches(between, self.expected) or self._far(between, self._truth_for_decoy):
+            return [
+                f"{wrong[0].split(':')[0]}: wrong under torch.no_grad(), though right with gradients."
+            ], []
+        varying = ", ".join(name for name, got in results.items() if not same_bits(got, original[name]))
+        return [], [f"{varying}: differs from run to run, within the budget, as atomics do."] * bool(varying)
+
+    def _strided_inputs(self, fn: Function) -> Findings:
+        tensors = self.oracle.arguments.tensors
+        names = [name for name, tensor in tensors.items() if unexpanded(tensor).numel() > 1]
+
+        def attempt(chosen: list[str], layout: Callable[[Tensor], Tensor]) -> list[str] | None:
+            """The results that are wrong with `chosen` in that layout, or None if `fn` refuses it."""
+            given = replicas(tensors) | {name: layout(tensors[name]) for name in chosen}
+            results = self._run_or_refuse(fn, given, replicas(self.oracle.upstream))
+            return None if results is None else self._wrong(results)
+
+        if not names or (together := attempt(names, _scattered)) == []:
+            return [], []
+        # One by one, to name the argument, and so that refusing one does not hide misreading another.
+        failures, refused = [], []
+        for name in names:
+            wrong = attempt([name], _scattered)
+            if wrong is None:
+                refused.append(name)
+                wrong = attempt([name], _padded)
+            if wrong:
+                failures.append(_misread(wrong, name))
+        if together and not failures:
+            failures.append(_misread(together, "every input"))
+        return failures, [f"It raises an error for a strided {', '.join(refused)}."] * bool(refused)
+
+    def _strided_upstream(self, fn: Function) -> Findings:
+        upstream = self.oracle.upstream
+        if not any(tensor.numel() > 1 for tensor in upstream.values()):
+            return [], []
+        tensors = self.oracle.arguments.tensors
+        strided = self._run_or_refuse(fn, replicas(tensors), {n: _scattered(t) for n, t in upstream.items()})
+        if strided and (wrong := self._wrong(strided)):
+            return [_misread(wrong, "the upstream gradient")], []
+        ones = self._run_or_refuse(fn, replicas(tensors), {n: _expanded_one(t) for n, t in upstream.items()})
+        if ones and (wrong := self._far(ones, self._truth_for_ones)):
+            return [
+                f"{wrong[0]}: wrong for out.sum().backward(), whose upstream gradient is ones with stride 0. "
+                "It ignores that stride, or adds in low precision."
+            ], []
+        return [], ["It raises an error for a strided upstream gradient."] * (not strided or not ones)
+
+    def _run(self, fn: Function, tensors: Tensors | None = None, upstream: Tensors | None = None) -> Tensors:
+        arguments = self.oracle.arguments
+        call = forward(fn, arguments, tensors or replicas(arguments.tensors), self.oracle.written)
+        if mismatches(call.outputs, self.expected):
+            return {name: torch.full_like(want.budget, math.nan) for name, want in self.expected.items()}
+        return backward(call, upstream or replicas(self.oracle.upstream)).results
+
+    def _run_or_refuse(self, fn: Function, tensors: Tensors, upstream: Tensors) -> Tensors | None:
+        try:
+            return self._run(fn, tensors, upstream)
+        except (torch.OutOfMemoryError, torch.AcceleratorError):
+            raise
+        except Exception:  # to refuse a layout is sound, whatever the kind of error
+            return None
+
+    def _wrong(self, results: Tensors) -> list[str]:
+        scores = {name: score(in_budgets(got, self.expected[name])) for name, got in results.items()}
+        return [name for name, found in scores.items() if found.over_budget > SLACK]
+
+    def _far(self, results: Tensors, truth: Tensors) -> list[str]:
+        """The results that are far from `truth`, which has no budget of its own, so borrows the case's."""
+        far = []
+        for name, got in results.items():
+            want = self.expected[name]
+            if not want.truth.is_floating_point() or truth[name].shape != got.shape:
+                continue
+            moved = rms(finite(truth[name] - want.truth))
+            error = rms(finite(got.double() - truth[name]))
+            fits = truth[name].abs() < torch.finfo(want.dtype).max / 2
+            if (error > 2 * SLACK * rms(want.budget) + 0.05 * moved) | (got.isnan() & fits).any():
+                far.append(name)
+        return far
+
+    @cached_property
+    def _decoy(self) -> Tensors:
+        """Other inputs in the same layouts. Shrinking keeps signs, zeros and most domains."""
+        noise = Noise(self.oracle.arguments.seed, stream=2)
+        decoy = replicas(self.oracle.arguments.tensors)
+        for values in map(memory, decoy.values()):
+            if values.is_floating_point():
+                values.mul_(noise.uniform(values, 0.5, 0.8))
+        try:
+            self.oracle(self.oracle.point(decoy))
+        except RuntimeError:  # it has a structure to keep, as a positive definite matrix has
+            decoy = replicas(self.oracle.arguments.tensors)
+            for values in map(memory, decoy.values()):
+                if values.is_floating_point():
+                    values.mul_(0.5)
+        return decoy
+
+    @cached_property
+    def _truth_for_decoy(self) -> Tensors:
+        return self.oracle(self.oracle.point(self._decoy))
+
+    @cached_property
+    def _truth_for_ones(self) -> Tensors:
+        ones = {name: torch.ones_like(tensor) for name, tensor in self.oracle.upstream.items()}
+        return self.oracle(self.oracle.point(upstream=ones))
+
+
+def _misread(wrong: list[str], what: str) -> str:
+    return (
+        f"{', '.join(wrong)}: wrong when {what} is strided, so that is read as if contiguous. "
+        "Use its strides, call .contiguous(), or raise an error."
+    )
+
+
+def _count_poison(got: Tensor, truth: Tensor) -> int:
+    if got.is_floating_point():
+        return int((got.isnan() & ~truth.isnan()).sum())
+    poison = True if got.dtype == torch.bool else torch.iinfo(got.dtype).max
+    return int(((got == poison) & (truth != poison)).sum())
+
+
+def _overwrite(tensors: Tensors, values: Tensors) -> None:
+    for name, tensor in tensors.items():
+        memory(tensor).copy_(memory(values[name]))
+
+
+# Each layout below starts an allocation at least as long as the tensor. A kernel that reads it as
+# contiguous then gets wrong values, not a fault that would end the process's use of the GPU.
+
+
+def _scattered(tensor: Tensor) -> Tensor:
+    """The same values with the dimensions in reverse order, and a gap after each element."""
+    values = unexpanded(tensor)
+    buffer = values.new_zeros([*reversed(values.shape), 2])
+    view = buffer[..., 0].permute(list(reversed(range(values.ndim))))
+    return view.copy_(values).expand(tensor.shape).detach()
+
+
+def _padded(tensor: Tensor) -> Tensor:
+    """The same values with a gap after each row, for kernels that insist only on contiguous rows."""
+    buffer = tensor.new_zeros([*tensor.shape[:-1], tensor.shape[-1] + 16])
+    return buffer[..., :-16].copy_(tensor).detach()
+
+
+def _expanded_one(like: Tensor) -> Tensor:
+    buffer = like.new_full([like.numel() + 1], math.nan)
+    buffer[:1] = 1
+    return buffer.as_strided(like.shape, [0] * like.ndim)

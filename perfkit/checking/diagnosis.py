@@ -1,0 +1,135 @@
+"""Name the likely fault from the pattern of a wrong result. Nothing here changes a verdict."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from perfkit.checking.budget import TF32_ROUNDOFF, Expected
+from perfkit.checking.scoring import OUTLIER, in_budgets, relative_size, score
+from perfkit.checking.tensors import dtype_name, finite, rms, roundoff
+
+
+def diagnose(name: str, got: Tensor, expected: dict[str, Expected]) -> str:
+    """A sentence on what seems to be wrong with the result `name`, or "" if no pattern shows."""
+    want = expected[name]
+    errors = in_budgets(got, want)
+    # Elements that are plainly wrong, or if there are none, those that push the RMS over its limit.
+    wrong = errors > (OUTLIER if errors.max() > OUTLIER else 1)
+    place = _place(wrong)
+    if not got.is_floating_point():
+        return place
+    got = got.double()
+    kind = _special_values(got, want, errors) or _lookalike(name, got, expected) or _flushed(got, want, wrong)
+    if kind or place:
+        return f"{kind} {place}".strip()
+    return _precision(got, want, errors)
+
+
+def _special_values(got: Tensor, want: Expected, errors: Tensor) -> str:
+    misplaced = errors.isinf()
+    for mask, text in [
+        (got.isnan(), "NaN where the reference has none: look for 0/0, inf - inf or unset memory"),
+        (~want.truth.isfinite(), "not the NaN or inf that the reference has: min, max or a test swallows it"),
+        (got.isinf(), "inf where the truth fits the dtype: an intermediate value overflows"),
+    ]:
+        if count := int((mask & misplaced).sum()):
+            return f"{count:,} of {got.numel():,} elements are {text}."
+    return ""
+
+
+def _lookalike(name: str, got: Tensor, expected: dict[str, Expected]) -> str:
+    """Whether a simple change would make `got` right."""
+    want = expected[name]
+
+    def fits(candidate: Tensor, target: Expected = want) -> bool:
+        return candidate.shape == target.truth.shape and score(in_budgets(candidate, target)).over_budget <= 1
+
+    if not got.any():
+        return "It is all zeros."
+    for other, target in expected.items():
+        if other != name and target.truth.is_floating_point() and target.truth.device == got.device:  # noqa: SIM102
+            if fits(got, target):
+                return f"It matches {other}: the two look swapped."
+    if got.ndim >= 2 and fits(got.mT):
+        return "It is the right result, transposed."
+    if got.numel() < 4:  # any wrong number is some factor off
+        return ""
+    truth = finite(want.truth)
+    unit = truth / rms(truth)
+    factor = float((finite(got) * unit).sum() / (truth * unit).sum())
+    if factor and fits(got / factor):
+        return f"It is the right result times a constant factor, {factor:.{_digits(factor)}g}."
+    offset = float(finite(got - truth).mean())
+    if fits(got - offset):
+        return f"It is the right result plus a constant, {offset:.3g}."
+    if got.numel() <= 2**22:
+        in_order = replace(want, truth=want.truth.flatten().sort().values, budget=rms(want.budget))
+        if relative_size(got - truth, truth) > 0.5 and fits(got.flatten().sort().values, in_order):
+            return "The right values are in the wrong places: check the indexing and the strides."
+    return ""
+
+
+def _digits(factor: float) -> int:
+    """Enough significant digits to tell `factor` from 1."""
+    return 3 + max(0, -math.floor(math.log10(abs(factor - 1) or 1)) - 1)
+
+
+def _flushed(got: Tensor, want: Expected, wrong: Tensor) -> str:
+    if got[wrong].any():
+        return ""
+    sizes = want.truth.abs()
+    largest = float(sizes[wrong].max())
+    if (sizes[got != 0] > largest / 2).all():
+        return f"Values up to {largest:.2g} are flushed to zero."
+    return "The wrong elements are all zero, as if never written."
+
+
+def _place(wrong: Tensor) -> str:
+    """Where the wrong elements lie, if they keep to a part of the tensor."""
+    count, size = int(wrong.sum()), wrong.numel()
+    if size < 4 or count > 0.75 * size:
+        return ""
+    rows = {"in flat order": wrong.flatten()}
+    if wrong.squeeze().ndim > 1:
+        dims = [dim for dim in range(wrong.ndim) if wrong.shape[dim] > 1]
+        rows = {f"of dimension {d}": wrong.movedim(d, 0).flatten(1).any(1) for d in dims} | rows
+    bands = []
+    for where, hit in rows.items():
+        first, last = int(hit.byte().argmax()), len(hit) - 1 - int(hit.flip(0).byte().argmax())
+        for end, width in [("last", len(hit) - first), ("first", last + 1)]:
+            share = width / len(hit)
+            # The band must be well filled, and too narrow for scattered errors to fall into by chance.
+            if share <= 0.5 and count >= 0.2 * share * size and share**count < 0.02:
+                part = "tail" if end == "last" else "start"
+                text = f"Only the {part} is wrong, the {end} {width:,} of {len(hit):,} {where}"
+                bands.append((share, f"{text}: check the bounds of the loop or the grid."))
+    if bands:
+        return min(bands, key=lambda band: band[0])[1]
+    if wrong.ndim >= 2:
+        high, wide = wrong.shape[-2:]
+        for rim in range(1, min(4, min(high, wide) // 4 + 1)):
+            share = 1 - (high - 2 * rim) * (wide - 2 * rim) / (high * wide)
+            if share**count < 1e-3 and not wrong[..., rim:-rim, rim:-rim].any():
+                return f"Only the border is wrong, {rim} wide: check the padding and the tests of range."
+    if count <= 0.01 * size:
+        return f"Only {count:,} of {size:,} elements {'is' if count == 1 else 'are'} wrong."
+    return ""
+
+
+def _precision(got: Tensor, want: Expected, errors: Tensor) -> str:
+    """An error that is spread over the whole tensor, read by its size."""
+    error = relative_size(got - want.truth, want.truth)
+    size = f"The error is spread out, {error:.1e} of the values"
+    if want.dtype == torch.float64 and 1e-9 < error < 1e-5:
+        return f"{size}, as float32 would give: look for a float variable, constant or function."
+    if want.dtype == torch.float32 and TF32_ROUNDOFF / 16 < error < 2 * TF32_ROUNDOFF:
+        return f'{size}, as TF32 or a float16 step would give. If TF32 is meant, pass budget="tf32".'
+    if want.terms >= 64 and error < 0.5:
+        return (
+            f"{size}, in sums of roughly {want.terms:,} terms: low-precision accumulation, or a dropped term."
+        )
+    if error < 300 * roundoff(want.dtype) and error < 0.25:
+        return f"{size}: a step in {dtype_name(want.dtype)} loses digits, or a formula is approximate."
+    return f"{size}: check the formula." if (errors > 1).sum() > 0.25 * errors.numel() else ""

@@ -1,0 +1,99 @@
+"""The verdict, as a notebook, a terminal and pytest show it."""
+
+import html
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+import torch.nn.functional as F
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True, eq=False)
+class Picture:
+    """Where the error of one tensor lies, over its last two dimensions that are longer than 1."""
+
+    tensor: str
+    shape: tuple[int, ...]
+    dims: tuple[int, ...]  # the dimensions shown: two, one or none
+    cells: np.ndarray  # the largest error in each block of elements, in budgets
+    block: tuple[int, int]  # the rows and columns in a block
+
+
+def draw(name: str, errors: Tensor) -> Picture:
+    dims = tuple(dim for dim, size in enumerate(errors.shape) if size > 1)[-2:]
+    rows, columns = [1, 1, *(errors.shape[dim] for dim in dims)][-2:]
+    plane = errors.reshape(-1, rows, columns).amax(0)
+    high, wide = math.ceil(rows / 64), math.ceil(columns / 128)
+    plane = F.pad(plane, (0, -columns % wide, 0, -rows % high))
+    cells = plane.reshape(plane.shape[0] // high, high, -1, wide).amax((1, 3))
+    return Picture(name, tuple(errors.shape), dims, cells.cpu().numpy(), (high, wide))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Check:
+    """True if the function passed, so `assert pk.check(...)` works.
+
+    `failures` and `warnings` are sentences. `df` has a row for each output and gradient, whose
+    `over_budget` passes up to 1. `override` is the budget that the user asked for, in words, or None.
+    """
+
+    failures: list[str]
+    warnings: list[str]
+    df: pd.DataFrame
+    override: str | None = None
+    _pictures: tuple[Picture, ...] = ()
+    _note: str = ""
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
+
+    @property
+    def worst(self) -> float:
+        """The largest error over its budget. Up to 1 passes; a failure that has no size is inf."""
+        largest = float(max(self.df["over_budget"], default=0.0))
+        return math.inf if self.failures and largest <= 1 else largest
+
+    def plot(self) -> "Figure":
+        """Each tensor's error against its budget, and where in the worst tensor the error lies."""
+        from perfkit.report.checks import plot_check
+
+        return plot_check(self)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def _headline(self) -> str:
+        if self.passed:
+            verdict = f"Passed: the largest error is {self.worst:.2g} of its budget. {self._note}".strip()
+        else:
+            others = len(self.failures) - 1
+            verdict = f"FAILED: {self.failures[0]}" + (f" ({others} more below)" if others else "")
+        return verdict
+
+    def _remarks(self) -> list[str]:
+        return [f"Failure: {text}" for text in self.failures[1:]] + [f"Warning: {t}" for t in self.warnings]
+
+    def __repr__(self) -> str:
+        # pytest shows the two ends of a long repr, so the reason comes first and the table is left to str().
+        return "\n".join([self._headline(), *self._remarks()])
+
+    def __str__(self) -> str:
+        table = self.df.to_string(index=False, float_format="{:.3g}".format) if len(self.df) else ""
+        return f"{self!r}\n{table}".strip()
+
+    def _repr_html_(self) -> str:
+        colour = "#009E73" if self.passed else "#D55E00"
+        remarks = "".join(f"<li>{html.escape(text)}</li>" for text in self._remarks())
+        table = self.df.to_html(index=False, float_format="{:.3g}".format, border=0) if len(self.df) else ""
+        # These two classes stop Jupyter from setting text between dollar signs as a formula.
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore" style="border-left: 4px solid {colour}; '
+            f'padding-left: 10px"><p><b>{html.escape(self._headline())}</b></p><ul>{remarks}</ul>{table}</div>'
+        )
