@@ -1,6 +1,8 @@
 """Is a kernel right? One callable in, one verdict out. docs/checking.md states the rule."""
 
+from perfkit.checking.differences import gradcheck
 from perfkit.checking.judge import Judge, check
+from perfkit.checking.precision import Tolerance, tolerance
 from perfkit.checking.result import Check
 
-__all__ = ["Check", "Judge", "check"]
+__all__ = ["Check", "Judge", "Tolerance", "check", "gradcheck", "tolerance"]

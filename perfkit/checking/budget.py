@@ -116,7 +116,7 @@ def _smooth_in_saved_outputs(probe: _Probe) -> bool:
 
 
 def _terms(probe: _Probe, conditioning: Tensors, u: float) -> dict[str, int]:
-    """The length of the sums: the largest 4^k for which moving one input in 4^k moves a quarter of a result."""
+    """The length of the sums: the largest 4^k for which one input in 4^k reaches a quarter of a result."""
     terms = dict.fromkeys(probe.truth, 1)
     live = {name: (moved > 0).sum() for name, moved in conditioning.items()}
     # A reference with atomics differs from run to run, but by much less than this.
@@ -174,7 +174,7 @@ def _kinks(probe: _Probe, size: float, jumps_only: bool) -> Tensors:
         direction = {name: step * probe.noise.signs(step) for name, step in steps.items()}
         whole, half = bend(direction, 1.0), bend(direction, 0.5)
         for name in highest:
-            # Over half the step, a smooth curve bends a quarter as much, a corner half as much, a jump as much.
+            # Over half the step, a curve bends a quarter as much, a corner half as much, a jump as much.
             height = torch.minimum(whole[name].abs(), whole[name].sub(half[name], alpha=4).abs_())
             if jumps_only:  # the step is far longer than a rounding error, and a corner would get too much
                 height = torch.minimum(height, whole[name].sub(half[name], alpha=2).abs_())

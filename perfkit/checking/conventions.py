@@ -18,6 +18,8 @@ from perfkit.checking.tensors import Noise, Tensors, finite, memory, replicas, r
 # A later call may round differently from the first. These faults are gross, so it can be given room.
 SLACK = 2.0
 
+MUTATES = "Work on a copy, or list its position in inplace=(...)."
+
 Findings = tuple[list[str], list[str]]  # failures, warnings
 
 

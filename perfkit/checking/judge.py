@@ -18,7 +18,7 @@ from perfkit.checking.calls import (
     take_apart,
     writes_to_leaf,
 )
-from perfkit.checking.conventions import Conventions, mutations
+from perfkit.checking.conventions import MUTATES, Conventions, mutations
 from perfkit.checking.diagnosis import diagnose
 from perfkit.checking.oracle import consult
 from perfkit.checking.result import Check, Picture, draw
@@ -29,7 +29,6 @@ from perfkit.checking.tensors import dtype_name, replicas
 Budget = float | Mapping[str, float] | Literal["tf32"] | None
 
 COLUMNS = ["tensor", "dtype", "shape", "over_budget", "error", "budget", "worst_index", "passed"]
-MUTATES = "Work on a copy, or list its position in inplace=(...)."
 
 
 def check(

@@ -119,7 +119,7 @@ def _output_dtypes(
 
 
 def _compact(arguments: Arguments, tensors: Tensors) -> Tensors:
-    """The floating tensors. An expanded one with no gradient may be there only for its shape: it stays small."""
+    """The floating tensors. An expanded one with no gradient may only give a shape, so it stays small."""
     return {
         name: tensor.detach() if name in arguments.wants_grad else unexpanded(tensor)
         for name, tensor in tensors.items()

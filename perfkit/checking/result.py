@@ -13,6 +13,9 @@ from torch import Tensor
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+# These classes stop Jupyter from setting the text between two dollar signs as a formula.
+PLAIN_TEXT = "tex2jax_ignore mathjax_ignore"
+
 
 @dataclass(frozen=True, eq=False)
 class Picture:
@@ -92,8 +95,8 @@ class Check:
         colour = "#009E73" if self.passed else "#D55E00"
         remarks = "".join(f"<li>{html.escape(text)}</li>" for text in self._remarks())
         table = self.df.to_html(index=False, float_format="{:.3g}".format, border=0) if len(self.df) else ""
-        # These two classes stop Jupyter from setting text between dollar signs as a formula.
         return (
-            f'<div class="tex2jax_ignore mathjax_ignore" style="border-left: 4px solid {colour}; '
-            f'padding-left: 10px"><p><b>{html.escape(self._headline())}</b></p><ul>{remarks}</ul>{table}</div>'
+            f'<div class="{PLAIN_TEXT}" style="border-left: 4px solid {colour}; '
+            f'padding-left: 10px"><p><b>{html.escape(self._headline())}</b></p>'
+            f"<ul>{remarks}</ul>{table}</div>"
         )

@@ -61,14 +61,16 @@ def finite(tensor: Tensor) -> Tensor:
     return tensor.nan_to_num(0.0, 0.0, 0.0)
 
 
-def rms(tensor: Tensor) -> Tensor:
-    """The root mean square in float64, without overflow or underflow in the squares; 0 if empty."""
-    if not tensor.numel():
-        return tensor.new_zeros((), dtype=torch.float64)
-    if tensor.dtype != torch.float64:
-        return torch.linalg.vector_norm(tensor, dtype=torch.float64) / math.sqrt(tensor.numel())
+def norm(tensor: Tensor) -> Tensor:
+    """The Euclidean length in float64, without overflow or underflow in the squares."""
+    if tensor.dtype != torch.float64 or not tensor.numel():
+        return torch.linalg.vector_norm(tensor, dtype=torch.float64)
     peak = tensor.abs().max().clamp(1e-300, 1e300)
-    return torch.linalg.vector_norm(tensor / peak) / math.sqrt(tensor.numel()) * peak
+    return torch.linalg.vector_norm(tensor / peak) * peak
+
+
+def rms(tensor: Tensor) -> Tensor:
+    return norm(tensor) / math.sqrt(max(tensor.numel(), 1))
 
 
 def sample(tensor: Tensor) -> Tensor:

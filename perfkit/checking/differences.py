@@ -1,0 +1,302 @@
+"""Check a backward against its own forward, by finite differences along a few directions.
+
+Five points on a line give the slope, and also how far to trust it: their third and fourth differences
+vanish on a gentle curve, and show rounding noise, truncation and kinks alike.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from perfkit.checking.calls import (
+    Arguments,
+    Call,
+    Function,
+    backward,
+    forward,
+    require_callable,
+    take_apart,
+    writes_to_leaf,
+)
+from perfkit.checking.conventions import MUTATES, mutations
+from perfkit.checking.result import Check
+from perfkit.checking.settings import recording
+from perfkit.checking.tensors import (
+    Noise,
+    Tensors,
+    accumulator,
+    dtype_name,
+    finite,
+    kept_probable,
+    norm,
+    replicas,
+    roundoff,
+    typical_size,
+)
+
+DIRECTIONS = 5
+SIGMAS = 3.0
+COLUMNS = [
+    "tensor",
+    "dtype",
+    "shape",
+    "over_budget",
+    "error",
+    "resolution",
+    "scale_resolution",
+    "step",
+    "passed",
+]
+
+
+@recording()
+def gradcheck(fn: Function, args: Sequence[Any], *, inplace: Iterable[int] = (), seed: int = 0) -> Check:
+    """Check the gradients of the args that require grad against finite differences of `fn` itself.
+
+    It runs in the dtypes of `args`, with about 45 calls for each gradient, whatever their size. In `df`,
+    `resolution` is the smallest RMS error that it could have seen, as a share of the gradient, and
+    `scale_resolution` the smallest constant factor. `inplace` lists the args that `fn` may write to.
+    """
+    require_callable(fn, "fn")
+    arguments = take_apart(fn, args, inplace, seed)
+    if not arguments.wants_grad:
+        raise ValueError("no tensor in args requires grad: call .requires_grad_() on those to check")
+    tensors = replicas(arguments.tensors)
+    try:
+        call = forward(fn, arguments, tensors, arguments.inplace)
+    except RuntimeError as error:
+        if not writes_to_leaf(error):
+            raise
+        return Check(
+            [f"It mutates an input that requires grad. {MUTATES}"], [], pd.DataFrame(columns=COLUMNS)
+        )
+    outputs = {name: output.detach() for name, output in call.outputs.items() if output.requires_grad}
+    if not outputs:
+        failure = "No output requires grad: the function has no backward, or the graph is cut."
+        return Check([failure], [], pd.DataFrame(columns=COLUMNS))
+
+    noise = Noise(seed, stream=3)
+    centre = replicas(outputs)
+    backward(call, _upstream(centre, noise))
+    failures, warnings, rows = call.failures, call.warnings, []
+    for name in mutations(tensors, arguments.tensors, arguments.inplace):
+        failures.append(f"{name}: the function mutates this input. {MUTATES}")
+    for name in arguments.wants_grad:
+        tensor, label = arguments.tensors[name], f"grad {name}"
+        found = _Line(fn, arguments, name, centre, noise).examine()
+        identity = [label, dtype_name(tensor.dtype), list(tensor.shape)]
+        nans = _unexplained_nans(call, name)
+        over = math.inf if nans else found.over_budget
+        rows.append(
+            [*identity, over, found.error, found.resolution, found.scale_resolution, found.step, over <= 1]
+        )
+        if nans:
+            failures.append(f"{label}: {nans:,} elements are NaN, though every input and output is finite.")
+        elif over > 1:
+            failures.append(_sentence(label, found, label in call.unreached))
+        elif found.resolution > 0.5:
+            warnings.append(
+                f"{label}: barely tested, since rounding or kinks swamp the differences at these inputs. "
+                "Try other inputs or a wider dtype, or use check() with a reference."
+            )
+    table = pd.DataFrame(rows, columns=COLUMNS)
+    note = (
+        f"It could have seen an error of {table['resolution'].max():.1e} of a gradient, "
+        f"or a constant factor off by {table['scale_resolution'].max():.1e}."
+    )
+    return Check(failures, warnings, table, _note=note)
+
+
+@dataclass(frozen=True)
+class _Finding:
+    over_budget: float = 0.0
+    error: float = 0.0  # relative to the gradient, as are the resolutions
+    resolution: float = 0.0
+    scale_resolution: float = 0.0
+    step: float = 0.0
+    factor: float | None = None  # set if one constant explains the disagreement
+
+
+@dataclass(frozen=True)
+class _Stencil:
+    """What five points on a line say about each output element. Only the `usable` ones count."""
+
+    moved: Tensor  # the step that the input really took, after rounding
+    slope: Tensors  # the change of the outputs over that step
+    doubt: Tensors  # how far off that may be
+    usable: Tensors
+
+
+@dataclass(frozen=True)
+class _Line:
+    """Moves one input of `fn`, and holds the others still."""
+
+    fn: Function
+    arguments: Arguments
+    name: str
+    centre: Tensors
+    noise: Noise
+
+    @property
+    def x(self) -> Tensor:
+        return self.arguments.tensors[self.name]
+
+    @property
+    def u(self) -> float:
+        return max(roundoff(tensor.dtype) for tensor in [self.x, *self.centre.values()])
+
+    def examine(self) -> _Finding:
+        outputs = sum(output.numel() for output in self.centre.values())
+        if not self.x.numel() or not outputs:
+            return _Finding()
+        # Relative steps keep every sign, so they stay clear of the kinks and the poles at zero.
+        sizes = finite(self.x).abs().to(accumulator(self.x.dtype))
+        sizes = torch.where(sizes > 0, sizes.clamp_min(torch.finfo(self.x.dtype).tiny), typical_size(sizes))
+        step = self._best_step(sizes)
+        # The backward rounds too, and more so in a long sum.
+        own = 2 * self.u + roundoff(accumulator(self.x.dtype)) * math.sqrt(outputs / self.x.numel())
+
+        measured, claimed, doubt, size = np.array(
+            [self._random_trial(self._direction(sizes, step), own) for _ in range(DIRECTIONS)]
+        ).T
+        limit, signal = SIGMAS * math.hypot(*doubt), math.hypot(*size)
+        gap = math.hypot(*(claimed - measured))
+        along, along_claimed, along_limit = self._aligned_trial(self._direction(sizes, step).abs_(), own)
+        over = max(_ratio(gap, limit), _ratio(abs(along_claimed - along), along_limit))
+        factor = along_claimed / along if along else math.nan
+        constant = (
+            math.hypot(*(claimed - factor * measured)) <= abs(factor) * limit < math.hypot(*claimed) / 3
+        )
+        resolution = _ratio(limit, signal) if signal else float(limit > 0 and claimed.any())
+        scale_resolution = min(resolution, _ratio(along_limit, abs(along)))
+        error = max(_ratio(gap, signal), abs(factor - 1) if scale_resolution < resolution else 0)
+        constant = constant and self.x.numel() > 1
+        return _Finding(over, error, resolution, scale_resolution, step, factor if constant else None)
+
+    def _direction(self, sizes: Tensor, step: float) -> Tensor:
+        lengths = self.noise.uniform(sizes, -0.5, 0.5)
+        return sizes * lengths.add_(lengths.sign(), alpha=0.5).mul_(step)
+
+    def _best_step(self, sizes: Tensor) -> float:
+        """The relative step, of four, at which the slope stands out most from its doubt."""
+
+        def blur(step: float) -> float:
+            stencil = self._stencil(self._direction(sizes, step))
+            usable = sum(int(mask.sum()) for mask in stencil.usable.values())
+            lost = 1 - usable / sum(mask.numel() for mask in stencil.usable.values())
+            slope = _length(stencil.slope.values())
+            return (_length(stencil.doubt.values()) / slope if slope else math.inf) * (1 + 20 * lost)
+
+        return min(np.geomspace(self.u**0.25, max(4 * self.u, self.u**0.75), 4).tolist(), key=blur)
+
+    def _stencil(self, direction: Tensor) -> _Stencil:
+        wide = direction.dtype
+        inputs, changes = {}, {}
+        for k in (-2, -1, 1, 2):
+            point = kept_probable(torch.add(self.x.to(wide), direction, alpha=k), self.x).to(self.x.dtype)
+            inputs[k] = finite(point.to(wide) - self.x)
+            # Grad mode stays on: some functions take another path, or compile again, without it.
+            outputs = self._forward({self.name: point}).outputs
+            changes[k] = {
+                name: outputs[name].detach().to(accumulator(y.dtype)) - y for name, y in self.centre.items()
+            }
+        slope, doubt, usable = {}, {}, {}
+        for name, y in self.centre.items():
+            back2, back1, ahead1, ahead2 = (change.pop(name) for change in changes.values())
+            near, far = ahead1 - back1, ahead2 - back2
+            third = far.sub(near, alpha=2).div_(3)
+            # Where the centre sits on a corner, a quarter of this is the gap to either one-sided slope.
+            fourth = (ahead2 + back2).div_(4).sub_(ahead1).sub_(back1)
+            limits = torch.finfo(y.dtype)
+            rounding = y.abs().clamp_min_(limits.tiny).to(near.dtype).mul_(limits.eps / 4)
+            spread = third.hypot_(fourth).hypot_(rounding)
+            estimate = near.mul_(8).sub_(far).div_(12)
+            # The few outputs that cross a kink would hold nearly all the doubt. They get no upstream
+            # gradient this time, and another direction tests them.
+            kinked = spread > torch.maximum(estimate.abs().div_(50), 8 * rounding).clamp_min_(
+                8 * typical_size(spread)
+            )
+            usable[name] = spread.isfinite() & ~kinked
+            slope[name], doubt[name] = estimate.where(usable[name], 0), spread.where(usable[name], 0)
+        moved = (inputs[1] - inputs[-1]).mul_(8).sub_(inputs[2] - inputs[-2]).div_(12)
+        return _Stencil(moved, slope, doubt, usable)
+
+    def _random_trial(self, direction: Tensor, own: float) -> tuple[float, float, float, float]:
+        """The measured and the claimed change, the doubt in their difference, and their usual size.
+
+        The upstream gradient is drawn apart from the direction, so the elements' errors add as noise does.
+        """
+        stencil = self._stencil(direction)
+        upstream = {name: g * stencil.usable[name] for name, g in _upstream(self.centre, self.noise).items()}
+        terms = self._gradient(upstream) * stencil.moved
+        doubt = math.hypot(_length(stencil.doubt.values()), own * _length([terms]))
+        return _dot(upstream, stencil.slope), _sum(terms), doubt, _length(stencil.slope.values())
+
+    def _aligned_trial(self, lengths: Tensor, own: float) -> tuple[float, float, float]:
+        """The measured and the claimed change straight uphill, and how far apart they may be.
+
+        All the terms have one sign, so rounding averages out and a small bias shows. Errors beyond
+        rounding may have one sign as well, so those are added in full.
+        """
+        upstream = _upstream(self.centre, self.noise)
+        stencil = self._stencil(lengths * self._gradient(upstream).sign())
+        upstream = {name: g * stencil.usable[name] for name, g in upstream.items()}
+        claimed = _sum(self._gradient(upstream) * stencil.moved)
+        limit = 2 * SIGMAS * _length(g * stencil.doubt[name] for name, g in upstream.items())
+        for name, doubt in stencil.doubt.items():
+            y = finite(self.centre[name]).to(doubt.dtype)
+            beyond = (doubt - self.u * (y.abs() + y.abs().mean())).clamp_min_(0)
+            limit += 2 * _sum(upstream[name].abs() * beyond)
+        return _dot(upstream, stencil.slope), claimed, limit + own * abs(claimed)
+
+    def _forward(self, changed: Tensors) -> Call:
+        tensors = replicas({name: t for name, t in self.arguments.tensors.items() if name not in changed})
+        return forward(self.fn, self.arguments, tensors | changed, self.arguments.inplace)
+
+    def _gradient(self, upstream: Tensors) -> Tensor:
+        gradient = backward(self._forward({}), replicas(upstream)).gradients[f"grad {self.name}"]
+        return finite(gradient).to(accumulator(gradient.dtype))
+
+
+def _upstream(outputs: Tensors, noise: Noise) -> Tensors:
+    return {name: noise.normal(y, accumulator(y.dtype)).to(y.dtype) for name, y in outputs.items()}
+
+
+def _sum(tensor: Tensor) -> float:
+    return float(tensor.sum(dtype=torch.float64))
+
+
+def _dot(a: Tensors, b: Tensors) -> float:
+    return sum(_sum(a[name] * b[name]) for name in a)
+
+
+def _length(tensors: Iterable[Tensor]) -> float:
+    return math.hypot(*(float(norm(tensor)) for tensor in tensors))
+
+
+def _ratio(a: float, b: float) -> float:
+    return a / b if b else math.inf if a else 0.0
+
+
+def _unexplained_nans(call: Call, name: str) -> int:
+    tensors = [*call.outputs.values(), call.arguments.tensors[name]]
+    return (
+        int(call.gradients[f"grad {name}"].isnan().sum()) if all(t.isfinite().all() for t in tensors) else 0
+    )
+
+
+def _sentence(label: str, found: _Finding, unreached: bool) -> str:
+    if unreached:
+        return f"{label}: no gradient arrives, though the output depends on this input."
+    text = (
+        f"{label} is {found.over_budget:.3g}× its budget; it is off by about {found.error:.1e} of its size."
+    )
+    if found.factor is not None:
+        text += f" It looks like the right gradient times a constant factor, {found.factor:.4g}."
+    return text

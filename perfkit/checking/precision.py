@@ -1,0 +1,235 @@
+"""Is this difference a bug, or rounding? A function's error in each dtype, beside a perfect kernel's."""
+
+import html
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from perfkit.checking.budget import TF32_ROUNDOFF, Expected, derive
+from perfkit.checking.calls import Arguments, Function, backward, forward, require_callable, take_apart
+from perfkit.checking.oracle import Oracle, consult
+from perfkit.checking.result import PLAIN_TEXT
+from perfkit.checking.scoring import in_budgets, mismatches, relative_size, score
+from perfkit.checking.settings import float32_as, recording
+from perfkit.checking.tensors import Tensors, finite, replicas, roundoff, unexpanded
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+PRECISIONS = {
+    "float32": torch.float32,
+    "tf32": torch.float32,
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+}
+COLUMNS = [
+    *["dtype", "tensor", "verdict", "error", "rounding_error", "max_error", "over_budget"],
+    *["overflows", "underflows", "rtol", "atol", "atol_same_inputs"],
+]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tolerance:
+    """`df` has a row for each dtype and tensor (see docs/checking.md). `notes` are sentences."""
+
+    df: pd.DataFrame
+    notes: list[str]
+
+    def plot(self) -> "Figure":
+        """Each tensor's error in each dtype, beside the error that rounding alone must give."""
+        from perfkit.report.checks import plot_tolerance
+
+        return plot_tolerance(self)
+
+    def _headline(self) -> str:
+        for verdict, text in [("suspect", "More than rounding"), ("overflow", "Rounding, but with overflow")]:
+            if dtypes := list(self.df.loc[self.df["verdict"] == verdict, "dtype"].unique()):
+                return f"{text} in {', '.join(dtypes)}."
+        return "Rounding explains every difference from float64."
+
+    def _code(self) -> str:
+        lines = ["# torch.testing.assert_close(result.double(), float64_result, **TOLERANCE[dtype][tensor])"]
+        lines.append("TOLERANCE = {")
+        for dtype, rows in self.df.groupby("dtype", sort=False):
+            lines.append(f"    {dtype!r}: {{")
+            lines += [
+                f"        {r.tensor!r}: dict(rtol={r.rtol:g}, atol={r.atol:g})," for r in rows.itertuples()
+            ]
+            lines.append("    },")
+        return "\n".join([*lines, "}"])
+
+    def __repr__(self) -> str:
+        table = self.df.to_string(index=False, float_format="{:.2g}".format)
+        return "\n".join([self._headline(), *self.notes, table, "", self._code()])
+
+    def _repr_html_(self) -> str:
+        notes = "".join(f"<li>{html.escape(note)}</li>" for note in self.notes)
+        table = self.df.to_html(index=False, float_format="{:.2g}".format, border=0)
+        return (
+            f'<div class="{PLAIN_TEXT}"><p><b>{self._headline()}</b></p><ul>{notes}</ul>{table}'
+            f"<pre>{html.escape(self._code())}</pre></div>"
+        )
+
+
+@recording()
+def tolerance(
+    fn: Function,
+    args: Sequence[Any],
+    *,
+    reference: Function | None = None,
+    inplace: Iterable[int] = (),
+    seed: int = 0,
+) -> Tolerance:
+    """Run `fn` with the floating `args` cast to float32, TF32, float16 and bfloat16, against float64.
+
+    The float64 result comes from `fn` itself, or from `reference` if `fn` has no float64 path. The result
+    says whether rounding explains each error, and gives an rtol and an atol for a unit test.
+    """
+    require_callable(fn, "fn")
+    reference = fn if reference is None else reference
+    require_callable(reference, "reference")
+    positions = tuple(inplace) if isinstance(inplace, Iterable) else inplace
+    given = take_apart(reference, args, positions, seed)
+    if not any(tensor.is_floating_point() for tensor in given.tensors.values()):
+        raise ValueError("args holds no floating-point tensor, so there is no dtype to vary")
+
+    def oracle_in(dtype: torch.dtype) -> Oracle:
+        return consult(reference, take_apart(reference, _cast(given, dtype), positions, seed))
+
+    try:
+        exact = oracle_in(torch.float64)
+    except Exception as error:
+        error.add_note("If the function has no float64 path, pass reference= one that has.")
+        raise
+    truth = exact(exact.point())
+    if not any(tensor.is_floating_point() for tensor in truth.values()):
+        raise ValueError("the function returns no floating-point tensor: use check(), which compares exactly")
+
+    rows, notes = [], []
+    for label, dtype in PRECISIONS.items():
+        oracle = oracle_in(dtype)
+        try:
+            with _arithmetic(label, given.device):
+                call = forward(fn, oracle.arguments, replicas(oracle.arguments.tensors), oracle.written)
+                results = backward(call, replicas(oracle.upstream)).results
+        except (torch.OutOfMemoryError, torch.AcceleratorError):
+            raise
+        except Exception as error:  # a kernel need not have every dtype
+            reason = str(error).partition("\n")[0]
+            notes.append(f"{label} is left out, since the function raised {type(error).__name__}: {reason}")
+            continue
+        expected = derive(oracle, tf32=label == "tf32")
+        if problems := mismatches(call.outputs, expected):
+            notes.append(f"{label} is left out. {problems[0]}")
+            continue
+        best = {name: want.truth for name, want in expected.items()}
+        if label == "tf32":
+            best = oracle({name: _to_tf32(tensor.float()) for name, tensor in oracle.point().items()})
+        for name, want in expected.items():
+            if want.truth.is_floating_point():
+                u = TF32_ROUNDOFF if label == "tf32" else roundoff(want.dtype)
+                got, perfect = results[name].double(), best[name].to(want.dtype).double()
+                rows.append([label, name, *_measure(got, perfect, want, truth[name], u)])
+    if not rows:
+        raise ValueError("the function ran in no dtype below float64. " + " ".join(notes))
+    if given.device.type != "cuda":
+        notes.append(
+            "tf32 is simulated here, by rounding the factors of torch's matrix products and convolutions."
+        )
+    elif torch.cuda.get_device_capability(given.device) < (8, 0):
+        notes.append("This GPU has no TF32, so the tf32 rows ran in float32.")
+    return Tolerance(pd.DataFrame(rows, columns=COLUMNS), notes)
+
+
+def _measure(got: Tensor, perfect: Tensor, want: Expected, truth: Tensor, u: float) -> list[Any]:
+    """A row from "verdict" on. `truth` is for the inputs as given, and `want` for the rounded ones."""
+    over = score(in_budgets(got, want)).over_budget
+    overflows = int((truth.isfinite() & ~got.isfinite()).sum())
+    underflows = int(((got == 0) & (truth != 0) & (truth.abs() < torch.finfo(want.dtype).tiny)).sum())
+    verdict = "suspect" if over > 1 else "overflow" if overflows else "rounding"
+
+    # A tolerance fitted to a suspect result would let the bug through, so fit that one to its budget.
+    sound = got if over <= 1 else want.truth + want.budget
+    rtol = _round_up(4 * u)
+
+    def atol(target: Tensor) -> float:
+        # Half of each tolerance is kept in hand for other inputs of the same kind.
+        needed = _largest(finite(2 * (sound - target).abs() - rtol * target.abs()))
+        return _round_up(max(needed, u * _largest(finite(target).abs()) / 16))
+
+    errors = [relative_size(got - truth, truth), relative_size(perfect - truth, truth)]
+    largest = _largest(finite(got - truth).abs())
+    same_inputs = atol(want.truth)
+    return [
+        verdict,
+        *errors,
+        largest,
+        over,
+        overflows,
+        underflows,
+        rtol,
+        max(atol(truth), same_inputs),
+        same_inputs,
+    ]
+
+
+def _largest(tensor: Tensor) -> float:
+    return float(tensor.max()) if tensor.numel() else 0.0
+
+
+def _round_up(value: float) -> float:
+    """The next number with one significant digit."""
+    if value <= 0:
+        return 0.0
+    exponent = math.floor(math.log10(value))
+    return float(f"{math.ceil(value / 10.0**exponent)}e{exponent}")
+
+
+def _cast(arguments: Arguments, dtype: torch.dtype) -> tuple[Any, ...]:
+    tensors: Tensors = {}
+    for name, tensor in arguments.tensors.items():
+        if tensor.is_floating_point():
+            tensor = unexpanded(tensor).to(dtype).expand(tensor.shape)
+        tensors[name] = tensor.detach().requires_grad_(name in arguments.wants_grad)
+    return arguments.rebuild(tensors)
+
+
+@contextmanager
+def _arithmetic(label: str, device: torch.device) -> Iterator[None]:
+    real = label == "tf32" and device.type == "cuda"
+    mode: AbstractContextManager[Any] = _SimulatedTF32() if label == "tf32" and not real else nullcontext()
+    with torch.autocast(device.type, enabled=False), float32_as("tf32" if real else "ieee"), mode:
+        yield
+
+
+class _SimulatedTF32(TorchDispatchMode):
+    """Round what a tensor core would round, in the forward and in the backward."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        factors = _FACTORS.get(op.name(), ())
+        rounded = [_to_tf32(arg) if position in factors else arg for position, arg in enumerate(args)]
+        return op(*rounded, **(kwargs or {}))
+
+
+_FACTORS = {
+    "aten::mm": (0, 1),
+    "aten::bmm": (0, 1),
+    "aten::addmm": (1, 2),
+    "aten::baddbmm": (1, 2),
+    "aten::convolution": (0, 1),
+    "aten::convolution_backward": (0, 1, 2),
+}
+
+
+def _to_tf32(tensor: Tensor) -> Tensor:
+    if tensor.dtype != torch.float32:
+        return tensor
+    rounded = ((tensor.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)  # keeps 10 bits of 23
+    return rounded.where(tensor.isfinite(), tensor)
