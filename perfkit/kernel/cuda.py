@@ -54,7 +54,7 @@ def compile_cubin(unit: str, instance: str, folder: Path, arch: int) -> tuple[by
     program = nvrtc.createProgram(unit, "perfkit", [b"\n"] * len(_HOST_HEADERS), _HOST_HEADERS)
     try:
         nvrtc.addNameExpression(program, instance)
-        options = ["--std=c++17", f"--gpu-architecture=sm_{arch}", "-lineinfo"]
+        options = ["--std=c++17", f"--gpu-architecture=sm_{arch}", "-default-device", "-lineinfo"]
         nvrtc.compileProgram(program, options + [f"-I{path}" for path in folders])
         # CuPy drops the last byte, which it takes for a string's terminator.
         return nvrtc.getCUBIN(program) + b"\0", nvrtc.getLoweredName(program, instance)

@@ -36,9 +36,11 @@ template <typename T, int N> struct alignas(sizeof(T) * N) Vec { T at[N]; };
 __device__ inline long long thread_index() { return (long long)blockIdx.x * blockDim.x + threadIdx.x; }
 __device__ inline long long thread_count() { return (long long)gridDim.x * blockDim.x; }
 
-// The sum of `value` over a warp, in each of its lanes. All 32 must call it.
-template <typename A> __device__ A warp_sum(A value) {
-  for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(0xffffffff, value, distance);
+// The sum of `value` over a warp, or over each group of LANES that lie APART, in every lane. All 32 must call it.
+template <int LANES = 32, int APART = 1, typename A> __device__ A warp_sum(A value) {
+#pragma unroll
+  for (int distance = LANES / 2; distance > 0; distance /= 2)
+    value += __shfl_xor_sync(0xffffffff, value, distance * APART);
   return value;
 }
 

@@ -12,19 +12,19 @@ namespace pk {
 
 // Declare it __shared__, in a kernel marked PK_CLUSTER_DIMS(BLOCKS). Every thread calls `open` at the start
 // and later `wait_until_open`; some then `send`; and every thread calls `received`.
-template <typename A, int BLOCKS, int CAPACITY> struct ClusterInbox {
-  A from[BLOCKS][CAPACITY];
+template <typename A, int BLOCKS, int COUNT> struct ClusterInbox {
+  A from[BLOCKS][COUNT];
   unsigned long long barrier;
 
   __device__ static unsigned rank() { return blockIdx.x % BLOCKS; }
 
 #ifdef __CUDACC_RTC__
-  // Each block must go on to send exactly `count` values, or the receiver waits for ever.
-  __device__ void open(int count) {
+  // Each block must go on to send all COUNT values, or the receiver waits for ever.
+  __device__ void open() {
     if (rank() == 0 && threadIdx.x == 0 && threadIdx.y == 0) {
       asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(local(&barrier)) : "memory");
       asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(local(&barrier)),
-                   "r"(unsigned(BLOCKS * count * sizeof(A)))
+                   "r"(unsigned(BLOCKS * COUNT * sizeof(A)))
                    : "memory");
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
@@ -70,9 +70,9 @@ template <typename A, int BLOCKS, int CAPACITY> struct ClusterInbox {
   // The emulator runs one block at a time in the same shared memory, so the last to run is the receiver.
   int missing;
 
-  void open(int count) {
+  void open() {
     if (rank() == (emulator::reversed ? BLOCKS - 1 : 0) && threadIdx.x == 0 && threadIdx.y == 0)
-      missing = BLOCKS * count;
+      missing = BLOCKS * COUNT;
   }
 
   void wait_until_open() { __syncthreads(); }
@@ -82,7 +82,7 @@ template <typename A, int BLOCKS, int CAPACITY> struct ClusterInbox {
   bool received() {
     __syncthreads();
     if (rank() != (emulator::reversed ? 0 : BLOCKS - 1)) return false;
-    if (missing) emulator::fail("a cluster sent another number of values than its inbox was opened for");
+    if (missing) emulator::fail("a cluster sent another number of values than its inbox holds");
     return true;
   }
 #endif

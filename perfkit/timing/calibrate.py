@@ -1,0 +1,125 @@
+"""Measure this GPU's limits, once, and keep them in the cache folder."""
+
+import functools
+import hashlib
+import itertools
+import math
+import warnings
+from pathlib import Path
+
+import pydantic
+import torch
+from tqdm.auto import tqdm
+
+from perfkit.device import Limits, cache_folder, default_device, describe, write_atomically
+from perfkit.device.limits import MIXES
+from perfkit.kernel import Kernel, NoGPUError, target
+from perfkit.timing.bench import Bench
+from perfkit.timing.result import Cache, TimingWarning
+from perfkit.timing.timer import measure
+
+_SOURCE = Path(__file__).with_name("stream.cu")
+_STREAM = Kernel(_SOURCE, "stream")
+_SIZES = [3 * 2**power for power in (9, 13, 15, 17)]
+_SIZES += [int(3 * 2**18 * 2 ** (step / 2)) // 1536 * 1536 for step in range(21)]
+# No one launch is best at every size: threads in a block, vectors for each, and blocks per multiprocessor.
+_LAUNCHES = ((256, 1, None), (256, 4, None), (512, 2, None), (512, 4, 2))
+
+_known: dict[tuple[torch.device, Cache], Limits] = {}
+
+
+def limits(device: torch.device | str | None = None, *, cache: Cache = "cold", refresh: bool = False) -> Limits:
+    """This GPU's time to read, write and copy, by size, and its matrix rates.
+
+    They are measured at the first call on a machine, in about ten seconds, or again with `refresh`.
+    """
+    device = default_device(device)
+    if device.type != "cuda":
+        raise NoGPUError("Limits are measured on a GPU, and there is none here. Recorded results hold theirs.")
+    if refresh or (device, cache) not in _known:
+        environment = describe(device)
+        identity = (environment.gpu, environment.multiprocessors, environment.driver, torch.version.cuda, cache)
+        key = hashlib.sha256(repr((identity, _SIZES, _LAUNCHES)).encode() + _SOURCE.read_bytes()).hexdigest()
+        path = cache_folder() / "limits" / f"{key[:16]}.json"
+        _known[device, cache] = (None if refresh else _read(path)) or _calibrate(device, cache, path)
+    return _known[device, cache]
+
+
+def _read(path: Path) -> Limits | None:
+    try:
+        return Limits.model_validate_json(path.read_bytes())
+    except (FileNotFoundError, pydantic.ValidationError):
+        return None
+
+
+def _calibrate(device: torch.device, cache: Cache, path: Path) -> Limits:
+    sizes = [size for size in _SIZES if size < torch.cuda.mem_get_info(device)[0] / 4]
+    # A generator of its own, so that the caller's random numbers do not depend on whether this ran.
+    generator = torch.Generator(device).manual_seed(0)
+    source = torch.empty(sizes[-1] // 4, dtype=torch.uint32, device=device)
+    source.view(torch.int32).random_(generator=generator)
+    sink = torch.empty_like(source)
+
+    stream_us: dict[str, list[float]] = {mix: [] for mix in MIXES}
+    methods = set()
+    with warnings.catch_warnings():
+        # A large matrix product runs into the power cap by its nature, and that is part of the limit.
+        warnings.simplefilter("ignore", TimingWarning)
+        for mix, size in tqdm(list(itertools.product(MIXES, sizes)), "Measuring this GPU's limits, once", leave=False):
+            calls = [functools.partial(_stream, source, sink, size, *MIXES[mix], *launch) for launch in _LAUNCHES]
+            timings = [measure(call, cache=cache, device=device, budget_s=0.02) for call in calls]
+            methods |= {timing.method for timing in timings}
+            stream_us[mix].append(min(timing.device_us for timing in timings))
+        tflops = _matrix_rates(device, generator)
+
+    # Fewer bytes never need more time than more bytes took.
+    stream_us = {mix: list(itertools.accumulate(times[::-1], min))[::-1] for mix, times in stream_us.items()}
+    found = Limits(gpu=torch.cuda.get_device_name(device), total_bytes=sizes, stream_us=stream_us, tflops=tflops)
+    if methods == {"cupti"} and not Bench(device, cache, None).is_busy():
+        write_atomically(path, found.model_dump_json())
+    else:
+        warnings.warn(
+            "The limits were measured on a busy GPU or without CUPTI, so they are loose and were not saved.",
+            TimingWarning,
+            stacklevel=3,
+        )
+    return found
+
+
+def _stream(
+    source: torch.Tensor,
+    sink: torch.Tensor,
+    total_bytes: int,
+    reads: int,
+    writes: int,
+    threads: int,
+    unroll: int,
+    resident: int | None,
+) -> None:
+    count = total_bytes // (16 * (reads + writes))
+    blocks = math.ceil(count / (threads * unroll))
+    if resident:
+        blocks = min(blocks, resident * target(source.device).multiprocessors)
+    defines = {"READS": reads, "WRITES": writes, "UNROLL": unroll}
+    _STREAM(source, sink, count, 0x9E3779B9, grid=blocks, block=threads, defines=defines)
+
+
+def _matrix_rates(device: torch.device, generator: torch.Generator) -> dict[str, float]:
+    kinds = {"float64": torch.float64, "float32": torch.float32, "float16": torch.float16}
+    if target(device).arch >= 80:
+        kinds |= {"tf32": torch.float32, "bfloat16": torch.bfloat16}
+    settings = torch.backends.cuda.matmul
+    before = settings.fp32_precision
+    rates = {}
+    try:
+        for name, dtype in kinds.items():
+            settings.fp32_precision = "tf32" if name == "tf32" else "ieee"
+            side = 8192 if dtype.itemsize == 2 or name == "tf32" else 4096
+            # Random values, because zeros draw less power and so run faster than real data.
+            a, b = torch.randn(2, side, side, dtype=dtype, device=device, generator=generator)
+            with torch.autocast("cuda", enabled=False):
+                timing = measure(functools.partial(torch.mm, a, b.T), device=device, budget_s=0.05)
+            rates[name] = 2 * side**3 / min(timing.samples) / 1e6
+    finally:
+        settings.fp32_precision = before
+    return rates

@@ -1,0 +1,91 @@
+"""The three ways to time repeats of a call: CUPTI's records, CUDA events and the host's clock."""
+
+import functools
+import time
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+from tqdm.auto import tqdm
+
+from perfkit.timing.bench import Bench
+from perfkit.timing.records import LostRecordsError, Record, split
+
+# A device-wide wait that outlasts the current stream by more than this was waiting for another stream.
+_OTHER_STREAM_US = 40.0
+
+
+def cupti(fn: Callable[[], object], bench: Bench, repeats: int) -> list[list[Record]]:
+    """What the GPU ran in each repeat, whatever the stream or the thread that launched it."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*Profiler clears events")
+        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+            # Some CUPTI versions drop a profile's first kernels, so those are spares.
+            for _ in range(4):
+                torch.ones(1, device=bench.device)
+            for _ in range(repeats):
+                bench.prepare()
+                bench.mark()
+                bench.synchronize()
+                fn()
+                bench.synchronize()
+                bench.mark()
+            bench.synchronize()
+
+    records, launches = [], []
+    # The raw events, since building torch's event tree takes longer than the measurement.
+    for event in profiler.profiler.kineto_results.events():  # type: ignore[union-attr]
+        name = event.name()
+        if event.device_type() == DeviceType.CUDA and not event.is_user_annotation():
+            records.append(Record(event.start_ns(), event.end_ns(), name, event.correlation_id(), event.device_index()))
+        elif name.startswith("cu") and ("Kernel" in name or "Graph" in name) and "Launch" in name:
+            launches.append(event.correlation_id())
+    return split(records, launches, repeats)
+
+
+def require_cupti(device: torch.device) -> None:
+    """Raise LostRecordsError if a profile cannot be taken now. Otherwise pay for the profiler's start."""
+    if torch.autograd.profiler._is_profiler_enabled:
+        raise LostRecordsError("torch's profiler is already running, and a second would empty it")
+    _start_cupti(device)
+
+
+@functools.cache
+def _start_cupti(device: torch.device) -> None:
+    with tqdm(bar_format="Starting the GPU profiler, once (about 5 s)", leave=False):
+        cupti(lambda: None, Bench(device, "warm", None), repeats=1)
+
+
+def events(fn: Callable[[], object], bench: Bench, repeats: int) -> list[float]:
+    """From before the first launch to after the last, in µs. The gaps between launches count."""
+    stream = torch.cuda.current_stream(bench.device)
+    start, end, drained = (torch.cuda.Event(enable_timing=True) for _ in range(3))
+    samples = []
+    for _ in range(repeats):
+        bench.prepare()
+        bench.synchronize()
+        start.record(stream)
+        fn()
+        end.record(stream)
+        bench.synchronize()
+        drained.record(stream)
+        drained.synchronize()
+        elsewhere = 1000 * end.elapsed_time(drained) > _OTHER_STREAM_US
+        samples.append(1000 * start.elapsed_time(drained if elsewhere else end))
+    return samples
+
+
+def host(fn: Callable[[], object], bench: Bench, repeats: int) -> list[tuple[float, float]]:
+    """For each repeat, the µs until the call returned and until the device was idle."""
+    samples = []
+    for _ in range(repeats):
+        bench.prepare()
+        bench.synchronize()
+        start = time.perf_counter()
+        fn()
+        returned = time.perf_counter()
+        bench.synchronize()
+        samples.append((1e6 * (returned - start), 1e6 * (time.perf_counter() - start)))
+    return samples

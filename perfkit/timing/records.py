@@ -1,0 +1,81 @@
+"""Turn a profile's records into samples, and notice when some are missing."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from perfkit.timing.result import KernelTime
+
+
+class Record(NamedTuple):
+    """One kernel, copy or memset that the GPU ran."""
+
+    start_ns: int
+    end_ns: int
+    name: str
+    launch: int  # CUPTI's number for the host call that queued it; these count up across threads
+    device: int = 0
+
+
+class LostRecordsError(Exception):
+    """The profile is incomplete, so its times would be too short."""
+
+
+def split(records: Sequence[Record], launches: Sequence[int], repeats: int) -> list[list[Record]]:
+    """The records of each repeat.
+
+    Each repeat was run between two marker kernels, and the profile ends with one. `launches` are the
+    numbers of the kernel launches that the host is known to have made.
+    """
+    if not records:
+        raise LostRecordsError("CUPTI gave no GPU records (another profiler, such as nsys, may hold it)")
+    ordered = sorted(records, key=lambda record: (record.launch, record.start_ns))
+    marks = [place for place, record in enumerate(ordered) if record.name == ordered[-1].name]
+    first, last = ordered[marks[0]].launch, ordered[-1].launch
+    missing = {launch for launch in launches if launch > first} - {record.launch for record in ordered}
+    samples = [ordered[opens + 1 : closes] for opens, closes in zip(marks[::2], marks[1::2], strict=False)]
+    untimed = any(record.end_ns <= record.start_ns for record in ordered if first <= record.launch <= last)
+    if len(marks) != 2 * repeats or missing or untimed:
+        raise LostRecordsError("CUPTI lost some of the GPU's records")
+
+    # A graph replay is one launch with many records, so the test above cannot see one of them go.
+    usual = max(statistics.multimode(map(len, samples)))
+    for sample in samples:
+        if len(sample) < usual and _launch_count(sample) == max(map(_launch_count, samples)):
+            raise LostRecordsError("CUPTI lost some of a CUDA graph's records")
+    return samples
+
+
+def busy_us(sample: Sequence[Record]) -> float:
+    """The time during which anything ran. Work that overlaps on two streams counts once."""
+    busy_ns = until_ns = 0
+    for record in sorted(sample):
+        busy_ns += max(0, record.end_ns - max(record.start_ns, until_ns))
+        until_ns = max(until_ns, record.end_ns)
+    return busy_ns / 1000
+
+
+def kernel_list(samples: Sequence[Sequence[Record]]) -> tuple[KernelTime, ...]:
+    """By name: the calls in a repeat, and their median time over the repeats that had any."""
+    durations_ns: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for repeat, sample in enumerate(samples):
+        for record in sample:
+            durations_ns[record.name][repeat].append(record.end_ns - record.start_ns)
+    return tuple(
+        KernelTime(
+            name,
+            _kind(name),
+            calls=sum(map(len, by_repeat.values())) / len(samples),
+            device_us=statistics.median(map(sum, by_repeat.values())) / 1000,
+        )
+        for name, by_repeat in durations_ns.items()
+    )
+
+
+def _launch_count(sample: Sequence[Record]) -> int:
+    return len({record.launch for record in sample})
+
+
+def _kind(name: str) -> Literal["kernel", "copy", "memset"]:
+    return "copy" if name.startswith("Memcpy") else "memset" if name.startswith("Memset") else "kernel"

@@ -1,0 +1,136 @@
+"""`measure`: choose a clock, and repeat until the figure is steady."""
+
+import math
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from perfkit.device import default_device, throttle_reasons
+from perfkit.kernel import emulated_launches
+from perfkit.timing import clocks
+from perfkit.timing.bench import Bench
+from perfkit.timing.records import LostRecordsError, Record, busy_us, kernel_list
+from perfkit.timing.result import Cache, KernelTime, Method, Timing, TimingWarning, relative_spread
+
+_STEADY_SHARE, _STEADY_US = 0.005, 0.02  # the standard error of the median that is good enough
+_FIRST_BATCH_S = 0.008
+_PROFILE_TRIES = 3
+_Sample = TypeVar("_Sample")
+
+
+def measure(
+    fn: Callable[[], object],
+    *,
+    cache: Cache = "cold",
+    setup: Callable[[], object] | None = None,
+    budget_s: float = 1.0,
+    device: torch.device | str | None = None,
+) -> Timing:
+    """Time `fn()`: how long it keeps the GPU busy, and how long the host takes over it.
+
+    Args:
+        cache: "cold" evicts the GPU's L2 cache before each repeat, and "warm" leaves it alone.
+        setup: runs before each repeat, untimed. Use it to restore what `fn` overwrites.
+        budget_s: when to stop repeating a figure that is not yet steady. `fn` runs at least four times.
+        device: the GPU that `fn` uses, if not the current one.
+    """
+    if not callable(fn):
+        raise TypeError(f"measure takes a function, as in measure(lambda: f(x)), not a {type(fn).__name__}.")
+    if cache not in ("cold", "warm"):
+        raise ValueError(f'cache is "cold" or "warm", not {cache!r}.')
+    if not 0 < budget_s < math.inf:
+        raise ValueError(f"budget_s is a positive number of seconds, not {budget_s!r}.")
+    bench = Bench(default_device(device), cache, setup)
+
+    # The first call compiles and allocates, so it is never counted.
+    launches_before = emulated_launches()
+    clocks.host(fn, bench, 1)
+    if emulated_launches() != launches_before:
+        raise RuntimeError("This function runs a kernel in the emulator, whose speed says nothing about a GPU's.")
+
+    timing = _on_gpu(fn, bench, budget_s) if bench.device.type == "cuda" else _on_cpu(fn, bench, budget_s)
+    for warning in timing.warnings:
+        warnings.warn(warning, TimingWarning, stacklevel=2)
+    return timing
+
+
+def _on_cpu(fn: Callable[[], object], bench: Bench, budget_s: float) -> Timing:
+    def batch(repeats: int) -> list[float]:
+        return [returned_us for returned_us, _ in clocks.host(fn, bench, repeats)]
+
+    samples = _until_steady(batch, float, _seconds(lambda: batch(1)), budget_s)
+    return Timing(tuple(samples), statistics.median(samples), statistics.median(samples), (), None, "wall", "warm")
+
+
+def _on_gpu(fn: Callable[[], object], bench: Bench, budget_s: float) -> Timing:
+    # The host's times are taken with the profiler off, since it adds to each launch.
+    spans: list[tuple[float, float]] = []
+    repeat_s = _seconds(lambda: spans.extend(clocks.host(fn, bench, 1)))
+    spans += clocks.host(fn, bench, min(8, int(_FIRST_BATCH_S / 2 / repeat_s)))
+    host_us, wall_us = (statistics.median(column) for column in zip(*spans, strict=True))
+    peak_bytes = _peak_bytes(fn, bench)
+
+    notes = []
+    method: Method = "cupti"
+    kernels: tuple[KernelTime, ...] = ()
+    try:
+        recorded = _until_steady(lambda repeats: _profile(fn, bench, repeats), busy_us, repeat_s, budget_s)
+        if not any(recorded):
+            return _on_cpu(fn, Bench(torch.device("cpu"), "warm", bench.setup), budget_s)
+        samples, kernels = [busy_us(sample) for sample in recorded], kernel_list(recorded)
+        if others := {record.device for sample in recorded for record in sample} - {bench.device.index}:
+            notes.append(f"Work ran on cuda:{min(others)}, not {bench.device}. Pass it as device= to time it well.")
+    except LostRecordsError as error:
+        notes.append(f"{error}. These times are from CUDA events, and include the host's launch gaps.")
+        method, samples = "events", _until_steady(lambda n: clocks.events(fn, bench, n), float, repeat_s, budget_s)
+
+    if reasons := throttle_reasons(bench.device.index):
+        notes.append(f"The GPU is throttled by {' and '.join(reasons)}, so times are longer than at full speed.")
+    if bench.is_busy():
+        notes.append("The GPU is busy with other work, so times may be too long.")
+    return Timing(tuple(samples), wall_us, host_us, kernels, peak_bytes, method, bench.cache, tuple(notes))
+
+
+def _profile(fn: Callable[[], object], bench: Bench, repeats: int) -> list[list[Record]]:
+    clocks.require_cupti(bench.device)
+    for _ in range(_PROFILE_TRIES - 1):
+        try:
+            return clocks.cupti(fn, bench, repeats)
+        except LostRecordsError:
+            continue
+    return clocks.cupti(fn, bench, repeats)
+
+
+def _until_steady(
+    batch: Callable[[int], list[_Sample]], time_us: Callable[[_Sample], float], repeat_s: float, budget_s: float
+) -> list[_Sample]:
+    """Take batches of samples, each as large as all before it, until their median holds still or time is up."""
+    samples = batch(max(1, min(24, max(5, int(_FIRST_BATCH_S / repeat_s)), int(budget_s / repeat_s))))
+    deadline = time.perf_counter() + budget_s - len(samples) * repeat_s
+    while True:
+        times = [time_us(sample) for sample in samples]
+        middle = statistics.median(times)
+        error_us = 1.253 * relative_spread(times) * middle / math.sqrt(len(times))
+        affordable = int((deadline - time.perf_counter()) / repeat_s)
+        if affordable < 1 or (len(times) >= 3 and error_us <= max(_STEADY_SHARE * middle, _STEADY_US)):
+            return samples
+        samples += batch(min(len(samples), affordable, 500))
+
+
+def _peak_bytes(fn: Callable[[], object], bench: Bench) -> int:
+    bench.prepare()
+    torch.cuda.reset_peak_memory_stats(bench.device)
+    before = torch.cuda.memory_allocated(bench.device)
+    fn()
+    bench.synchronize()
+    return torch.cuda.max_memory_allocated(bench.device) - before
+
+
+def _seconds(fn: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    fn()
+    return time.perf_counter() - start
