@@ -12,7 +12,7 @@ from perfkit.checking.tensors import (
     Tensors,
     accumulator,
     finite,
-    kept_probable,
+    is_probability,
     rms,
     roundoff,
     sample,
@@ -87,7 +87,11 @@ class _Probe:
     def jitter(self, tensor: Tensor, size: float, smallest_normal: float = 0.0) -> Tensor:
         """`tensor` as rounding might have left it. Zero is exact, and a subnormal has a normal's spacing."""
         spacing = finite(tensor).abs_().clamp_min_(smallest_normal).mul_(tensor != 0)
-        return kept_probable(tensor.addcmul(spacing, self.noise.normal(tensor), value=size), tensor)
+        return _in_range(tensor.addcmul(spacing, self.noise.normal(tensor), value=size), tensor)
+
+
+def _in_range(moved: Tensor, original: Tensor) -> Tensor:
+    return torch.where(is_probability(original), moved.clamp(0, 1), moved) if moved.numel() else moved
 
 
 def _conditioning(probe: _Probe, u: float, smallest_normal: float) -> Tensors:
@@ -112,7 +116,7 @@ def _smooth_in_saved_outputs(probe: _Probe) -> bool:
     """False for a backward like that of `max`, which looks for its output among its inputs with ==."""
     results = probe.oracle(probe.point, tamper=lambda output: output * (1 - 2.0**-45))
     gradients = [(finite(results[n]), finite(t)) for n, t in probe.truth.items() if n.startswith("grad ")]
-    return not any(rms(got - truth) > 1e-3 * rms(truth) > 1e-3 * rms(got) for got, truth in gradients)
+    return not any(rms(got - truth) > 1e-3 * rms(truth) for got, truth in gradients)
 
 
 def _terms(probe: _Probe, conditioning: Tensors, u: float) -> dict[str, int]:
@@ -121,7 +125,7 @@ def _terms(probe: _Probe, conditioning: Tensors, u: float) -> dict[str, int]:
     live = {name: (moved > 0).sum() for name, moved in conditioning.items()}
     # A reference with atomics differs from run to run, but by much less than this.
     noise = {
-        name: (conditioning[name] / u + finite(probe.truth[name].double()).abs()) * 2.0**-36 for name in live
+        name: (conditioning[name] / u + finite(probe.truth[name].double()).abs()) * 2.0**-40 for name in live
     }
     one_in = 4
     while live:
@@ -130,7 +134,7 @@ def _terms(probe: _Probe, conditioning: Tensors, u: float) -> dict[str, int]:
             moved[name] = tensor.clone()
             if count := round(tensor.numel() / one_in):
                 places = probe.noise.places(tensor, count)
-                moved[name].view(-1)[places] = tensor.take(places) * (15 / 16)
+                moved[name].view(-1)[places] = tensor.take(places) * (1 - 2.0**-12)
         changes = probe.change(probe.oracle(moved))
         live = {n: count for n, count in live.items() if 4 * (changes[n].abs() > noise[n]).sum() > count}
         terms |= dict.fromkeys(live, one_in)
@@ -162,7 +166,7 @@ def _kinks(probe: _Probe, size: float, jumps_only: bool) -> Tensors:
         total = probe.zeros()
         for signed in (length, -length):
             moved = {
-                name: kept_probable(probe.point[name].add(step, alpha=signed), probe.point[name])
+                name: _in_range(probe.point[name].add(step, alpha=signed), probe.point[name])
                 for name, step in direction.items()
             }
             for name, change in probe.change(probe.oracle(probe.point | moved)).items():

@@ -130,6 +130,7 @@ def forward(fn: Function, arguments: Arguments, tensors: Tensors, written: Itera
             given[name] = tensors[name].detach().copy_(leaves[name])
         else:
             leaves[name] = tensors[name].requires_grad_()
+    torch.clear_autocast_cache()  # it remembers the cast of a leaf, whose values may have changed since
     with seeded(arguments.device, arguments.seed):
         returned = fn(*arguments.rebuild(given))
     outputs = dict(_named(returned, "output")) | {f"{name} afterwards": given[name] for name in written}
@@ -171,7 +172,7 @@ def _watching_raw_gradients(outputs: list[Tensor], call: Call) -> Iterator[None]
         if node is not None and node not in nodes:
             nodes.add(node)
             stack += [child for child, _ in node.next_functions]
-    custom = [node for node in nodes if isinstance(node, BackwardCFunction)]
+    custom: list[Any] = [node for node in nodes if isinstance(node, BackwardCFunction)]
     for node in custom:
         node.apply = _watched(node, call)
     try:

@@ -43,58 +43,57 @@ class Conventions:
     oracle: Oracle
     expected: dict[str, Expected]
 
-    def all(self, fn: Function, first: Call, tensors: Tensors) -> Findings:
+    def examine(self, fn: Function, first: Call, tensors: Tensors) -> Findings:
         """Run every trial on `fn`, whose `first` call, on `tensors`, gave the right values."""
         original = replicas(first.results)
         failures, warnings = self._repeated(fn, first, tensors, original)
-        failures = self.unwritten(fn, original) or failures
+        failures = [f"{name}: {text}" for name, text in self._unwritten(fn, original).items()] or failures
         if failures:  # they would spoil the trials of layout too, and be blamed on it
             return failures, warnings
         for found, noted in (self._strided_inputs(fn), self._strided_upstream(fn)):
             failures, warnings = failures + found, warnings + noted
         return failures, warnings
 
-    def unwritten(self, fn: Function, first: Tensors) -> list[str]:
+    def causes(self, fn: Function, results: Tensors) -> dict[str, str]:
+        """For a first call with wrong `results`: the causes that further calls can show, by tensor."""
+        wrong, causes = self._wrong(results), {}
+        for name in wrong:
+            if name.startswith("grad "):
+                blind = self._truth_for_ones[name]
+                if rms(results[name] - blind) < 0.02 * rms(finite(self.expected[name].truth - blind)):
+                    causes[name] = "The backward ignores its upstream gradient, as if that were all ones."
+        tensors = self.oracle.arguments.tensors
+        strided = [n for n, t in tensors.items() if not t.is_contiguous() and any(t.stride())]
+        if wrong and strided:
+            dense = replicas(tensors) | {name: tensors[name].contiguous() for name in strided}
+            cured = set(wrong) - set(self._wrong(self._run(fn, dense)))
+            causes |= dict.fromkeys(cured, f"It is right for a contiguous {', '.join(strided)}: use strides.")
+        return causes | self._unwritten(fn, results)
+
+    def _unwritten(self, fn: Function, first: Tensors) -> dict[str, str]:
         """Fill new memory with NaN, and look for more of it in the results than the `first` call had."""
         with poisoned_memory():
             results = self._run(fn)
-        failures = []
-        for name, got in results.items():
-            count = _count_poison(got, self.expected[name].truth)
-            if count and count > _count_poison(first[name], self.expected[name].truth):
-                failures.append(
-                    f"{name}: {count:,} of {got.numel():,} elements are left unwritten, or come from memory "
-                    "that was never set. Cover the whole range, and zero what is added to."
-                )
-        return failures
-
-    def explain(self, fn: Function, results: Tensors) -> str:
-        """For a first call with wrong `results`: a cause that other calls can show, or ""."""
-        tensors = self.oracle.arguments.tensors
-        if strided := [name for name, tensor in tensors.items() if not tensor.is_contiguous()]:
-            dense = {name: tensor.contiguous() for name, tensor in replicas(tensors).items()}
-            if not self._wrong(self._run(fn, dense)):
-                return f"It is right when {', '.join(strided)} is contiguous, so it ignores the strides."
-        wrong = self._wrong(results)
-        if all(name.startswith("grad ") for name in wrong) and wrong:
-            blind = {name: results[name] for name in wrong}
-            if not self._far(blind, self._truth_for_ones):
-                return (
-                    "It is the gradient for an upstream gradient of ones: the backward ignores its argument."
-                )
-        return ""
+        counts = {name: _count_poison(got, self.expected[name].truth) for name, got in results.items()}
+        return {
+            name: f"{count:,} of {first[name].numel():,} elements are left unwritten, or come from unset "
+            "memory: cover the whole range, and zero what is added to."
+            for name, count in counts.items()
+            if count and count > _count_poison(first[name], self.expected[name].truth)
+        }
 
     def _repeated(self, fn: Function, first: Call, tensors: Tensors, original: Tensors) -> Findings:
         """Put other values at the same addresses, call again, then go back to the first values."""
-        _overwrite(tensors, self._decoy)
+        decoy, decoy_truth = self._decoy
+        _overwrite(tensors, decoy)
         held = replicas(first.results)  # taken now, since a result may be a view of an input
         second = self._run(fn, tensors)
         inputs = {tensor.untyped_storage().data_ptr() for tensor in tensors.values()}
         for name, result in first.results.items():
             if result.untyped_storage().data_ptr() not in inputs and not same_bits(result, held[name]):
                 return [f"{name}: the next call overwrote it. Allocate a new buffer for each call."], []
-        if stale := self._far(second, self._truth_for_decoy):
-            if self._far(self._run(fn, replicas(self._decoy)), self._truth_for_decoy):
+        if stale := self._far(second, decoy_truth):
+            if self._far(self._run(fn, replicas(decoy)), decoy_truth):
                 cause = "it depends on the call before, or is right for the first values only"
             else:
                 cause = "something is cached by address"
@@ -105,14 +104,14 @@ class Conventions:
         third = forward(fn, self.oracle.arguments, tensors, self.oracle.written)
         # A model calls a layer again before the backward of its first call, and also without gradients.
         with torch.no_grad():
-            between = forward(fn, self.oracle.arguments, replicas(self._decoy), self.oracle.written).results
+            between = forward(fn, self.oracle.arguments, replicas(decoy), self.oracle.written).results
         results = backward(third, replicas(self.oracle.upstream)).results
         if wrong := self._wrong(results):
             return [
                 f"{wrong[0]}: right at first, and wrong for the same inputs later. It depends on other "
                 "calls, or on a race. Keep what the backward needs in ctx, and reset any workspace."
             ], []
-        if wrong := mismatches(between, self.expected) or self._far(between, self._truth_for_decoy):
+        if wrong := mismatches(between, self.expected) or self._far(between, decoy_truth):
             return [
                 f"{wrong[0].split(':')[0]}: wrong under torch.no_grad(), though right with gradients."
             ], []
@@ -194,25 +193,23 @@ class Conventions:
         return far
 
     @cached_property
-    def _decoy(self) -> Tensors:
-        """Other inputs in the same layouts. Shrinking keeps signs, zeros and most domains."""
+    def _decoy(self) -> tuple[Tensors, Tensors]:
+        """Other inputs in the same layouts, and their truth. Shrinking keeps signs and most domains."""
         noise = Noise(self.oracle.arguments.seed, stream=2)
-        decoy = replicas(self.oracle.arguments.tensors)
-        for values in map(memory, decoy.values()):
-            if values.is_floating_point():
-                values.mul_(noise.uniform(values, 0.5, 0.8))
-        try:
-            self.oracle(self.oracle.point(decoy))
-        except RuntimeError:  # it has a structure to keep, as a positive definite matrix has
+
+        def shrunk(low: float, high: float) -> tuple[Tensors, Tensors]:
             decoy = replicas(self.oracle.arguments.tensors)
             for values in map(memory, decoy.values()):
                 if values.is_floating_point():
-                    values.mul_(0.5)
-        return decoy
+                    zeros, ones = values == 0, values == 1
+                    is_mask = zeros.any() & (zeros | ones).all()  # a kernel may count on it being one
+                    values.mul_(noise.uniform(values, low, high).masked_fill_(is_mask, 1))
+            return decoy, self.oracle(self.oracle.point(decoy))
 
-    @cached_property
-    def _truth_for_decoy(self) -> Tensors:
-        return self.oracle(self.oracle.point(self._decoy))
+        try:
+            return shrunk(0.5, 0.8)
+        except torch.linalg.LinAlgError:  # one factor for all keeps a matrix positive definite
+            return shrunk(0.5, 0.5)
 
     @cached_property
     def _truth_for_ones(self) -> Tensors:

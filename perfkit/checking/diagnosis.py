@@ -31,11 +31,11 @@ def _special_values(got: Tensor, want: Expected, errors: Tensor) -> str:
     misplaced = errors.isinf()
     for mask, text in [
         (got.isnan(), "NaN where the reference has none: look for 0/0, inf - inf or unset memory"),
-        (~want.truth.isfinite(), "not the NaN or inf that the reference has: min, max or a test swallows it"),
+        (~want.truth.isfinite(), "lost the reference's NaN or inf: a min, a max or a test swallows it"),
         (got.isinf(), "inf where the truth fits the dtype: an intermediate value overflows"),
     ]:
         if count := int((mask & misplaced).sum()):
-            return f"{count:,} of {got.numel():,} elements are {text}."
+            return f"In {count:,} of {got.numel():,} elements it has {text}."
     return ""
 
 
@@ -49,9 +49,9 @@ def _lookalike(name: str, got: Tensor, expected: dict[str, Expected]) -> str:
     if not got.any():
         return "It is all zeros."
     for other, target in expected.items():
-        if other != name and target.truth.is_floating_point() and target.truth.device == got.device:  # noqa: SIM102
-            if fits(got, target):
-                return f"It matches {other}: the two look swapped."
+        comparable = (target.dtype, target.truth.device) == (want.dtype, got.device)
+        if other != name and comparable and fits(got, target):
+            return f"It matches {other}: the two look swapped."
     if got.ndim >= 2 and fits(got.mT):
         return "It is the right result, transposed."
     if got.numel() < 4:  # any wrong number is some factor off
@@ -98,7 +98,7 @@ def _place(wrong: Tensor) -> str:
     bands = []
     for where, hit in rows.items():
         first, last = int(hit.byte().argmax()), len(hit) - 1 - int(hit.flip(0).byte().argmax())
-        for end, width in [("last", len(hit) - first), ("first", last + 1)]:
+        for end, width in [("last", len(hit) - first), ("first", last + 1 if count > 1 else len(hit))]:
             share = width / len(hit)
             # The band must be well filled, and too narrow for scattered errors to fall into by chance.
             if share <= 0.5 and count >= 0.2 * share * size and share**count < 0.02:

@@ -33,7 +33,7 @@ from perfkit.checking.tensors import (
     accumulator,
     dtype_name,
     finite,
-    kept_probable,
+    is_probability,
     norm,
     replicas,
     roundoff,
@@ -158,6 +158,8 @@ class _Line:
         # Relative steps keep every sign, so they stay clear of the kinks and the poles at zero.
         sizes = finite(self.x).abs().to(accumulator(self.x.dtype))
         sizes = torch.where(sizes > 0, sizes.clamp_min(torch.finfo(self.x.dtype).tiny), typical_size(sizes))
+        if is_probability(self.x):
+            sizes = torch.where(sizes < 1, sizes.minimum(1 - sizes), sizes)
         step = self._best_step(sizes)
         # The backward rounds too, and more so in a long sum.
         own = 2 * self.u + roundoff(accumulator(self.x.dtype)) * math.sqrt(outputs / self.x.numel())
@@ -199,7 +201,7 @@ class _Line:
         wide = direction.dtype
         inputs, changes = {}, {}
         for k in (-2, -1, 1, 2):
-            point = kept_probable(torch.add(self.x.to(wide), direction, alpha=k), self.x).to(self.x.dtype)
+            point = torch.add(self.x.to(wide), direction, alpha=k).to(self.x.dtype)
             inputs[k] = finite(point.to(wide) - self.x)
             # Grad mode stays on: some functions take another path, or compile again, without it.
             outputs = self._forward({self.name: point}).outputs

@@ -7,10 +7,10 @@ from numbers import Real
 from typing import Any, Literal
 
 import pandas as pd
+from torch import Tensor
 
 from perfkit.checking.budget import Expected, derive
 from perfkit.checking.calls import (
-    Call,
     Function,
     backward,
     forward,
@@ -24,7 +24,7 @@ from perfkit.checking.oracle import consult
 from perfkit.checking.result import Check, Picture, draw
 from perfkit.checking.scoring import Score, in_budgets, mismatches, relative_size, score
 from perfkit.checking.settings import recording
-from perfkit.checking.tensors import dtype_name, replicas
+from perfkit.checking.tensors import Tensors, dtype_name, replicas, typical_size
 
 Budget = float | Mapping[str, float] | Literal["tf32"] | None
 
@@ -67,7 +67,14 @@ class Judge:
         self._override = describe_override(budget)
         self._oracle = consult(reference, take_apart(reference, args, inplace, seed))
         factors = _factors(budget, list(self._oracle.dtypes))
-        self.expected = derive(self._oracle, tf32=budget == "tf32")
+        try:
+            self.expected = derive(self._oracle, tf32=budget == "tf32")
+        except RuntimeError as error:
+            error.add_note(
+                "This came while deriving the budget. The reference and its backward must run in float64 "
+                "and float32, on inputs a rounding error away from args."
+            )
+            raise
         self._caveats = self._find_caveats()
         for name, factor in factors.items():
             self.expected[name] = replace(self.expected[name], budget=self.expected[name].budget * factor)
@@ -76,7 +83,7 @@ class Judge:
 
     @recording()
     def check(self, fn: Function, conventions: bool = True) -> Check:
-        """Check `fn`, in 7 calls if it is sound. Without `conventions`: one call, on the given layouts."""
+        """Check `fn`, in 8 calls if it is sound. Without `conventions`: one call, on the given layouts."""
         require_callable(fn, "fn")
         oracle, arguments = self._oracle, self._oracle.arguments
         tensors, upstream = replicas(arguments.tensors), replicas(oracle.upstream)
@@ -90,7 +97,6 @@ class Judge:
             return self._verdict(failures)
         backward(call, upstream)
 
-        rows, pictures, wrong = self._values(call)
         misuse = [
             f"{name}: the function mutates this input. {MUTATES}"
             for name in mutations(tensors, arguments.tensors, arguments.inplace)
@@ -98,22 +104,27 @@ class Judge:
             f"{name}: the backward mutates its upstream gradient, which other nodes may share."
             for name in mutations(upstream, oracle.upstream)
         ]
-        warnings = []
+        results = call.results
+        rows, pictures, wrong = self._score(results)
+        warnings: list[str] = []
+        causes = dict.fromkeys(call.unreached, "No gradient arrives: it is None, or the graph is cut.")
         if conventions:
             misuse, warnings = misuse + call.failures, call.warnings
             if wrong:
-                results = replicas(call.results)  # a faulty function may write to them again
-                cause = self._conventions.explain(fn, results)
-                wrong = [f"{wrong[0]} {cause}".strip(), *wrong[1:], *self._conventions.unwritten(fn, results)]
+                results = replicas(results)  # a faulty function may write to them again
+                causes = self._conventions.causes(fn, results) | causes
             elif not misuse:
-                misuse, noted = self._conventions.all(fn, call, tensors)
+                misuse, noted = self._conventions.examine(fn, call, tensors)
                 warnings = warnings + noted
-        return self._verdict(wrong + misuse, warnings, rows, pictures)
+        failures = []
+        for name, found in wrong.items():
+            fault = causes.get(name) or diagnose(name, results[name], self.expected)
+            failures.append(_sentence(name, found, fault, results[name], self.expected[name]))
+        return self._verdict(failures + misuse, warnings, rows, pictures)
 
-    def _values(self, call: Call) -> tuple[list[list[Any]], list[Picture], list[str]]:
-        """A row and a picture for each result, and a sentence for each wrong one."""
-        rows, pictures, failures = [], [], []
-        results = call.results
+    def _score(self, results: Tensors) -> tuple[list[list[Any]], list[Picture], dict[str, Score]]:
+        """A row and a picture for each result, and the scores of the wrong ones."""
+        rows, pictures, wrong = [], [], {}
         for name, want in self.expected.items():
             got = results[name]
             errors = in_budgets(got, want)
@@ -124,14 +135,9 @@ class Judge:
             rows.append([*identity, found.over_budget, error, self._budgets[name], list(found.index), passed])
             if errors.numel():
                 pictures.append(draw(name, errors))
-            if name in call.unreached and not passed:
-                failures.append(
-                    f"{name}: no gradient arrives. The backward returns None, or the graph is cut."
-                )
-            elif not passed:
-                fault = diagnose(name, got, self.expected)
-                failures.append(_sentence(name, found, fault, got[found.index].item(), want))
-        return rows, pictures, failures
+            if not passed:
+                wrong[name] = found
+        return rows, pictures, wrong
 
     def _find_caveats(self) -> list[str]:
         """Warnings about the case itself, which hold for every function that is checked on it."""
@@ -145,11 +151,10 @@ class Judge:
             for name in oracle.narrowed
         ]
         for name, want in self.expected.items():
-            if want.truth.is_floating_point():
-                blind = 0.25 < relative_size(want.budget, want.truth) < math.inf
-            else:
-                blind = bool(want.budget.isinf().sum() > 0.25 * want.budget.numel())
-            if blind:
+            # Where the truth is zero, the budget is held against the size of the other elements.
+            sizes = want.truth.double().abs()
+            sizes = sizes.where(sizes > 0, typical_size(sizes))
+            if (want.budget > sizes / 4).sum() > want.budget.numel() / 3:
                 caveats.append(
                     f"{name}: these inputs barely test it, since rounding or a kink can change it by much "
                     "of its size. Check other inputs too."
@@ -167,15 +172,15 @@ class Judge:
         return Check(failures, [*self._caveats, *warnings], table, self._override, tuple(pictures))
 
 
-def _sentence(name: str, found: Score, fault: str, got: float, want: Expected) -> str:
-    truth = want.truth[found.index].item()
-    digits = next((n for n in range(4, 17) if f"{got:.{n - 1}g}" != f"{truth:.{n - 1}g}"), 17)
-    if not want.truth.is_floating_point():
-        size, values = "differs", f"{got} for {truth}"
-    else:
-        size = f"is {found.over_budget:.3g}× its budget" if found.over_budget < math.inf else "is wrong"
-        values = f"{got:.{digits}g} for {truth:.{digits}g}"
-    return f"{name} {size}; at worst {values}, at {list(found.index)}. {fault}".strip()
+def _sentence(name: str, found: Score, fault: str, result: Tensor, want: Expected) -> str:
+    got, truth = result[found.index].item(), want.truth[found.index].item()
+    size, values = "is wrong", f"{got} where {truth} is right"
+    if result.is_floating_point():
+        digits = next((n for n in range(4, 17) if f"{got:.{n - 1}g}" != f"{truth:.{n - 1}g}"), 17)
+        values = f"{got:.{digits}g} where {truth:.{digits}g} is right"
+        if found.over_budget < math.inf:
+            size = f"is {found.over_budget:.3g}× its budget"
+    return " ".join(filter(None, [f"{name} {size}.", fault, f"Worst at {list(found.index)}: {values}."]))
 
 
 def describe_override(budget: Budget) -> str | None:

@@ -46,15 +46,15 @@ class Oracle:
         with torch.autocast(self.arguments.device.type, enabled=False), float32_as("ieee"):
             call = forward(self.reference, self.arguments, _fill(self.arguments, point, dtype), self.written)
             upstream = {name: point[f"upstream {name}"] for name in self.upstream}
-            saved = [call.outputs[name].data for name in self.upstream] if tamper else []
-            intact = [(output, output.clone()) for output in saved if 0 not in output.stride()]
-            for output, value in intact:
-                assert tamper
-                output.copy_(tamper(value))
+            intact = []
+            for output in (call.outputs[name].data for name in self.upstream):
+                if tamper and 0 not in output.stride():
+                    intact.append((output, output.clone()))
+                    output.copy_(tamper(output))
             backward(call, {name: tensor.to(call.outputs[name].dtype) for name, tensor in upstream.items()})
             # A gradient or another output may share memory with what is about to be put back.
             call.gradients = replicas(call.gradients) if intact else call.gradients
-            for output, value in intact:
+            for output, value in reversed(intact):
                 output.copy_(value)
         return {name: t.double() if t.is_floating_point() else t for name, t in call.results.items()}
 
@@ -107,7 +107,7 @@ def _output_dtypes(
     try:
         tensors = _fill(arguments, replicas(_compact(arguments, arguments.tensors)), None)
         outputs = forward(reference, arguments, tensors, written).outputs
-    except (RuntimeError, TypeError):  # a reference need not exist below float32
+    except Exception:  # a reference need not exist below float32
         outputs = wide
     # A reference that computes in float64 and does not cast back is not asking for a float64 kernel.
     widened = all(tensor.dtype != torch.float64 for tensor in floats)

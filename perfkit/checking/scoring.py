@@ -16,13 +16,8 @@ OUTLIER = 10.0
 
 @dataclass(frozen=True)
 class Score:
-    overall: float  # the RMS error over its limit
-    single: float  # the worst element's error over its limit
-    index: tuple[int, ...]  # of that element
-
-    @property
-    def over_budget(self) -> float:
-        return max(self.overall, self.single)
+    over_budget: float  # the RMS error over its limit, or the worst element's over its own if that is more
+    index: tuple[int, ...]  # of the worst element
 
 
 def in_budgets(got: Tensor, expected: Expected) -> Tensor:
@@ -39,13 +34,13 @@ def in_budgets(got: Tensor, expected: Expected) -> Tensor:
 def score(errors: Tensor) -> Score:
     """Judge the errors from `in_budgets`, together and one by one."""
     if not errors.numel():
-        return Score(0.0, 0.0, ())
+        return Score(0.0, ())
     worst, place = errors.flatten().max(0)
     norm, largest, flat = torch.stack([torch.linalg.vector_norm(errors), worst, place.double()]).tolist()
     root = math.sqrt(errors.numel())
     index = tuple(int(i) for i in np.unravel_index(int(flat), errors.shape))
     # The RMS of a few elements is itself noisy, so its limit is 1 + 3/root.
-    return Score(min(norm / root, largest) / (1 + 3 / root), largest / OUTLIER, index)
+    return Score(max(min(norm / root, largest) / (1 + 3 / root), largest / OUTLIER), index)
 
 
 def relative_size(tensor: Tensor, truth: Tensor) -> float:

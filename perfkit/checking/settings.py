@@ -33,8 +33,8 @@ def float32_as(precision: str) -> Iterator[None]:
     backends: Any = torch.backends
     # A switch that was never set reads as its parent, and writing that value back would cut the link.
     # So go from the root down, and touch only the switches that did not follow.
-    switches = [backends, backends.cudnn, backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
-    switches += [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
+    switches = [backends, backends.cudnn, backends.cuda.matmul, backends.cudnn.conv]
+    switches += [backends.mkldnn.matmul, backends.mkldnn.conv]
     with ExitStack() as undo:
         for switch in switches:
             if switch.fp32_precision != precision:

@@ -87,15 +87,14 @@ def typical_size(tensor: Tensor) -> Tensor:
     return sizes.masked_fill(sizes == 0, math.nan).nanmedian().nan_to_num(1.0)
 
 
-def kept_probable(moved: Tensor, original: Tensor) -> Tensor:
-    """`moved`, held within [0, 1] if `original` looks like probabilities.
+def is_probability(tensor: Tensor) -> Tensor:
+    """Whether `tensor`, which is not empty, lies in [0, 1] and is not all zero.
 
-    Losses assert that range, and on a GPU a failed assertion ends the process's use of the device.
+    Such a tensor must stay in that range when it is moved. Losses assert it, and on a GPU a failed
+    assertion ends the process's use of the device.
     """
-    if not original.numel():
-        return moved
-    low, high = original.aminmax()
-    return torch.where((low >= 0) & (high > 0) & (high <= 1), moved.clamp(0, 1), moved)
+    low, high = tensor.aminmax()
+    return (low >= 0) & (high > 0) & (high <= 1)
 
 
 class Noise:
