@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+import perfkit as pk
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 
@@ -14,3 +16,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    """Where kernels run. A test that takes this runs once in the emulator and once on a GPU."""
+    if request.param == "gpu":
+        yield "cuda"
+    else:
+        with pk.emulate():
+            yield "cpu"

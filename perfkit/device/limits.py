@@ -8,7 +8,13 @@ import torch
 from pydantic import BaseModel
 
 # Each curve is for one mix of streams read and written: reads and writes do not cost the same, or add up.
-MIXES = {"read": (1, 0), "read 2, write 1": (2, 1), "copy": (1, 1), "read 1, write 2": (1, 2), "write": (0, 1)}
+MIXES = {
+    "read": (1, 0),
+    "read 2, write 1": (2, 1),
+    "copy": (1, 1),
+    "read 1, write 2": (1, 2),
+    "write": (0, 1),
+}
 
 
 @dataclass(frozen=True)

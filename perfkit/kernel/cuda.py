@@ -31,7 +31,9 @@ _STATIC_SHARED_BYTES = 48 * 1024
 def _cupy() -> ModuleType:
     """`cupy.cuda`, once it is known to match torch's CUDA."""
     if torch.version.cuda is None:
-        raise KernelError(f"torch {torch.__version__} is a CPU build. Install a CUDA build to compile kernels.")
+        raise KernelError(
+            f"torch {torch.__version__} is a CPU build. Install a CUDA build to compile kernels."
+        )
     major = int(torch.version.cuda.split(".")[0])
     advice = f'Install perfkit with its cu{major} extra, as in: pip install ".[cu{major}]"'
     try:
@@ -40,7 +42,9 @@ def _cupy() -> ModuleType:
         raise KernelError(f"Compiling a kernel needs CuPy for CUDA {major}. {advice}") from error
     built_for = cuda.driver.get_build_version() // 1000
     if built_for != major:
-        raise KernelError(f"CuPy is built for CUDA {built_for}, and torch for {major}. Uninstall it. {advice}")
+        raise KernelError(
+            f"CuPy is built for CUDA {built_for}, and torch for {major}. Uninstall it. {advice}"
+        )
     return cuda
 
 
@@ -87,7 +91,9 @@ class Function:
         self._pointers = (ctypes.c_void_p * len(addresses))(*addresses)
         self._lock = threading.Lock()
 
-    def __call__(self, values: Sequence[Any], grid: Sequence[int], block: Sequence[int], shared_bytes: int) -> None:
+    def __call__(
+        self, values: Sequence[Any], grid: Sequence[int], block: Sequence[int], shared_bytes: int
+    ) -> None:
         driver, set_device = self._cuda.driver, self._cuda.runtime.setDevice
         previous = torch._C._cuda_getDevice()
         stream = torch._C._cuda_getCurrentRawStream(self._index)

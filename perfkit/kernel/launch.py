@@ -131,7 +131,9 @@ class Kernel:
         if device.type == "cpu":
             return binding, None
         unit = self._source.unit(binding.macros, binding.checks)
-        return binding, cuda.Function(unit, binding.instance, self._source.folder, binding.codes, device.index)
+        return binding, cuda.Function(
+            unit, binding.instance, self._source.folder, binding.codes, device.index
+        )
 
     def _emulate(
         self,

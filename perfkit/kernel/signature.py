@@ -65,7 +65,9 @@ class Signature:
         """Check `args` against the parameters, and deduce template types from the tensors."""
         if len(args) != len(self.parameters):
             listed = ", ".join(parameter.declaration for parameter in self.parameters)
-            raise TypeError(f"{self.name} takes {len(self.parameters)} arguments ({listed}), but got {len(args)}.")
+            raise TypeError(
+                f"{self.name} takes {len(self.parameters)} arguments ({listed}), but got {len(args)}."
+            )
         given = {name: _spell(value) for name, value in defines.items()}
         names = self.aliases | given
         for parameter, arg in zip(self.parameters, args, strict=True):
@@ -75,7 +77,9 @@ class Signature:
                 names.setdefault(parameter.type, _spell(arg.dtype))
         for name, default in self.template.items():
             if not names.setdefault(name, names.get(default, default)):
-                raise TypeError(f"{self.name} needs its template parameter {name}: pass defines={{{name!r}: ...}}.")
+                raise TypeError(
+                    f"{self.name} needs its template parameter {name}: pass defines={{{name!r}: ...}}."
+                )
 
         pairs = list(zip(self.parameters, args, strict=True))
         instance = f"<{', '.join(names[name] for name in self.template)}>" if self.template else ""
@@ -96,13 +100,19 @@ class Signature:
             try:
                 struct.pack(code, 0 if code == "P" else arg)
             except (struct.error, OverflowError):
-                return OverflowError(f"{self.name}: {arg} does not fit `{parameter.declaration}`. Widen its type.")
+                return OverflowError(
+                    f"{self.name}: {arg} does not fit `{parameter.declaration}`. Widen its type."
+                )
         raise AssertionError("every argument fits")
 
     def refusal(self, parameter: Parameter, expected: str, arg: Any) -> TypeError:
-        found = f"a {arg.dtype} tensor" if isinstance(arg, torch.Tensor) else f"{type(arg).__name__} {arg!r:.40}"
+        found = (
+            f"a {arg.dtype} tensor" if isinstance(arg, torch.Tensor) else f"{type(arg).__name__} {arg!r:.40}"
+        )
         position = self.parameters.index(parameter) + 1
-        return TypeError(f"{self.name}: argument {position}, `{parameter.declaration}`, takes {expected}, not {found}.")
+        return TypeError(
+            f"{self.name}: argument {position}, `{parameter.declaration}`, takes {expected}, not {found}."
+        )
 
     def _code(self, parameter: Parameter, arg: Any, names: Mapping[str, str]) -> str:
         dtype = _resolve(parameter.type, names, vectors=parameter.pointer)

@@ -52,7 +52,9 @@ class Bench:
 @functools.cache
 def _evictor(device: torch.device) -> torch.Tensor:
     # Several times the cache, because its replacement is not strictly oldest-first.
-    return torch.ones(torch.cuda.get_device_properties(device).L2_cache_size, dtype=torch.float32, device=device)
+    return torch.ones(
+        torch.cuda.get_device_properties(device).L2_cache_size, dtype=torch.float32, device=device
+    )
 
 
 @functools.cache

@@ -28,17 +28,27 @@ _LAUNCHES = ((256, 1, None), (256, 4, None), (512, 2, None), (512, 4, 2))
 _known: dict[tuple[torch.device, Cache], Limits] = {}
 
 
-def limits(device: torch.device | str | None = None, *, cache: Cache = "cold", refresh: bool = False) -> Limits:
+def limits(
+    device: torch.device | str | None = None, *, cache: Cache = "cold", refresh: bool = False
+) -> Limits:
     """This GPU's time to read, write and copy, by size, and its matrix rates.
 
     They are measured at the first call on a machine, in about ten seconds, or again with `refresh`.
     """
     device = default_device(device)
     if device.type != "cuda":
-        raise NoGPUError("Limits are measured on a GPU, and there is none here. Recorded results hold theirs.")
+        raise NoGPUError(
+            "Limits are measured on a GPU, and there is none here. Recorded results hold theirs."
+        )
     if refresh or (device, cache) not in _known:
         environment = describe(device)
-        identity = (environment.gpu, environment.multiprocessors, environment.driver, torch.version.cuda, cache)
+        identity = (
+            environment.gpu,
+            environment.multiprocessors,
+            environment.driver,
+            torch.version.cuda,
+            cache,
+        )
         key = hashlib.sha256(repr((identity, _SIZES, _LAUNCHES)).encode() + _SOURCE.read_bytes()).hexdigest()
         path = cache_folder() / "limits" / f"{key[:16]}.json"
         _known[device, cache] = (None if refresh else _read(path)) or _calibrate(device, cache, path)
@@ -65,8 +75,12 @@ def _calibrate(device: torch.device, cache: Cache, path: Path) -> Limits:
     with warnings.catch_warnings():
         # A large matrix product runs into the power cap by its nature, and that is part of the limit.
         warnings.simplefilter("ignore", TimingWarning)
-        for mix, size in tqdm(list(itertools.product(MIXES, sizes)), "Measuring this GPU's limits, once", leave=False):
-            calls = [functools.partial(_stream, source, sink, size, *MIXES[mix], *launch) for launch in _LAUNCHES]
+        for mix, size in tqdm(
+            list(itertools.product(MIXES, sizes)), "Measuring this GPU's limits, once", leave=False
+        ):
+            calls = [
+                functools.partial(_stream, source, sink, size, *MIXES[mix], *launch) for launch in _LAUNCHES
+            ]
             timings = [measure(call, cache=cache, device=device, budget_s=0.02) for call in calls]
             methods |= {timing.method for timing in timings}
             stream_us[mix].append(min(timing.device_us for timing in timings))
@@ -74,7 +88,9 @@ def _calibrate(device: torch.device, cache: Cache, path: Path) -> Limits:
 
     # Fewer bytes never need more time than more bytes took.
     stream_us = {mix: list(itertools.accumulate(times[::-1], min))[::-1] for mix, times in stream_us.items()}
-    found = Limits(gpu=torch.cuda.get_device_name(device), total_bytes=sizes, stream_us=stream_us, tflops=tflops)
+    found = Limits(
+        gpu=torch.cuda.get_device_name(device), total_bytes=sizes, stream_us=stream_us, tflops=tflops
+    )
     if methods == {"cupti"} and not Bench(device, cache, None).is_busy():
         write_atomically(path, found.model_dump_json())
     else:

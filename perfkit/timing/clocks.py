@@ -39,7 +39,9 @@ def cupti(fn: Callable[[], object], bench: Bench, repeats: int) -> list[list[Rec
     for event in profiler.profiler.kineto_results.events():  # type: ignore[union-attr]
         name = event.name()
         if event.device_type() == DeviceType.CUDA and not event.is_user_annotation():
-            records.append(Record(event.start_ns(), event.end_ns(), name, event.correlation_id(), event.device_index()))
+            records.append(
+                Record(event.start_ns(), event.end_ns(), name, event.correlation_id(), event.device_index())
+            )
         elif name.startswith("cu") and ("Kernel" in name or "Graph" in name) and "Launch" in name:
             launches.append(event.correlation_id())
     return split(records, launches, repeats)

@@ -80,7 +80,9 @@ class Timing:
         return f"<div class='mathjax_ignore'>{'<br>'.join([f'<b>{headline}</b>', *rest])}{table}</div>"
 
     def _lines(self) -> list[str]:
-        lines = [f"{self.device_us:,.2f} µs ± {self.noise:.1%} {_LABELS[self.method]}, {len(self.samples)} samples"]
+        lines = [
+            f"{self.device_us:,.2f} µs ± {self.noise:.1%} {_LABELS[self.method]}, {len(self.samples)} samples"
+        ]
         if self.method != "wall":
             bound = " (host-bound)" if self.host_bound else ""
             lines[0] += f", {self.cache} L2"

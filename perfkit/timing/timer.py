@@ -50,7 +50,9 @@ def measure(
     launches_before = emulated_launches()
     clocks.host(fn, bench, 1)
     if emulated_launches() != launches_before:
-        raise RuntimeError("This function runs a kernel in the emulator, whose speed says nothing about a GPU's.")
+        raise RuntimeError(
+            "This function runs a kernel in the emulator, whose speed says nothing about a GPU's."
+        )
 
     timing = _on_gpu(fn, bench, budget_s) if bench.device.type == "cuda" else _on_cpu(fn, bench, budget_s)
     for warning in timing.warnings:
@@ -63,7 +65,9 @@ def _on_cpu(fn: Callable[[], object], bench: Bench, budget_s: float) -> Timing:
         return [returned_us for returned_us, _ in clocks.host(fn, bench, repeats)]
 
     samples = _until_steady(batch, float, _seconds(lambda: batch(1)), budget_s)
-    return Timing(tuple(samples), statistics.median(samples), statistics.median(samples), (), None, "wall", "warm")
+    return Timing(
+        tuple(samples), statistics.median(samples), statistics.median(samples), (), None, "wall", "warm"
+    )
 
 
 def _on_gpu(fn: Callable[[], object], bench: Bench, budget_s: float) -> Timing:
@@ -83,13 +87,20 @@ def _on_gpu(fn: Callable[[], object], bench: Bench, budget_s: float) -> Timing:
             return _on_cpu(fn, Bench(torch.device("cpu"), "warm", bench.setup), budget_s)
         samples, kernels = [busy_us(sample) for sample in recorded], kernel_list(recorded)
         if others := {record.device for sample in recorded for record in sample} - {bench.device.index}:
-            notes.append(f"Work ran on cuda:{min(others)}, not {bench.device}. Pass it as device= to time it well.")
+            notes.append(
+                f"Work ran on cuda:{min(others)}, not {bench.device}. Pass it as device= to time it well."
+            )
     except LostRecordsError as error:
         notes.append(f"{error}. These times are from CUDA events, and include the host's launch gaps.")
-        method, samples = "events", _until_steady(lambda n: clocks.events(fn, bench, n), float, repeat_s, budget_s)
+        method, samples = (
+            "events",
+            _until_steady(lambda n: clocks.events(fn, bench, n), float, repeat_s, budget_s),
+        )
 
     if reasons := throttle_reasons(bench.device.index):
-        notes.append(f"The GPU is throttled by {' and '.join(reasons)}, so times are longer than at full speed.")
+        notes.append(
+            f"The GPU is throttled by {' and '.join(reasons)}, so times are longer than at full speed."
+        )
     if bench.is_busy():
         notes.append("The GPU is busy with other work, so times may be too long.")
     return Timing(tuple(samples), wall_us, host_us, kernels, peak_bytes, method, bench.cache, tuple(notes))
@@ -106,7 +117,10 @@ def _profile(fn: Callable[[], object], bench: Bench, repeats: int) -> list[list[
 
 
 def _until_steady(
-    batch: Callable[[int], list[_Sample]], time_us: Callable[[_Sample], float], repeat_s: float, budget_s: float
+    batch: Callable[[int], list[_Sample]],
+    time_us: Callable[[_Sample], float],
+    repeat_s: float,
+    budget_s: float,
 ) -> list[_Sample]:
     """Take batches of samples, each as large as all before it, until their median holds still or time is up."""
     samples = batch(max(1, min(24, max(5, int(_FIRST_BATCH_S / repeat_s)), int(budget_s / repeat_s))))

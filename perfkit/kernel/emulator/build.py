@@ -53,4 +53,6 @@ def _build(text: str, what: str, flags: list[str]) -> Path:
 
 @functools.cache
 def _own_headers() -> list[str]:
-    return [path.read_text() for path in (_HERE / "cuda.h", _HERE / "threads.h", INCLUDE_FOLDER / "perfkit.cuh")]
+    return [
+        path.read_text() for path in (_HERE / "cuda.h", _HERE / "threads.h", INCLUDE_FOLDER / "perfkit.cuh")
+    ]

@@ -62,7 +62,9 @@ def run(unit: str, instance: str, folder: Path, launch: Launch, settings: Settin
             ) from None
         print(result.stdout, end="")
         if result.returncode:
-            raise KernelError(f"{instance} failed in the emulator: {_explain(result.stderr, result.returncode)}")
+            raise KernelError(
+                f"{instance} failed in the emulator: {_explain(result.stderr, result.returncode)}"
+            )
         with after.open("rb") as file:
             for storage in written:
                 ctypes.memmove(storage.data_ptr(), file.read(storage.nbytes()), storage.nbytes())

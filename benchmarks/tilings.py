@@ -1,0 +1,163 @@
+"""Set the broadcast kernels' launch rule beside a search over tilings. Needs a GPU.
+
+    python -m benchmarks.tilings --out tilings.csv
+
+Run it after a change to the kernels, or on a new GPU, to see where rule.py leaves time on the table.
+"""
+
+import functools
+import itertools
+import multiprocessing
+import random
+import statistics
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+import typer
+
+from perfkit.cases import Case, arguments, describe
+from perfkit.ops import expand_as, lerp
+from perfkit.ops._broadcast import COPY, Output, evaluate
+from perfkit.ops._broadcast.rule import Problem, Rule, Tiling, choose
+from perfkit.ops.expand_as.investigation import grid_cases, random_cases
+from perfkit.ops.lerp import fused
+from perfkit.timing import clocks
+from perfkit.timing.bench import Bench
+from perfkit.timing.records import busy_us
+
+Pass = Callable[[Rule], list[torch.Tensor | None]]
+REPEATS = 5
+
+
+def candidates(problem: Problem, most: int) -> list[Tiling]:
+    """The rule's choice, and a seeded sample of the tilings that neither starve the GPU nor idle threads."""
+    if "SUM" not in problem.roles:
+        others = [Tiling(unroll, threads) for unroll in (1, 2, 4, 8) for threads in (128, 256, 512, 1024)]
+        return list(dict.fromkeys([choose(problem), *others]))
+    found = []
+    for unroll, threads, lanes_log, cluster, waves in itertools.product(
+        (2, 4, 8), (128, 256, 512, 1024), range(11), (1, 2, 4, 8), (0, 2, 4)
+    ):
+        lanes, keepers = 2**lanes_log, threads >> lanes_log
+        blocks = -(-problem.kept // max(keepers, 1))
+        splits = waves * problem.target.multiprocessors // blocks if waves else 1
+        if not keepers or keepers >= 2 * problem.kept > 2 or (waves and (splits < 2 or cluster > 1)):
+            continue
+        each = problem.terms / (lanes * cluster * splits)
+        along_memory, reach = (keepers, problem.kept) if problem.columns else (lanes, problem.terms / 4)
+        tiling = Tiling(unroll, keepers, lanes, cluster, splits)
+        if (
+            tiling.fits(problem)
+            and (each > unroll / 2 or (lanes == 1 and cluster == 1))
+            and (each <= 16 or blocks * cluster * splits * threads >= 30_000)
+            and (
+                cluster == 1 or (blocks * cluster * threads <= 600_000 and (problem.columns or keepers == 1))
+            )
+            and along_memory >= min(2 if problem.columns else 4, reach)
+            and (cluster == 1 or problem.target.arch >= 90)
+        ):
+            found.append(tiling)
+    return list(dict.fromkeys([choose(problem), *random.Random(0).sample(found, min(most, len(found)))]))
+
+
+def passes(name: str, case: Case, dtype: str) -> Iterator[tuple[str, Pass]]:
+    op = lerp.OP if name == "lerp" else expand_as.OP
+    args = op.inputs(**arguments(case), dtype=getattr(torch, dtype), device="cuda")
+    grad = torch.randn_like(op.reference(*args))
+    loop = (grad.shape, tuple(range(grad.dim())))
+    full = (Output(grad.shape, grad.dtype),)
+    tensors = [arg if isinstance(arg, torch.Tensor) else None for arg in args]
+    wanted = tuple(None if x is None else Output(x.shape, x.dtype) for x in tensors)
+    if name == "lerp":
+        yield "forward", functools.partial(evaluate, fused.FORWARD, *loop, tensors, full, (0.3, 0.7))
+        yield (
+            "backward",
+            functools.partial(evaluate, fused.BACKWARD, *loop, [grad, *tensors], wanted, (0.3, 0.7)),
+        )
+    else:
+        yield "forward", functools.partial(evaluate, COPY, *loop, tensors[:1], full, ())
+        yield "backward", functools.partial(evaluate, COPY, *loop, [grad], wanted[:1], ())
+
+
+def prepare(run: Pass, most: int) -> Iterator[tuple[Problem, Tiling, Callable[[], object]]]:
+    """Compile each candidate for each launch of a pass, and check it against the rule's result."""
+    problems: list[Problem] = []
+
+    def note(problem: Problem) -> Tiling:
+        problems.append(problem)
+        return choose(problem)
+
+    def only(tiling: Tiling, chosen: Problem, problem: Problem) -> Tiling:
+        return tiling if problem == chosen else choose(problem)
+
+    expected = run(note)
+    for problem in problems:
+        for tiling in candidates(problem, most):
+            call = functools.partial(run, functools.partial(only, tiling, problem))
+            for got, want in zip(call(), expected, strict=True):
+                if (
+                    got is not None
+                    and want is not None
+                    and not (got - want).abs().max() <= want.abs().max() / 50
+                ):
+                    raise AssertionError(f"{tiling} gives another result for {problem}")
+            yield problem, tiling, call
+
+
+def search(share: list[tuple[str, Case, str]], most: int, compiled: Any, turn: Any) -> list[dict[str, Any]]:
+    """One process's share. All compile at once, and then they take turns on the GPU."""
+    bench = Bench(torch.device("cuda", 0), "cold", None)
+    rows, calls = [], []
+    try:
+        for name, case, dtype in share:
+            for phase, run in passes(name, case, dtype):
+                for problem, tiling, call in prepare(run, most):
+                    identity = {"op": name, "case": describe(case), "dtype": dtype, "phase": phase}
+                    rows.append(
+                        identity | problem._asdict() | tiling._asdict() | {"rule": tiling == choose(problem)}
+                    )
+                    calls.append(call)
+        clocks.require_cupti(bench.device)
+    finally:
+        compiled.wait()
+    with turn:
+        queue = itertools.cycle(calls)
+        samples = clocks.cupti(lambda: next(queue)(), bench, REPEATS * len(calls))
+    for place, row in enumerate(rows):
+        row["device_us"] = statistics.median(map(busy_us, samples[place :: len(calls)]))
+    return rows
+
+
+def main(out: Path | None = None, most: int = 100, processes: int = 8, seed: int = 1) -> None:
+    # Another seed than that of the recorded random cases, so that those stay unseen by whoever tunes the rule.
+    expansions = [
+        *expand_as.OP.cases,
+        *random_cases(40, seed),
+        *grid_cases([1, 8, 64, 1024], [2**10, 2**14, 2**20]),
+    ]
+    points = [("lerp", *point) for point in lerp.OP.points([*lerp.OP.cases, *lerp.PATTERNS])]
+    points += [("expand_as", *point) for point in expand_as.OP.points(expansions)]
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(processes, context) as pool:
+        work = functools.partial(search, most=most, compiled=manager.Barrier(processes), turn=manager.Lock())
+        shares = pool.map(work, [points[first::processes] for first in range(processes)])
+        table = pd.DataFrame(itertools.chain.from_iterable(shares))
+    if out:
+        table.to_csv(out, index=False)
+
+    keys = ["op", "case", "dtype", "phase"]
+    best = table.loc[table.groupby(keys).device_us.idxmin()].set_index(keys)
+    best["rule_us"] = table[table.rule].groupby(keys).device_us.min()
+    best["loss"] = best.rule_us / best.device_us
+    print(best.nlargest(15, "loss")[[*Tiling._fields, "device_us", "rule_us", "loss"]].to_string())
+    print(
+        f"The rule takes {statistics.geometric_mean(best.loss):.3f} times the best tiling's time (geometric mean)."
+    )
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,105 @@
+"""`Op`: all that an investigation says about the operation it studies."""
+
+import contextlib
+import hashlib
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from perfkit.cases import Case, arguments, describe, dtype_name
+
+Function = Callable[..., Any]
+_SOURCE_SUFFIXES = {".py", ".cu", ".cuh", ".h", ".cpp"}
+
+
+@dataclass(frozen=True, repr=False)
+class Op:
+    """An operation, the ways to compute it, and the cases to try them on.
+
+    Attributes:
+        inputs: takes a case's keys, then `dtype` and `device`, and returns the arguments as a tuple.
+        reference: the truth. It is run in float64.
+        variants: your implementations by name. The first is the baseline.
+        cases: dicts of keys for `inputs`. A case may also have a "label", and a "dtype" of its own.
+        peers: other people's implementations, to be beaten. By default, the reference.
+        dtypes: for the cases that have none.
+        inplace: positions of the arguments that a variant may overwrite.
+        budget: overrides the error budget, as in `check`.
+        backward_reads: takes the arguments, and returns those that any backward pass must read.
+            They count towards its limit, beside the upstream gradient and the gradients written.
+        small_cases: stand in for `cases` in the emulator, and wherever else those would be too slow.
+        sources: files and folders whose hash is saved with results. By default, the variants' own text.
+        recorded: a results file to show where there is no GPU.
+    """
+
+    name: str
+    inputs: Function
+    reference: Function
+    variants: Mapping[str, Function]
+    cases: Sequence[Case]
+    _: KW_ONLY
+    peers: Mapping[str, Function] | None = None
+    dtypes: Sequence[torch.dtype | str] = ("float32",)
+    inplace: Sequence[int] = ()
+    budget: Any = None
+    backward_reads: Callable[..., Sequence[Any]] | None = None
+    small_cases: Sequence[Case] = ()
+    sources: Sequence[str | Path] = ()
+    recorded: str | Path | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.variants, Mapping) or not self.variants:
+            raise ValueError(f'{self.name}: variants must name at least one function, as in {{"mine": fn}}.')
+        if both := set(self.variants) & set(self.peers or ()):
+            raise ValueError(f"{self.name}: {min(both)!r} is both a variant and a peer. Rename one.")
+        for name, fn in [("inputs", self.inputs), ("reference", self.reference), *self.functions.items()]:
+            if not callable(fn):
+                raise TypeError(f"{self.name}: {name} must be a function, not a {type(fn).__name__}.")
+        self.points(self.cases)
+
+    def __repr__(self) -> str:
+        return f"Op {self.name}: {len(self.cases)} cases; {', '.join(self.functions)}"
+
+    @property
+    def functions(self) -> dict[str, Function]:
+        """The variants, then the peers."""
+        peers = {"reference": self.reference} if self.peers is None else self.peers
+        return {**self.variants, **{name: fn for name, fn in peers.items() if name not in self.variants}}
+
+    def points(
+        self, cases: Sequence[Case], dtypes: Sequence[torch.dtype | str] | None = None
+    ) -> list[tuple[Case, str]]:
+        """Each distinct case and dtype, once `inputs` is known to take them. `dtypes` overrides the cases'."""
+        if isinstance(cases, Mapping) or not all(isinstance(case, Mapping) for case in cases):
+            raise TypeError(f'{self.name}: cases must be a list of dicts, as in [{{"rows": 64}}].')
+        signature = inspect.signature(self.inputs)
+        points: dict[tuple[str, str], tuple[Case, str]] = {}
+        for position, case in enumerate(cases):
+            try:
+                signature.bind(**arguments(case), dtype=None, device=None)
+            except TypeError as error:
+                raise ValueError(
+                    f"{self.name}: case {position} ({describe(case)}) does not fit inputs: {error}. "
+                    f"It takes {', '.join(signature.parameters)}."
+                ) from None
+            chosen = dtypes or ([case["dtype"]] if "dtype" in case else self.dtypes)
+            for dtype in map(dtype_name, [chosen] if isinstance(chosen, str | torch.dtype) else chosen):
+                points.setdefault((describe(case), dtype), (case, dtype))
+        return list(points.values())
+
+    def source_hash(self) -> str:
+        """Changes when the code that is timed does."""
+        digest = hashlib.sha256()
+        for source in map(Path, self.sources):
+            files = [source] if source.is_file() else sorted(source.rglob("*"))
+            for path in files:
+                if path.suffix in _SOURCE_SUFFIXES and ".ipynb_checkpoints" not in path.parts:
+                    digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
+        for fn in () if self.sources else self.variants.values():
+            with contextlib.suppress(OSError, TypeError):  # built-in functions have no text
+                digest.update(inspect.getsource(fn).encode())
+        return digest.hexdigest()[:16]

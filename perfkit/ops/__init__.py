@@ -1,0 +1,1 @@
+"""The investigations: one folder each, with its `OP`, its ladder of kernels and its drop-in function."""

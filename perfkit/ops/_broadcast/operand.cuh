@@ -1,0 +1,181 @@
+// One tensor of a broadcast kernel, and how to find its elements.
+//
+// plan.py compiles a kernel for each pattern, and passes the sizes at run time. It defines:
+//   ROLES   how each operand is reached (see Role)     WIDTH    elements in one vector access
+//   RANK    dimensions left after merging              UNROLL   vectors that a thread loads before it uses any
+//   SUMMED  how many of those are summed over          COLUMNS  the innermost dimension is kept in a sum
+//   INDEX   a 32- or 64-bit type                       RAGGED   its length is not a multiple of WIDTH
+//   ACC     float or double                            KEEPERS, LANES, CLUSTER  see Tiling in rule.py
+#pragma once
+
+namespace broadcast {
+
+using Index = INDEX;
+using Acc = ACC;
+
+enum Role {
+  UNUSED,
+  DENSE,   // an input laid out as the loop runs, and aligned: one wide load
+  WIDE,    // an input with strides of its own, whose rows are contiguous and aligned: one wide load
+  REPEAT,  // an input that is constant along a row: one narrow load
+  GATHER,  // any other input: a load for each element
+  STORE,   // a full-size output
+  SUM,     // an output that is summed over the first SUMMED dimensions
+};
+
+__host__ __device__ constexpr Role role_of(int operand) {
+  constexpr Role roles[] = {ROLES, UNUSED};
+  return roles[operand];
+}
+
+// How many of the first `operands` have a role from `first` to `last`.
+__host__ __device__ constexpr int count_roles(int operands, Role first, Role last) {
+  int count = 0;
+  for (int i = 0; i < operands; i++) count += role_of(i) >= first && role_of(i) <= last;
+  return count;
+}
+
+template <Role... roles> constexpr int how_many = sizeof...(roles);
+constexpr int OPERANDS = how_many<ROLES>;
+constexpr int KEEP = COLUMNS ? WIDTH : 1;  // sums that one thread carries for each output
+
+// Offset 0 serves all dense operands. Each input with strides of its own has another.
+constexpr int TRACKS = 1 + count_roles(OPERANDS, WIDE, GATHER);
+struct Offsets { Index at[TRACKS]; };
+
+struct Dim {
+  Index size, magic, shift;
+  Offsets stride;
+
+  // A GPU has no instruction for integer division. A multiply and a shift do it for i < 2^31.
+  __device__ Index divide(Index i) const {
+    if constexpr (sizeof(Index) == 4) return (__umulhi(i, magic) + i) >> shift;
+    return i / size;
+  }
+};
+
+struct Layout {
+  Index kept, summed;  // the products of those dimensions' sizes
+  Index row;           // the true length of the innermost dimension
+  Dim dim[RANK];       // the summed ones, then the kept ones; each group from the innermost outwards
+
+  __device__ const Offsets& step() const { return dim[COLUMNS ? SUMMED : 0].stride; }
+};
+
+__device__ inline Offsets advance(Offsets from, Index count, const Offsets& stride) {
+#pragma unroll
+  for (int t = 0; t < TRACKS; t++) from.at[t] += count * stride.at[t];
+  return from;
+}
+
+// Where the i-th element of dimensions FIRST to LAST - 1 lies.
+template <int FIRST, int LAST> __device__ Offsets locate(const Layout& layout, Index i, Offsets from = {}) {
+#pragma unroll
+  for (int d = FIRST; d < LAST; d++) {
+    Index outer = d == LAST - 1 ? 0 : layout.dim[d].divide(i);
+    from = advance(from, i - outer * layout.dim[d].size, layout.dim[d].stride);
+    i = outer;
+  }
+  return from;
+}
+
+// WIDTH neighbouring elements. The first `in_row` are in one row, and any others in the next.
+struct Slot {
+  Offsets first, last;
+  Index in_row;
+};
+
+template <int BYTES> struct Word { using type = uint4; };
+template <> struct Word<8> { using type = uint2; };
+template <> struct Word<4> { using type = unsigned; };
+template <> struct Word<2> { using type = unsigned short; };
+
+// Loading raw words keeps it one instruction, and leaves the unpacking until the value is used.
+template <typename V, typename T> __device__ V load_as(const T* address) {
+  auto word = __ldg(reinterpret_cast<const typename Word<sizeof(V)>::type*>(address));
+  V value;
+  memcpy(&value, &word, sizeof(V));
+  return value;
+}
+
+// The I-th operand. A kernel's formula reads and writes `value`, one element at a time.
+template <int I, typename T> struct Operand {
+  static constexpr Role role = role_of(I);
+  static constexpr bool used = role != UNUSED;
+  static constexpr bool input = role >= DENSE && role <= GATHER;
+  static constexpr int track = role >= WIDE && role <= GATHER ? 1 + count_roles(I, WIDE, GATHER) : 0;
+  using Vec = pk::Vec<T, WIDTH>;
+
+  T* data;
+  Acc value = 0, sum[KEEP] = {};
+  Vec held[UNROLL];
+  T ends[UNROLL][2], single;
+
+  __device__ explicit Operand(const T* pointer) : data(const_cast<T*>(pointer)) {}
+
+  __device__ void load(int u, const Slot& slot, const Offsets& step) {
+    Index first = slot.first.at[track], last = slot.last.at[track];
+    if constexpr (role == DENSE || role == WIDE) held[u] = load_as<Vec>(data + first);
+    if constexpr (role == REPEAT) {
+      ends[u][0] = load_as<T>(data + first);
+      if (RAGGED && SUMMED == 0) ends[u][1] = load_as<T>(data + last);
+    }
+    if constexpr (role == GATHER) {
+#pragma unroll
+      for (Index e = 0; e < WIDTH; e++) {
+        Index offset = e < slot.in_row ? first + e * step.at[track] : last - (WIDTH - 1 - e) * step.at[track];
+        held[u].at[e] = load_as<T>(data + offset);
+      }
+    }
+  }
+
+  __device__ void take(int u, int e, const Slot& slot) {
+    if constexpr (role == REPEAT)
+      value = Index(e) < slot.in_row ? Acc(ends[u][0]) : Acc(ends[u][1]);
+    else if constexpr (input)
+      value = Acc(held[u].at[e]);
+  }
+
+  __device__ void give(int u, int e) {
+    if constexpr (role == STORE) held[u].at[e] = T(value);
+    if constexpr (role == SUM) sum[e % KEEP] += value;
+  }
+
+  __device__ void store(int u, const Slot& slot) {
+    if constexpr (role == STORE) *reinterpret_cast<Vec*>(data + slot.first.at[0]) = held[u];
+  }
+
+  // The same steps for one element that no aligned vector covers.
+  __device__ void load_single(const Offsets& where) {
+    if constexpr (input) single = load_as<T>(data + where.at[track]);
+  }
+
+  __device__ void take_single() {
+    if constexpr (input) value = Acc(single);
+  }
+
+  __device__ void give_single(const Offsets& where) {
+    if constexpr (role == STORE) data[where.at[0]] = T(value);
+    if constexpr (role == SUM) sum[0] += value;
+  }
+};
+
+template <typename F, typename... Operands>
+__device__ void apply(F& formula, int u, const Slot& slot, Operands&... operands) {
+#pragma unroll
+  for (int e = 0; e < WIDTH; e++) {
+    (operands.take(u, e, slot), ...);
+    formula();
+    (operands.give(u, e), ...);
+  }
+  (operands.store(u, slot), ...);
+}
+
+template <typename F, typename... Operands>
+__device__ void apply_single(F& formula, const Offsets& where, Operands&... operands) {
+  (operands.take_single(), ...);
+  formula();
+  (operands.give_single(where), ...);
+}
+
+}  // namespace broadcast

@@ -1,0 +1,73 @@
+"""The Op, and the cases to sweep it on."""
+
+import math
+import random
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from perfkit.cases import Case
+from perfkit.device import shipped_folder
+from perfkit.op import Op
+from perfkit.ops._peers import torch_peers
+from perfkit.ops.expand_as.ladder import RUNGS
+
+_HERE = Path(__file__).parent
+
+
+def make_inputs(
+    x: Sequence[int], other: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    # `other` gives only a shape, so it takes no memory and adds nothing to the limit.
+    shaped = torch.zeros((), dtype=dtype, device=device).expand(tuple(other))
+    return torch.randn(tuple(x), dtype=dtype, device=device, requires_grad=True), shaped
+
+
+def torch_expand_as(x: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    return x.expand_as(other).contiguous()
+
+
+def random_cases(count: int, seed: int) -> list[Case]:
+    """Patterns of rank 2 to 5 with sizes of any parity, from 30 thousand to 30 million elements."""
+    draw = random.Random(seed)
+    cases: list[Case] = []
+    while len(cases) < count:
+        rank = draw.randint(2, 5)
+        other = [round(2 ** draw.uniform(1, 26 / rank + 2)) for _ in range(rank)]
+        x = [size if draw.random() < 0.5 else 1 for size in other]
+        dtype = draw.choice(["float32", "float32", "float16", "bfloat16", "float64"])
+        if x != other and 3e4 <= math.prod(other) <= 3e7:
+            cases.append({"x": x, "other": other, "dtype": dtype})
+    return cases
+
+
+def grid_cases(outputs: Sequence[int], terms: Sequence[int], max_elements: int = 2**24) -> list[Case]:
+    """`[outputs, 1]` to `[outputs, terms]`, for each pair that stays within `max_elements`."""
+    return [
+        {"x": [n, 1], "other": [n, length]} for n in outputs for length in terms if n * length <= max_elements
+    ]
+
+
+OP = Op(
+    "expand_as",
+    inputs=make_inputs,
+    reference=torch_expand_as,
+    variants=RUNGS,
+    peers=torch_peers(torch_expand_as),
+    cases=[
+        {"x": [1785, 1], "other": [1785, 128], "dtype": "float32"},
+        {"x": [5, 1, 1], "other": [5, 128, 128], "dtype": "float32"},
+        {"x": [32, 807, 1], "other": [32, 807, 807], "dtype": "float32"},
+        {"x": [1785, 1], "other": [1785, 128], "dtype": "float16"},
+        {"x": [5, 1, 1], "other": [5, 128, 128], "dtype": "float16"},
+        {"x": [32, 807, 1], "other": [32, 807, 807], "dtype": "float16"},
+        {"x": [32, 1, 1], "other": [32, 807, 807], "dtype": "float64"},
+        {"x": [1, 1, 64, 5], "other": [64, 128, 64, 5], "dtype": "float64"},
+        {"x": [16, 1, 1], "other": [16, 807, 807], "dtype": "float32", "label": "the 814× case"},
+        {"x": [32, 1, 1], "other": [32, 256, 256], "dtype": "float32"},
+    ],
+    small_cases=[{"x": [2, 1, 1], "other": [2, 37, 41]}],
+    sources=[_HERE, _HERE.parent / "_broadcast", _HERE.parents[1] / "kernel" / "include"],
+    recorded=shipped_folder("data") / "expand_as" / "results.json",
+)

@@ -1,0 +1,122 @@
+"""`lerp`: the last rung behind torch.lerp's signature, for eager autograd and for torch.compile."""
+
+import functools
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from perfkit.ops._broadcast import Output, allocate, has_kernels, memory_order
+from perfkit.ops.lerp import fused
+
+
+def lerp(input: Tensor, end: Tensor, weight: Tensor | float, *, out: Tensor | None = None) -> Tensor:
+    """`torch.lerp`, with a backward pass that sums broadcast gradients as it computes them.
+
+    It is torch's own op on the CPU, for other dtypes than the four floats, and with `out`. Under autocast,
+    tensors of different dtypes are promoted to the widest.
+    """
+    if out is not None:
+        return torch.lerp(input, end, weight, out=out)
+    if has_kernels(input) and isinstance(end, Tensor) and isinstance(weight, Tensor | numbers.Real):
+        return fused_lerp(input, end, weight)
+    return torch.lerp(input, end, weight)
+
+
+def fused_lerp(x: Tensor, y: Tensor, weight: Tensor | float) -> Tensor:
+    """The kernels themselves, which refuse CPU tensors outside the emulator."""
+    w, scalar = (weight, 0.0) if isinstance(weight, Tensor) else (None, float(weight))
+    # A 0-dimensional weight may have any float dtype, unless it is what sets the result's.
+    own_dtype = w is not None and w.dim() == 0 and w.is_floating_point() and x.dim() + y.dim() > 0
+    tensors = (x, y) if w is None or own_dtype else (x, y, w)
+    if any(tensor.dtype != x.dtype for tensor in tensors) and torch.is_autocast_enabled(x.device.type):
+        dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
+        x, y, w = x.to(dtype), y.to(dtype), w if w is None or own_dtype else w.to(dtype)
+    elif any(tensor.dtype != x.dtype for tensor in tensors):
+        return torch.lerp(x, y, weight)  # which promotes, or refuses in its own words
+    if y.device != x.device or (w is not None and w.device != x.device):
+        return torch.lerp(x, y, weight)  # likewise, for a 0-dimensional tensor on the CPU
+    if torch.compiler.is_compiling():
+        return _forward_op(x, y, w, scalar)
+    return _Lerp.apply(x, y, w, scalar)
+
+
+class _Lerp(torch.autograd.Function):
+    """For eager calls, where a custom op would cost the host several times as much."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        fused.save(ctx, inputs)
+        return fused.forward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if not torch.is_grad_enabled():
+            return (*fused.backward(grad, ctx.saved_tensors, ctx.scalar, ctx.wanted), None)
+        # create_graph=True: these gradients are to be differentiated in turn, so torch's ops make them.
+        x, y, w = ctx.saved_tensors
+        w = ctx.scalar if w is None else w
+        slopes = zip((1 - w, w, None if x is None else y - x), ctx.wanted, strict=True)
+        return (
+            *((grad * slope).sum_to_size(to.shape).to(to.dtype) if to else None for slope, to in slopes),
+            None,
+        )
+
+
+@torch.library.custom_op("perfkit::lerp", mutates_args=())
+def _forward_op(x: Tensor, y: Tensor, w: Tensor | None, scalar: float) -> Tensor:
+    return fused.forward(x, y, w, scalar)
+
+
+@_forward_op.register_fake
+def _(x: Tensor, y: Tensor, w: Tensor | None, scalar: float) -> Tensor:
+    return allocate(x, *fused.result_layout(x, y, w))
+
+
+@torch.library.custom_op("perfkit::lerp_backward", mutates_args=())
+def _backward_op(
+    grad: Tensor,
+    x: Tensor | None,
+    y: Tensor | None,
+    w: Tensor | None,
+    scalar: float,
+    ranks: list[int],
+    sizes: list[int],
+) -> list[Tensor]:
+    grads = fused.backward(grad, (x, y, w), scalar, _unpack(grad, w, ranks, sizes))
+    return [each for each in grads if each is not None]
+
+
+@_backward_op.register_fake
+def _(
+    grad: Tensor,
+    x: Tensor | None,
+    y: Tensor | None,
+    w: Tensor | None,
+    scalar: float,
+    ranks: list[int],
+    sizes: list[int],
+) -> list[Tensor]:
+    order = memory_order(grad.shape, (grad,))
+    return [allocate(grad, output, order) for output in _unpack(grad, w, ranks, sizes) if output]
+
+
+def _traced_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    # An op's schema has no list of optional shapes, so they go end to end, with a rank of -1 for None.
+    ranks = [len(output.shape) if output else -1 for output in ctx.wanted]
+    sizes = [size for output in ctx.wanted if output for size in output.shape]
+    grads = iter(_backward_op(grad, *ctx.saved_tensors, ctx.scalar, ranks, sizes))
+    return (*(next(grads) if output else None for output in ctx.wanted), None)
+
+
+def _unpack(grad: Tensor, w: Tensor | None, ranks: list[int], sizes: list[int]) -> tuple[Output | None, ...]:
+    remaining = iter(sizes)
+    dtypes = (grad.dtype, grad.dtype, grad.dtype if w is None else w.dtype)
+    return tuple(
+        Output(tuple(next(remaining) for _ in range(rank)), dtype) if rank >= 0 else None
+        for rank, dtype in zip(ranks, dtypes, strict=True)
+    )
+
+
+_forward_op.register_autograd(_traced_backward, setup_context=fused.save)

@@ -1,0 +1,78 @@
+"""The Op, and the cases to sweep it on."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from perfkit.cases import Case
+from perfkit.device import shipped_folder
+from perfkit.op import Op
+from perfkit.ops._peers import torch_peers
+from perfkit.ops.lerp.ladder import RUNGS
+
+_HERE = Path(__file__).parent
+
+
+def make_inputs(
+    x: Sequence[int],
+    y: Sequence[int],
+    weight: float | Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> tuple[Tensor, Tensor, Tensor | float]:
+    """`x` and `y` are shapes. `weight` is a number, or the shape of a tensor weight."""
+    options: dict[str, Any] = {"dtype": dtype, "device": device, "requires_grad": True}
+    ends = torch.randn(tuple(x), **options), torch.randn(tuple(y), **options)
+    return *ends, torch.rand(tuple(weight), **options) if isinstance(weight, Sequence) else weight
+
+
+def torch_lerp(x: Tensor, y: Tensor, weight: Tensor | float) -> Tensor:
+    return torch.lerp(x, y, weight)
+
+
+_MODEL = {"x": [16, 1, 1, 1], "y": [16, 3, 224, 224], "weight": 0.5}
+
+# Broadcasts beyond the story's, which show that the launch rule is no table of its cases.
+PATTERNS: list[Case] = [
+    {"label": "bias", "x": [1024], "y": [4096, 1024], "weight": 0.3},
+    {"label": "bias, odd sizes", "x": [777], "y": [3001, 777], "weight": 0.3},
+    {"label": "per row, odd sizes", "x": [3001, 1], "y": [3001, 777], "weight": 0.3},
+    {"label": "per channel", "x": [64, 1, 1], "y": [32, 64, 56, 56], "weight": 0.3},
+    {"label": "per channel, odd sizes", "x": [37, 1, 1], "y": [9, 37, 61, 67], "weight": 0.3},
+    {"label": "per-channel weight", "x": [8, 512, 768], "y": [8, 512, 768], "weight": [768]},
+    {"label": "one learned weight", "x": [2048, 1000], "y": [2048, 1000], "weight": []},
+    {"label": "outer", "x": [2048, 1], "y": [1, 1536], "weight": 0.7},
+    {"label": "small", "x": [33, 1], "y": [33, 129], "weight": 0.7},
+]
+
+OP = Op(
+    "lerp",
+    inputs=make_inputs,
+    reference=torch_lerp,
+    variants=RUNGS,
+    peers=torch_peers(torch_lerp),
+    cases=[
+        {"label": "case 1", "x": [16, 102400], "y": [16, 102400], "weight": 0.2},
+        {
+            "label": "the double config",
+            "x": [16, 204800],
+            "y": [16, 204800],
+            "weight": 0.5,
+            "dtype": "float64",
+        },
+        {"label": "the model's case", **_MODEL},
+        {"label": "tensor weight", **_MODEL, "weight": [16, 3, 224, 224]},
+    ],
+    dtypes=("float32", "float16"),
+    backward_reads=lambda x, y, weight: (x, y, weight) if isinstance(weight, Tensor) else (),
+    small_cases=[{"x": [2, 1, 1], "y": [2, 3, 101], "weight": 0.5, "dtype": "float32"}],
+    sources=[
+        _HERE,
+        *(_HERE.parent / name for name in ("_broadcast", "expand_as")),
+        _HERE.parents[1] / "kernel" / "include",
+    ],
+    recorded=shipped_folder("data") / "lerp" / "results.json",
+)

@@ -1,0 +1,78 @@
+"""Results as tables, for a terminal and for a notebook."""
+
+import html
+import math
+from collections.abc import Callable
+from typing import Any
+
+import pandas as pd
+
+from perfkit.results import Results
+from perfkit.results.rows import POINT
+
+# JupyterLab typesets what lies between two dollar signs, except inside these classes.
+PLAIN_TEXT = "mathjax_ignore tex2jax_ignore"
+_HEADINGS = {"speedup": "vs baseline", "vs_best_peer": "vs best peer", "share_of_limit": "share of limit"}
+
+
+def number(value: float) -> str:
+    """Three significant digits, and never an exponent."""
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value) or 1)))}f}"
+
+
+def readable(table: pd.DataFrame) -> pd.DataFrame:
+    """`table` for reading: rounded, with units in its headings, and blank where there is no value."""
+
+    def cells(name: str) -> Callable[[Any], str]:
+        if name == "share_of_limit":
+            return "{:.0%}".format
+        if name == "speedup" or name.startswith("vs_") or name.endswith("gain"):
+            return lambda ratio: f"{number(ratio)}×"
+        return number if pd.api.types.is_float_dtype(table[name]) and name != "calls" else _plain
+
+    text = pd.DataFrame({name: table[name].astype(object).map(cells(name), na_action="ignore") for name in table})
+    return text.fillna("").rename(columns=lambda name: _HEADINGS.get(name, name.replace("_us", " µs").replace("_", " ")))
+
+
+def results_text(results: Results) -> str:
+    parts = [f"{results.op}. {results.provenance}"]
+    for heading, table, notes in _sections(results):
+        body = table.to_markdown(index=False, tablefmt="simple", disable_numparse=True, colalign=_alignment(table))
+        parts.append("\n".join([heading, body, *notes]))
+    return "\n\n".join(parts)
+
+
+def results_html(results: Results) -> str:
+    parts = [f"<p><b>{html.escape(results.op)}</b>. {html.escape(results.provenance)}</p>"]
+    for heading, table, notes in _sections(results):
+        parts += [f"<p><b>{html.escape(heading)}</b></p>", table.to_html(index=False, border=0)]
+        parts += [f"<p><small>{html.escape(note)}</small></p>" for note in notes]
+    return f'<div class="{PLAIN_TEXT}">{"".join(parts)}</div>'
+
+
+def _sections(results: Results) -> list[tuple[str, pd.DataFrame, list[str]]]:
+    """For each case and dtype: a heading, a line for each variant, and what there is to say about them."""
+    sections = []
+    for (case, dtype), lines in results.df.groupby(POINT, sort=False):
+        totals = lines[lines.phase == "total"].set_index("variant")
+        times = lines.pivot(index="variant", columns="phase", values="device_us").add_suffix("_us")
+        table = totals.join(times).reset_index().rename(columns={"status": "check"})
+        columns = ["variant", "check", "forward_us", "backward_us", "total_us", *_HEADINGS]
+        table = table.reindex(columns=columns).dropna(axis="columns", how="all")
+        label = totals.label.iloc[0]
+        notes = [
+            f"{', '.join(names.index)}: {message}"
+            for message, names in totals[totals.message != ""].groupby("message", sort=False)
+        ]
+        sections.append((f"{label + ': ' if label else ''}{case} {dtype}", readable(table), notes))
+    if warned := {note for row in results.rows for timing in row.timings.values() for note in timing.warnings}:
+        sections[-1][2].extend(f"Warning: {note}" for note in sorted(warned))
+    return sections
+
+
+def _alignment(table: pd.DataFrame) -> list[str]:
+    return ["left" if name in ("variant", "check") else "right" for name in table]
+
+
+def _plain(value: Any) -> str:
+    return f"{value:g}" if isinstance(value, float) else str(value)

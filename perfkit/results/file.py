@@ -1,0 +1,31 @@
+"""Read a results file."""
+
+import json
+import os
+from pathlib import Path
+
+import pydantic
+
+from perfkit.results.results import FORMAT, VERSION, Results
+
+
+def load(path: str | os.PathLike[str]) -> Results:
+    """The results that `Results.save` wrote. The error for any other file names the cause."""
+    try:
+        content = json.loads(Path(path).read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is cut short, or is not JSON: {error}.") from None
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise ValueError(f'{path} is not a perfkit results file: it lacks "format": "{FORMAT}".')
+    if content.get("version") != VERSION:
+        raise ValueError(
+            f"{path} has format version {content.get('version')!r}, and this perfkit reads version {VERSION}. "
+            "Upgrade perfkit."
+        )
+    try:
+        return Results.model_validate(content)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(
+            f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}."
+        ) from None

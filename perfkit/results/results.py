@@ -1,0 +1,116 @@
+"""`Results`: the rows of a sweep, and where they came from."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+import pandas as pd
+import torch
+from pydantic import BaseModel, Field
+
+from perfkit.cases import describe, dtype_name
+from perfkit.device import Environment, Limits, write_atomically
+from perfkit.results.rows import POINT, Row, kernel_table, long_table
+from perfkit.timing.result import Cache
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+FORMAT, VERSION = "perfkit-results", 1
+
+
+class Results(BaseModel, frozen=True):
+    """Every case, dtype and variant of one sweep. docs/results-format.md describes the fields."""
+
+    format: str = FORMAT
+    version: int = VERSION
+    op: str
+    baseline: str
+    source_hash: str
+    environment: Environment
+    cache: Cache
+    emulated: bool = False
+    limits: Limits | None = None
+    rows: list[Row]
+    origin: Literal["measured now", "recorded"] = Field("recorded", exclude=True)
+    stale: bool = Field(False, exclude=True)  # the sources have changed since
+
+    @property
+    def df(self) -> pd.DataFrame:
+        """Long form: a line for each case, dtype, variant and phase (forward, backward, total)."""
+        return long_table(self.rows, self.baseline)
+
+    @property
+    def kernels(self) -> pd.DataFrame:
+        """A line for each kernel, copy and memset that ran."""
+        return kernel_table(self.rows)
+
+    @property
+    def passed(self) -> bool:
+        """Whether no variant was wrong or crashed. Peers do not count."""
+        return not any(row.role == "variant" and row.status in ("wrong", "crashed") for row in self.rows)
+
+    @property
+    def provenance(self) -> str:
+        """Where these numbers came from, in a sentence."""
+        if self.emulated:
+            return "Checked in the emulator, on the CPU. Emulated code is never timed."
+        methods = {timing.method for row in self.rows for timing in row.timings.values()}
+        how = f"{self.cache} L2" if self.environment.gpu else "wall time"
+        if self.environment.gpu and methods - {"cupti"}:
+            how += f", timed by {' and '.join(sorted(methods))}"
+        notice = " STALE: the sources have changed since." if self.stale else ""
+        return f"{self.origin.capitalize()} on {self.environment}; {how}.{notice}"
+
+    def select(self, case: str | None = None, dtype: torch.dtype | str | None = None) -> "Results":
+        """The rows of one case (by its label or its text in `df`), of one dtype, or both."""
+        rows = [
+            row
+            for row in self.rows
+            if case in (None, row.label, describe(row.case))
+            and (dtype is None or row.dtype == dtype_name(dtype))
+        ]
+        if not rows:
+            known = dict.fromkeys(f"{row.label or describe(row.case)!r} in {row.dtype}" for row in self.rows)
+            raise ValueError(f"No row has case {case!r} and dtype {dtype}. There are: {', '.join(known)}.")
+        return self.model_copy(update={"rows": rows})
+
+    def summary(self, variant: str | None = None) -> pd.DataFrame:
+        """A line for each case: one variant's total time (by default the last's) and its three yardsticks."""
+        totals = self.df.query("phase == 'total'")
+        names = list(totals[totals.role == "variant"].variant.unique())
+        if not names or variant not in (None, *names):
+            raise ValueError(
+                f"There is no variant {variant!r} in these results. They have: {', '.join(names)}."
+            )
+        peers = totals[totals.role == "peer"].dropna(subset="device_us").sort_values("device_us")
+        peers = peers.drop_duplicates(POINT).rename(columns={"variant": "best_peer", "device_us": "peer_us"})
+        table = totals[totals.variant == (variant or names[-1])]
+        table = table.merge(peers[[*POINT, "best_peer", "peer_us"]], how="left", on=POINT)
+        times = ["device_us", "host_us", "peer_us", "limit_us"]
+        return table[
+            ["label", *POINT, "status", "best_peer", *times, "speedup", "vs_best_peer", "share_of_limit"]
+        ]
+
+    def plot(self) -> "Figure":
+        """Total time beside the limit: by variant for one case, and by case for several."""
+        from perfkit.report import plot_results
+
+        return plot_results(self)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write one JSON file, atomically. `load` reads it."""
+        write_atomically(Path(path), self.model_dump_json() + "\n")
+        return Path(path)
+
+    def __repr__(self) -> str:
+        from perfkit.report.tables import results_text
+
+        return results_text(self)
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        from perfkit.report.tables import results_html
+
+        return results_html(self)

@@ -1,0 +1,95 @@
+"""One variant on one case in one dtype, and the tables made of such rows."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import pandas as pd
+from pydantic import BaseModel
+
+from perfkit.cases import describe
+from perfkit.timing import Timing
+
+POINT = ["case", "dtype"]
+_COLUMNS = [*POINT, "label", "variant", "role", "status", "phase", "device_us", "wall_us", "host_us", "noise"]
+_COLUMNS += ["peak_bytes", "method", "limit_us", "error_over_budget", "message"]
+_NUMBERS = ["device_us", "wall_us", "host_us", "noise", "peak_bytes", "limit_us", "error_over_budget"]
+
+
+class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
+    case: dict[str, Any]
+    label: str = ""
+    dtype: str
+    variant: str
+    role: Literal["variant", "peer"]
+    status: Literal["ok", "wrong", "crashed", "skipped", "not recorded"]
+    message: str = ""
+    error_over_budget: float | None = None
+    timings: dict[str, Timing] = {}  # "forward", and "backward" where there are gradients
+    limit_us: dict[str, float] = {}  # likewise
+
+
+def long_table(rows: Sequence[Row], baseline: str) -> pd.DataFrame:
+    """A line for each row and phase, with its three yardsticks."""
+    table = pd.DataFrame([line for row in rows for line in _lines(row)], columns=_COLUMNS)
+    table = table.astype(dict.fromkeys(_NUMBERS, float))
+    groups = [table[column] for column in (*POINT, "phase")]
+
+    def best_us(chosen: pd.Series) -> pd.Series:
+        return table.device_us.where(chosen).groupby(groups).transform("min")
+
+    # A wrong variant is credited with nothing. A wrong peer is still the one to beat.
+    credited_us = table.device_us.where(table.status == "ok")
+    table["speedup"] = best_us(table.variant == baseline) / credited_us
+    table["vs_best_peer"] = best_us(table.role == "peer") / credited_us
+    table["share_of_limit"] = table.limit_us / credited_us
+    return table
+
+
+def kernel_table(rows: Sequence[Row]) -> pd.DataFrame:
+    """A line for each kernel, copy and memset."""
+    lines = [
+        (
+            describe(row.case),
+            row.dtype,
+            row.variant,
+            phase,
+            each.short_name,
+            each.kind,
+            each.calls,
+            each.device_us,
+        )
+        for row in rows
+        for phase, timing in row.timings.items()
+        for each in timing.kernels
+    ]
+    return pd.DataFrame(lines, columns=[*POINT, "variant", "phase", "name", "kind", "calls", "device_us"])
+
+
+def _lines(row: Row) -> Iterator[dict[str, Any]]:
+    shared = row.model_dump(exclude={"timings", "limit_us"}) | {"case": describe(row.case)}
+    for phase, timing in row.timings.items():
+        fields = ("device_us", "wall_us", "host_us", "noise", "peak_bytes", "method")
+        yield (
+            shared
+            | {name: getattr(timing, name) for name in fields}
+            | {
+                "phase": phase,
+                "limit_us": row.limit_us.get(phase),
+            }
+        )
+    timings = row.timings.values()
+    total: dict[str, Any] = {"phase": "total"}
+    if timings:
+        total |= {
+            name: sum(getattr(each, name) for each in timings) for name in ("device_us", "wall_us", "host_us")
+        }
+        total["noise"] = math.hypot(*(each.noise * each.device_us for each in timings)) / (
+            total["device_us"] or 1
+        )
+        total["peak_bytes"] = max(
+            (each.peak_bytes for each in timings if each.peak_bytes is not None), default=None
+        )
+        total["method"] = " and ".join(dict.fromkeys(each.method for each in timings))
+        total["limit_us"] = sum(row.limit_us.values()) if row.limit_us else None
+    yield shared | total

@@ -1,0 +1,199 @@
+"""The one sweep engine: a generator of rows. The blocking call, the widgets and the CLI only drive it."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from perfkit.cases import Case, arguments, describe, stored
+from perfkit.checking import Judge
+from perfkit.checking.settings import recording, seeded
+from perfkit.device import Limits, default_device
+from perfkit.device import describe as describe_device
+from perfkit.kernel import KernelError, NoGPUError, emulating
+from perfkit.op import Op
+from perfkit.results import Results, Row, load
+from perfkit.sweep.passes import time_passes, traffic
+from perfkit.timing import TimingWarning, limits
+from perfkit.timing.result import Cache
+
+
+def sweep(
+    op: Op,
+    cases: Sequence[Case] | None = None,
+    *,
+    dtypes: Sequence[torch.dtype | str] | None = None,
+    variants: Sequence[str] | None = None,
+    cache: Cache = "cold",
+    device: torch.device | str | None = None,
+    progress: bool = True,
+) -> Results:
+    """Check, then time, each variant and peer of `op` on each case.
+
+    `cases`, `dtypes` and `variants` (names, of peers too) replace the Op's own. With no GPU, an Op that has
+    recorded results returns those, labelled; `device="cpu"` measures on the CPU all the same. Inside
+    `emulate()`, the variants are checked on the Op's small cases and nothing is timed.
+    """
+    run = plan(op, cases, dtypes=dtypes, variants=variants, cache=cache, device=device)
+    for _ in tqdm(run.steps(), op.name, total=len(run), leave=False, disable=not progress):
+        pass
+    return run.results()
+
+
+@dataclass
+class Sweep:
+    """A sweep that is ready to run. `results` holds whatever `steps` has yielded so far."""
+
+    op: Op
+    points: list[tuple[Case, str]]
+    names: list[str]
+    cache: Cache
+    device: torch.device
+    recorded: Results | None
+    emulated: bool
+    limits: Limits | None = None
+    rows: list[Row] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.points) * len(self.names)
+
+    def steps(self) -> Iterator[Row]:
+        if self.device.type == "cuda":
+            try:
+                self.limits = limits(self.device, cache=self.cache)
+            except KernelError as error:
+                warnings.warn(f"No share of the limit is shown. {error}", TimingWarning, stacklevel=2)
+        for case, dtype in self.points:
+            for row in self._replay(case, dtype) if self.recorded else self._run(case, dtype):
+                self.rows.append(row)
+                yield row
+
+    def results(self) -> Results:
+        baseline = next((name for name in self.names if name in self.op.variants), self.names[0])
+        if self.recorded:
+            stale = self.recorded.source_hash != self.op.source_hash()
+            return self.recorded.model_copy(
+                update={"rows": list(self.rows), "baseline": baseline, "stale": stale}
+            )
+        return Results(
+            op=self.op.name,
+            baseline=baseline,
+            source_hash=self.op.source_hash(),
+            environment=describe_device(self.device),
+            cache=self.cache,
+            emulated=self.emulated,
+            limits=self.limits,
+            rows=self.rows,
+            origin="measured now",
+            stale=False,
+        )
+
+    def _row(self, case: Case, dtype: str, name: str, **found: Any) -> Row:
+        role = "variant" if name in self.op.variants else "peer"
+        identity = {
+            "case": stored(case),
+            "label": str(case.get("label", "")),
+            "dtype": dtype,
+            "variant": name,
+        }
+        return Row.model_validate(identity | {"role": role} | found)
+
+    def _replay(self, case: Case, dtype: str) -> Iterator[Row]:
+        assert self.recorded is not None
+        wanted = (stored(case), dtype, self.cache)
+        rows = {
+            row.variant: row
+            for row in self.recorded.rows
+            if (row.case, row.dtype, self.recorded.cache) == wanted
+        }
+        for name in self.names:
+            missing = self._row(case, dtype, name, status="not recorded", message="Measuring it needs a GPU.")
+            yield (
+                rows[name].model_copy(update={"label": missing.label or rows[name].label})
+                if name in rows
+                else missing
+            )
+
+    def _run(self, case: Case, dtype: str) -> Iterator[Row]:
+        op = self.op
+        try:
+            with self._isolated():
+                args = op.inputs(**arguments(case), dtype=getattr(torch, dtype), device=self.device)
+                args = tuple(args) if isinstance(args, tuple | list) else (args,)
+                judge = Judge(op.reference, args, op.inplace, op.budget)
+                work = traffic(op, args) if self.limits else {}
+        except Exception as error:
+            message = f"The inputs or the reference failed on {describe(case)}. {_explain(error)}"
+            yield from (
+                self._row(case, dtype, name, status="crashed", message=message) for name in self.names
+            )
+            return
+        limit_us = {phase: self.limits.floor_us(each, dtype) for phase, each in work.items() if self.limits}
+        for name in self.names:
+            with self._isolated():
+                found = self._examine(name, args, judge)
+            yield self._row(case, dtype, name, limit_us=limit_us, **found)
+
+    def _examine(self, name: str, args: Sequence[Any], judge: Judge) -> dict[str, Any]:
+        fn = self.op.functions[name]
+        found: dict[str, Any] = {}
+        try:
+            # A peer's calling convention is not ours to judge, and trying it would recompile torch.compile.
+            check = judge.check(fn, conventions=name in self.op.variants)
+            found = {"status": "ok" if check else "wrong", "error_over_budget": check.worst}
+            found["message"] = " ".join(check.failures + check.warnings)
+            if not self.emulated:
+                found["timings"] = time_passes(fn, args, self.op, self.cache, self.device)
+        except NoGPUError:
+            return {
+                "status": "skipped",
+                "message": "It runs a CUDA kernel, which needs a GPU or pk.emulate().",
+            }
+        except Exception as error:
+            if found.get("status") != "wrong":
+                found |= {"status": "crashed", "message": _explain(error)}
+        return found
+
+    @contextlib.contextmanager
+    def _isolated(self) -> Iterator[None]:
+        """The same random numbers for every step, with the caller's left alone. Never held across a yield."""
+        on_device = torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
+        with recording(), seeded(self.device, 0), on_device, warnings.catch_warnings():
+            warnings.simplefilter("ignore", TimingWarning)  # the rows carry these
+            yield
+
+
+def plan(
+    op: Op,
+    cases: Sequence[Case] | None = None,
+    *,
+    dtypes: Sequence[torch.dtype | str] | None = None,
+    variants: Sequence[str] | None = None,
+    cache: Cache = "cold",
+    device: torch.device | str | None = None,
+) -> Sweep:
+    """Validate a request for `sweep`, before anything runs."""
+    if not isinstance(op, Op):
+        raise TypeError(f"A sweep takes a pk.Op, not a {type(op).__name__}.")
+    if cache not in ("cold", "warm"):
+        raise ValueError(f'cache is "cold" or "warm", not {cache!r}.')
+    emulated = emulating()
+    if variants is None:
+        variants = list(op.variants if emulated else op.functions)
+    names = list(dict.fromkeys([variants] if isinstance(variants, str) else variants))
+    if not names or any(name not in op.functions for name in names):
+        raise ValueError(f"variants={names} must be some of {op.name}'s: {', '.join(op.functions)}.")
+    if cases is None:
+        cases = (emulated and op.small_cases) or op.cases
+    points = op.points(cases, dtypes)
+    place = default_device("cpu" if emulated else device)
+    recorded = load(op.recorded) if op.recorded and not (device or emulated or place.type == "cuda") else None
+    return Sweep(op, points, names, cache, place, recorded, emulated)
+
+
+def _explain(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"[:2000]

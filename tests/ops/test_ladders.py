@@ -1,0 +1,64 @@
+"""Every rung of every ladder: right in both thread orders, and compiled by NVRTC for three GPUs."""
+
+import importlib.util
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import perfkit as pk
+from perfkit.kernel import cuda
+from perfkit.ops import expand_as, lerp
+
+OPS = pytest.mark.parametrize("op", [lerp.OP, expand_as.OP], ids=lambda op: op.name)
+LONG_SUMS = {
+    "lerp": [{"x": [2, 1], "y": [2, 9001], "weight": 0.5}, {"x": [3, 1], "y": [3, 8], "weight": [8]}],
+    "expand_as": [{"x": [2, 1], "other": [2, 9001]}, {"x": [1, 3, 1], "other": [40, 3, 2]}],
+}
+
+
+def assert_every_rung_matches(op, both_passes, dtype):
+    for case in LONG_SUMS[op.name]:
+        args = op.inputs(**case, dtype=dtype, device="cpu")
+        expected = both_passes(op.reference, *args)
+        for name, rung in op.variants.items():
+            for got, want in zip(both_passes(rung, *args), expected, strict=True):
+                assert (got - want).norm() <= 1e-4 * want.norm(), name
+
+
+@OPS
+def test_every_rung_passes_the_full_check(device, op):
+    results = pk.sweep(op, op.small_cases, variants=list(op.variants), progress=False)
+    assert [(row.variant, row.status) for row in results.rows] == [(name, "ok") for name in op.variants]
+
+
+@OPS
+@pytest.mark.parametrize("reverse", [False, True])
+def test_no_rung_depends_on_the_order_of_threads(op, both_passes, reverse):
+    with pk.emulate(reverse=reverse):
+        assert_every_rung_matches(op, both_passes, torch.float32)
+
+
+@pytest.mark.skipif(
+    not (torch.version.cuda and importlib.util.find_spec("cupy")), reason="needs CuPy's NVRTC"
+)
+@pytest.mark.parametrize("arch", [75, 80, 90])
+def test_nvrtc_compiles_every_kernel(arch, monkeypatch, both_passes):
+    compiled = set()
+
+    def compile_only(unit, instance, folder, launch, settings):
+        assert cuda.compile_cubin(unit, instance, folder, arch)[0].startswith(b"\x7fELF")
+        compiled.add(instance.partition("<")[0])
+
+    monkeypatch.setattr("perfkit.kernel.emulator.run", compile_only)
+    with pk.emulate(arch=arch):
+        for dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
+            for op in (lerp.OP, expand_as.OP):
+                for case in LONG_SUMS[op.name]:
+                    for rung in op.variants.values():
+                        both_passes(rung, *op.inputs(**case, dtype=dtype, device="cpu"))
+        pk.timing.calibrate._stream(*torch.zeros(2, 64, dtype=torch.uint32), 96, 2, 1, 32, 2, None)
+
+    sources = "".join(path.read_text() for path in Path(pk.__file__).parent.rglob("*.cu"))
+    assert compiled == set(re.findall(r"__global__ void (?:PK_BROADCAST )?(\w+)", sources))
