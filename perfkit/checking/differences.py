@@ -42,6 +42,7 @@ from perfkit.checking.tensors import (
 
 DIRECTIONS = 5
 SIGMAS = 3.0
+BLURRED = 0.5  # a resolution from which the differences say little
 COLUMNS = [
     "tensor",
     "dtype",
@@ -100,16 +101,15 @@ def gradcheck(fn: Function, args: Sequence[Any], *, inplace: Iterable[int] = (),
             failures.append(f"{label}: {nans:,} elements are NaN, though every input and output is finite.")
         elif over > 1:
             failures.append(_sentence(label, found, label in call.unreached))
-        elif found.resolution > 0.5:
+        elif found.resolution > BLURRED:
             warnings.append(
-                f"{label}: barely tested, since rounding or kinks swamp the differences at these inputs. "
-                "Try other inputs or a wider dtype, or use check() with a reference."
+                f"{label}: barely tested at these inputs, where rounding or kinks hide an error of "
+                f"{found.resolution:.2g}× its size. Try other inputs, a wider dtype, or check()."
             )
     table = pd.DataFrame(rows, columns=COLUMNS)
-    note = (
-        f"It could have seen an error of {table['resolution'].max():.1e} of a gradient, "
-        f"or a constant factor off by {table['scale_resolution'].max():.1e}."
-    )
+    coarsest = table.loc[table["scale_resolution"] < math.inf, ["resolution", "scale_resolution"]].max()
+    note = "It could have seen an error of {:.1e} of a gradient, or a constant factor off by {:.1e}."
+    note = note.format(*coarsest) if coarsest.notna().all() else ""
     return Check(failures, warnings, table, _note=note)
 
 
@@ -167,7 +167,8 @@ class _Line:
         measured, claimed, doubt, size = np.array(
             [self._random_trial(self._direction(sizes, step), own) for _ in range(DIRECTIONS)]
         ).T
-        limit, signal = SIGMAS * math.hypot(*doubt), math.hypot(*size)
+        signal = math.hypot(*size)
+        limit = _wary(SIGMAS * math.hypot(*doubt), signal)
         gap = math.hypot(*(claimed - measured))
         along, along_claimed, along_limit = self._aligned_trial(self._direction(sizes, step).abs_(), own)
         over = max(_ratio(gap, limit), _ratio(abs(along_claimed - along), along_limit))
@@ -175,7 +176,7 @@ class _Line:
         constant = (
             math.hypot(*(claimed - factor * measured)) <= abs(factor) * limit < math.hypot(*claimed) / 3
         )
-        resolution = _ratio(limit, signal) if signal else float(limit > 0 and claimed.any())
+        resolution = _ratio(limit, signal)
         scale_resolution = min(resolution, _ratio(along_limit, abs(along)))
         error = max(_ratio(gap, signal), abs(factor - 1) if scale_resolution < resolution else 0)
         constant = constant and self.x.numel() > 1
@@ -221,9 +222,8 @@ class _Line:
             estimate = near.mul_(8).sub_(far).div_(12)
             # The few outputs that cross a kink would hold nearly all the doubt. They get no upstream
             # gradient this time, and another direction tests them.
-            kinked = spread > torch.maximum(estimate.abs().div_(50), 8 * rounding).clamp_min_(
-                8 * typical_size(spread)
-            )
+            usual = rounding.clamp_min_(typical_size(spread))
+            kinked = (spread > 8 * usual) & (spread > estimate.abs() / 50)
             usable[name] = spread.isfinite() & ~kinked
             slope[name], doubt[name] = estimate.where(usable[name], 0), spread.where(usable[name], 0)
         moved = (inputs[1] - inputs[-1]).mul_(8).sub_(inputs[2] - inputs[-2]).div_(12)
@@ -234,9 +234,7 @@ class _Line:
 
         The upstream gradient is drawn apart from the direction, so the elements' errors add as noise does.
         """
-        stencil = self._stencil(direction)
-        upstream = {name: g * stencil.usable[name] for name, g in _upstream(self.centre, self.noise).items()}
-        terms = self._gradient(upstream) * stencil.moved
+        stencil, upstream, terms = self._compare(direction, _upstream(self.centre, self.noise))
         doubt = math.hypot(_length(stencil.doubt.values()), own * _length([terms]))
         return _dot(upstream, stencil.slope), _sum(terms), doubt, _length(stencil.slope.values())
 
@@ -247,15 +245,25 @@ class _Line:
         rounding may have one sign as well, so those are added in full.
         """
         upstream = _upstream(self.centre, self.noise)
-        stencil = self._stencil(lengths * self._gradient(upstream).sign())
-        upstream = {name: g * stencil.usable[name] for name, g in upstream.items()}
-        claimed = _sum(self._gradient(upstream) * stencil.moved)
+        stencil, upstream, terms = self._compare(lengths * finite(self._gradient(upstream)).sign(), upstream)
+        measured, claimed = _dot(upstream, stencil.slope), _sum(terms)
         limit = 2 * SIGMAS * _length(g * stencil.doubt[name] for name, g in upstream.items())
         for name, doubt in stencil.doubt.items():
             y = finite(self.centre[name]).to(doubt.dtype)
             beyond = (doubt - self.u * (y.abs() + y.abs().mean())).clamp_min_(0)
             limit += 2 * _sum(upstream[name].abs() * beyond)
-        return _dot(upstream, stencil.slope), claimed, limit + own * abs(claimed)
+        return measured, claimed, _wary(limit + own * abs(claimed), abs(measured))
+
+    def _compare(self, direction: Tensor, upstream: Tensors) -> tuple[_Stencil, Tensors, Tensor]:
+        """The stencil, `upstream` on its usable outputs, and each input's share of the claimed change."""
+        stencil = self._stencil(direction)
+        upstream = {name: g * stencil.usable[name] for name, g in upstream.items()}
+        gradient = self._gradient(upstream)
+        # Near a pole the gradient overflows before the output does. Those few inputs are held still.
+        overflowed = gradient.isinf() & (direction != 0)
+        if 0 < overflowed.sum() <= gradient.numel() / 100:
+            return self._compare(direction.masked_fill(overflowed, 0), upstream)
+        return stencil, upstream, finite(gradient) * stencil.moved
 
     def _forward(self, changed: Tensors) -> Call:
         tensors = replicas({name: t for name, t in self.arguments.tensors.items() if name not in changed})
@@ -263,7 +271,7 @@ class _Line:
 
     def _gradient(self, upstream: Tensors) -> Tensor:
         gradient = backward(self._forward({}), replicas(upstream)).gradients[f"grad {self.name}"]
-        return finite(gradient).to(accumulator(gradient.dtype))
+        return gradient.to(accumulator(gradient.dtype))
 
 
 def _upstream(outputs: Tensors, noise: Noise) -> Tensors:
@@ -280,6 +288,11 @@ def _dot(a: Tensors, b: Tensors) -> float:
 
 def _length(tensors: Iterable[Tensor]) -> float:
     return math.hypot(*(float(norm(tensor)) for tensor in tensors))
+
+
+def _wary(limit: float, signal: float) -> float:
+    """Where the doubt rivals the slope, the steps are too long for the curve, and the doubt is rough."""
+    return 4 * limit if limit > BLURRED * signal else limit
 
 
 def _ratio(a: float, b: float) -> float:

@@ -113,6 +113,7 @@ def tolerance(
         raise ValueError("the function returns no floating-point tensor: use check(), which compares exactly")
 
     rows, notes = [], []
+    strict: dict[str, Expected] = {}
     for label, dtype in PRECISIONS.items():
         oracle = oracle_in(dtype)
         try:
@@ -133,10 +134,16 @@ def tolerance(
         if label == "tf32":
             best = oracle({name: _to_tf32(tensor.float()) for name, tensor in oracle.point().items()})
         for name, want in expected.items():
-            if want.truth.is_floating_point():
-                u = TF32_ROUNDOFF if label == "tf32" else roundoff(want.dtype)
-                got, perfect = results[name].double(), best[name].to(want.dtype).double()
-                rows.append([label, name, *_measure(got, perfect, want, truth[name], u)])
+            if not want.truth.is_floating_point():
+                continue
+            u = TF32_ROUNDOFF if label == "tf32" else roundoff(want.dtype)
+            got, perfect = results[name].double(), best[name].to(want.dtype).double()
+            if label == "tf32" and name in strict and score(in_budgets(got, strict[name])).over_budget <= 1:
+                # TF32 does not touch this tensor, so it earns no wider tolerance.
+                want, u = strict[name], roundoff(want.dtype)
+                perfect = want.truth.to(want.dtype).double()
+            rows.append([label, name, *_measure(got, perfect, want, truth[name], u)])
+        strict = expected if label == "float32" else {}
     if not rows:
         raise ValueError("the function ran in no dtype below float64. " + " ".join(notes))
     if given.device.type != "cuda":

@@ -63,7 +63,7 @@ def _map(axes: Axes, picture: "Picture", worst: list[int]) -> None:
     image = axes.imshow(
         cells, HEAT, LogNorm(LOW, HIGH), aspect="auto", interpolation="nearest", extent=extent
     )
-    axes.plot(worst[columns], worst[rows], "o", markersize=13, fillstyle="none", color=INK, clip_on=False)
+    _ring(axes, worst[columns], worst[rows])
     axes.set(xlim=(-0.5, picture.shape[columns] - 0.5), ylim=(picture.shape[rows] - 0.5, -0.5))
     axes.set_ylabel(f"index in dimension {rows}", fontsize=9)
     axes.yaxis.set_major_locator(MaxNLocator(6, integer=True))
@@ -78,10 +78,15 @@ def _profile(axes: Axes, picture: "Picture", worst: list[int]) -> None:
     axes.stairs(cells, edges, baseline=LOW, fill=True, color=SKY)
     axes.stairs(np.where(cells > 10, cells, LOW), edges, baseline=LOW, fill=True, color=RED)
     axes.axhline(10, color=INK, linewidth=1, linestyle="--")
-    axes.plot(worst[dim], cells.max(), "o", markersize=13, fillstyle="none", color=INK, clip_on=False)
+    _ring(axes, worst[dim], cells.max())
     axes.set(yscale="log", ylim=(LOW, HIGH))
     axes.set_ylabel("largest error in budgets (over 10 fails)", fontsize=8)
     _label(axes, picture, worst)
+
+
+def _ring(axes: Axes, x: float, y: float) -> None:
+    for colour, width in [("white", 3.5), (INK, 1.5)]:  # to show on dark and on pale cells
+        axes.plot(x, y, "o", markersize=13, fillstyle="none", color=colour, mew=width, clip_on=False)
 
 
 def _label(axes: Axes, picture: "Picture", worst: list[int]) -> None:

@@ -13,6 +13,7 @@ FUNCTIONS = {
     "jumps": lambda x, y: x * y.floor(),
     "fast wiggle": lambda x, y: (30 * x).sin() + y,
     "edge of a domain": lambda x, y: x.sqrt() + y.clamp(-0.999, 0.999).acos(),
+    "pole": lambda x, y: x / y,
     "one number": lambda x, y: F.mse_loss(x, y),
     "sampling": resample,
 }
@@ -62,6 +63,7 @@ def test_a_constant_factor_is_named(name, dtype, factor):
         (lambda g, x, y: (g * x, g * y), "its budget"),
         (lambda g, x, y: (y + 0, x + 0), "its budget"),
         (lambda g, x, y: (0 * g, g * x), "its budget"),
+        (lambda g, x, y: (g * y / 0, g * x), "its budget"),
         (lambda g, x, y: (None, g * x), "no gradient"),
         (lambda g, x, y: ((g * y).index_fill(0, torch.tensor(3), torch.nan), g * x), "NaN"),
         (lambda g, x, y: ((g * y).float(), g * x), "float32"),

@@ -46,6 +46,7 @@ def test_a_narrow_accumulator_is_suspect_and_its_tolerance_does_not_excuse_it():
     )
     rows = result.df.set_index("dtype")
     assert list(rows["verdict"]) == ["rounding", "rounding", "suspect", "suspect"]
+    assert rows.loc["tf32", "rtol"] == rows.loc["float32", "rtol"]  # a sum has no use for TF32
     assert rows.loc["float16", "atol"] < rows.loc["float16", "max_error"]
     assert repr(result).startswith("More than rounding in float16, bfloat16.")
 

@@ -275,6 +275,18 @@ def test_the_reference_never_runs_in_tf32_and_the_function_runs_as_the_caller_se
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
+def test_the_older_tf32_switch_stays_readable_and_is_put_back(request):
+    for switch in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):
+        request.addfinalizer(partial(setattr, switch, "fp32_precision", switch.fp32_precision))
+    request.addfinalizer(partial(torch.set_float32_matmul_precision, "highest"))
+    torch.set_float32_matmul_precision("medium")
+    args, seen = (leaf(4),), []
+    before = torch_state()
+    assert check(double, lambda x: seen.append(torch.backends.cuda.matmul.allow_tf32) or 2 * x, args)
+    assert set(seen[2:]) == {False}
+    assert torch_state() == before
+
+
 def test_under_autocast_the_working_dtype_is_the_outputs():
     with torch.autocast("cpu", torch.bfloat16):
         result = check(torch.mm, torch.mm, (leaf(9, 32), leaf(32, 9)))
