@@ -1,6 +1,6 @@
 """Measure the figures of docs/checking.md: how often each checker is wrong, and what a check costs.
 
-    python benchmarks/checkers.py --out checkers.md
+    python -m benchmarks.checkers --out checkers.md
 
 It uses the GPU if there is one. On a CPU the timed cases are cut down, and say so by their shapes.
 """
@@ -19,13 +19,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import check_cases as cases
-import check_ops as ops
 import pandas as pd
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from benchmarks import check_cases as cases
+from benchmarks import check_ops as ops
 from perfkit.checking import Check, Judge, check, gradcheck
 from perfkit.checking.tensors import dtype_name
 

@@ -88,15 +88,15 @@ def _require_supported(tensor: Tensor, name: str) -> None:
         )
 
 
-def _named(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+def _named(value: Any, name: str, float_dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
         _require_supported(value, name)
         yield name, value
     elif isinstance(value, int | float):
-        yield name, torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+        yield name, torch.tensor(value, dtype=float_dtype if isinstance(value, float) else None)
     elif isinstance(value, Mapping | tuple | list):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _named(item, f"{name}[{key!r}]")
+            yield from _named(item, f"{name}[{key!r}]", float_dtype)
     elif value is not None:
         raise TypeError(
             f"{name} must be a tensor, a number, or a tuple, list or dict of them, "
@@ -133,7 +133,10 @@ def forward(fn: Function, arguments: Arguments, tensors: Tensors, written: Itera
     torch.clear_autocast_cache()  # it remembers the cast of a leaf, whose values may have changed since
     with seeded(arguments.device, arguments.seed):
         returned = fn(*arguments.rebuild(given))
-    outputs = dict(_named(returned, "output")) | {f"{name} afterwards": given[name] for name in written}
+    # A Python float in the result is as precise as the tensors that it came from.
+    float_dtype = next((t.dtype for t in tensors.values() if t.is_floating_point()), torch.float64)
+    outputs = dict(_named(returned, "output", float_dtype))
+    outputs |= {f"{name} afterwards": given[name] for name in written}
     return Call(arguments, leaves, outputs)
 
 

@@ -103,11 +103,13 @@ def gradcheck(fn: Function, args: Sequence[Any], *, inplace: Iterable[int] = (),
             failures.append(_sentence(label, found, label in call.unreached))
         elif found.resolution > BLURRED:
             warnings.append(
-                f"{label}: barely tested at these inputs, where rounding or kinks hide an error of "
-                f"{found.resolution:.2g}× its size. Try other inputs, a wider dtype, or check()."
+                f"{label}: barely tested, since rounding or kinks swamp the slope at these inputs "
+                f"(resolution {found.resolution:.2g}). Try other inputs, a wider dtype, or check()."
             )
     table = pd.DataFrame(rows, columns=COLUMNS)
-    coarsest = table.loc[table["scale_resolution"] < math.inf, ["resolution", "scale_resolution"]].max()
+    coarsest = table.loc[
+        table["scale_resolution"].between(0, math.inf, "neither"), ["resolution", "scale_resolution"]
+    ].max()
     note = "It could have seen an error of {:.1e} of a gradient, or a constant factor off by {:.1e}."
     note = note.format(*coarsest) if coarsest.notna().all() else ""
     return Check(failures, warnings, table, _note=note)

@@ -16,7 +16,10 @@ def each(group):
 
 
 def checks(case, dtype, device):
-    for seed in range(1 if case.name == "one wrong element" else 3):  # a million elements take seconds
+    # A fault of convention does not hang on the values, and a million elements take seconds: for those,
+    # each dtype has one seed of its own.
+    once = case in cases.CONVENTION_BUGS or case.name == "one wrong element"
+    for seed in [cases.ALL.index(dtype)] if once else range(3):
         torch.manual_seed(seed)
         yield check(case.build(), case.reference, case.inputs(cases.Maker(dtype, device)), seed=seed)
 

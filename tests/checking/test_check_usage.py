@@ -58,6 +58,12 @@ def test_several_outputs_and_integer_and_other_arguments():
     assert "the reference," in check(lambda *a: reference(*a)["values"], reference, args).failures[0]
 
 
+def test_a_python_float_is_held_to_the_precision_of_the_inputs():
+    judge = Judge(lambda x: x.sum().item(), (torch.rand(99),))
+    assert judge.check(lambda x: x.flip(0).sum().item())
+    assert not judge.check(lambda x: x.sum().item() * 1.001)
+
+
 def test_integers_too_large_for_float64_are_compared_exactly():
     x = torch.tensor([2**60, 2**60 + 2])
     assert check(lambda x: x + x, double, (x,))
