@@ -30,38 +30,52 @@ from perfkit.timing.bench import Bench
 from perfkit.timing.records import busy_us
 
 Pass = Callable[[Rule], list[torch.Tensor | None]]
-REPEATS = 5
+REPEATS = 7
 
 
 def candidates(problem: Problem, most: int) -> list[Tiling]:
-    """The rule's choice, and a seeded sample of the tilings that neither starve the GPU nor idle threads."""
-    if "SUM" not in problem.roles:
-        others = [Tiling(unroll, threads) for unroll in (1, 2, 4, 8) for threads in (128, 256, 512, 1024)]
-        return list(dict.fromkeys([choose(problem), *others]))
-    found = []
-    for unroll, threads, lanes_log, cluster, waves in itertools.product(
-        (2, 4, 8), (128, 256, 512, 1024), range(11), (1, 2, 4, 8), (0, 2, 4)
-    ):
-        lanes, keepers = 2**lanes_log, threads >> lanes_log
-        blocks = -(-problem.kept // max(keepers, 1))
-        splits = waves * problem.target.multiprocessors // blocks if waves else 1
-        if not keepers or keepers >= 2 * problem.kept > 2 or (waves and (splits < 2 or cluster > 1)):
-            continue
-        each = problem.terms / (lanes * cluster * splits)
-        along_memory, reach = (keepers, problem.kept) if problem.columns else (lanes, problem.terms / 4)
-        tiling = Tiling(unroll, keepers, lanes, cluster, splits)
-        if (
-            tiling.fits(problem)
-            and (each > unroll / 2 or (lanes == 1 and cluster == 1))
-            and (each <= 16 or blocks * cluster * splits * threads >= 30_000)
-            and (
-                cluster == 1 or (blocks * cluster * threads <= 600_000 and (problem.columns or keepers == 1))
-            )
-            and along_memory >= min(2 if problem.columns else 4, reach)
-            and (cluster == 1 or problem.target.arch >= 90)
+    """The rule's choice, and a seeded sample of the other tilings that stand a chance."""
+    sms, widths = problem.target.multiprocessors, problem.widths()
+    if problem.kept * problem.terms > 2**21:
+        widths = list({widths[0], next(width for width in widths if problem.row % width == 0)})
+    if problem.terms == 1:
+        found = [Tiling(*sizes) for sizes in itertools.product(widths, (1, 2), (128, 256, 512))]
+    else:
+        found = []
+        for width, unroll, threads, lanes_log, (cluster, waves) in itertools.product(
+            widths,
+            (1, 2, 4, 8),
+            (128, 256, 512, 1024),
+            range(11),
+            ((1, 0), (2, 0), (4, 0), (8, 0), (1, 1), (1, 3)),
         ):
-            found.append(tiling)
+            if threads >> lanes_log:
+                tiling = Tiling(width, unroll, threads >> lanes_log, 2**lanes_log, cluster)
+                tiling = tiling._replace(splits=max(1, waves * sms // tiling.blocks(problem)))
+                if tiling not in found and tiling.fits(problem) and plausible(tiling, problem):
+                    found.append(tiling)
     return list(dict.fromkeys([choose(problem), *random.Random(0).sample(found, min(most, len(found)))]))
+
+
+def plausible(tiling: Tiling, problem: Problem) -> bool:
+    """Whether a tiling of sums neither starves the GPU, nor idles its threads, nor scatters its loads."""
+    kept, terms = problem.vectors(tiling.width)
+    sharers = tiling.cluster * tiling.splits
+    rounds = terms / (tiling.lanes * sharers * tiling.unroll)
+    threads = tiling.blocks(problem) * tiling.keepers * tiling.lanes
+    along_memory, reach = (tiling.keepers, kept) if problem.columns else (tiling.lanes, terms / 8)
+    return (
+        tiling.keepers < 2 * kept
+        and (rounds > 0.5 or tiling.lanes * sharers == 1)
+        and (rounds <= 2 or (threads >= 30_000 and tiling.unroll > 1))
+        and (threads <= 140_000 or (sharers == 1 and tiling.unroll > 1))
+        and along_memory >= min(4, reach)
+        and (
+            problem.columns or tiling.keepers == 1 or (sharers == 1 and tiling.keepers * tiling.lanes <= 256)
+        )
+        and (tiling.splits == 1 or (tiling.splits > 16 and problem.kept * problem.terms > 2**17))
+        and (tiling.cluster == 1 or (problem.target.arch >= 90 and terms > 256))
+    )
 
 
 def passes(name: str, case: Case, dtype: str) -> Iterator[tuple[str, Pass]]:
@@ -125,10 +139,10 @@ def search(share: list[tuple[str, Case, str]], most: int, compiled: Any, turn: A
     finally:
         compiled.wait()
     with turn:
-        queue = itertools.cycle(calls)
+        queue = (call for call in calls for _ in range(REPEATS))
         samples = clocks.cupti(lambda: next(queue)(), bench, REPEATS * len(calls))
     for place, row in enumerate(rows):
-        row["device_us"] = statistics.median(map(busy_us, samples[place :: len(calls)]))
+        row["device_us"] = statistics.median(map(busy_us, samples[place * REPEATS : (place + 1) * REPEATS]))
     return rows
 
 

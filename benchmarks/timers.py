@@ -28,7 +28,7 @@ TIMERS: dict[str, Callable[[Callable[[], object]], float]] = {
         1e6 * torch.utils.benchmark.Timer("fn()", globals={"fn": fn}).blocked_autorange().median
     ),
     "cupyx benchmark": lambda fn: (
-        1e6 * statistics.median(cupyx.profiler.benchmark(fn, n_repeat=200).gpu_times[0])
+        1e6 * statistics.median(cupyx.profiler.benchmark(fn, n_repeat=200, name="fn").gpu_times[0])
     ),
 }
 

@@ -1,8 +1,29 @@
 """Is a GPU kernel right, how fast is it, and how far is it from the limit?"""
 
 from perfkit.checking import Check, check, gradcheck, tolerance
+from perfkit.explore import explore
 from perfkit.kernel import CompileError, Kernel, KernelError, emulate
 from perfkit.op import Op
 from perfkit.results import Results, load
 from perfkit.sweep import sweep
 from perfkit.timing import Timing, TimingWarning, limits, measure
+
+__all__ = [
+    "Check",
+    "CompileError",
+    "Kernel",
+    "KernelError",
+    "Op",
+    "Results",
+    "Timing",
+    "TimingWarning",
+    "check",
+    "emulate",
+    "explore",
+    "gradcheck",
+    "limits",
+    "load",
+    "measure",
+    "sweep",
+    "tolerance",
+]

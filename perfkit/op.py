@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from perfkit.cases import Case, arguments, describe, dtype_name
+from perfkit.checking.judge import Budget, describe_override
 
 Function = Callable[..., Any]
 _SOURCE_SUFFIXES = {".py", ".cu", ".cuh", ".h", ".cpp"}
@@ -45,7 +46,7 @@ class Op:
     peers: Mapping[str, Function] | None = None
     dtypes: Sequence[torch.dtype | str] = ("float32",)
     inplace: Sequence[int] = ()
-    budget: Any = None
+    budget: Budget = None
     backward_reads: Callable[..., Sequence[Any]] | None = None
     small_cases: Sequence[Case] = ()
     sources: Sequence[str | Path] = ()
@@ -59,6 +60,7 @@ class Op:
         for name, fn in [("inputs", self.inputs), ("reference", self.reference), *self.functions.items()]:
             if not callable(fn):
                 raise TypeError(f"{self.name}: {name} must be a function, not a {type(fn).__name__}.")
+        describe_override(self.budget)
         self.points(self.cases)
 
     def __repr__(self) -> str:

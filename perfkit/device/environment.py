@@ -1,5 +1,6 @@
 """The GPU and the software that a number was measured on."""
 
+import contextlib
 import datetime
 import functools
 import importlib.metadata
@@ -58,5 +59,6 @@ def _versions() -> dict[str, str]:
     if torch.version.cuda:
         versions["cuda"] = torch.version.cuda
     for name in _PACKAGES:
-        versions |= {name: found.version for found in importlib.metadata.distributions(name=name)}
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
     return versions

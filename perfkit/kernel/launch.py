@@ -83,7 +83,8 @@ class Kernel:
             self._recheck_at = now + self._recheck_s
         grid, block = _extent("grid", grid), _extent("block", block)
 
-        values, kinds = list(args), []
+        values = list(args)
+        kinds: list[tuple[object, object]] = []
         for position, arg in enumerate(args):
             if isinstance(arg, torch.Tensor):
                 values[position] = arg.data_ptr()

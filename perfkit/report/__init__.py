@@ -1,1 +1,7 @@
 """Figures and tables from results. The only room that imports matplotlib."""
+
+from perfkit.report.hardware import plot_limits, plot_multiprocessors
+from perfkit.report.tables import readable
+from perfkit.report.times import plot_gain_map, plot_kernels, plot_results
+
+__all__ = ["plot_gain_map", "plot_kernels", "plot_limits", "plot_multiprocessors", "plot_results", "readable"]

@@ -30,14 +30,20 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
             return lambda ratio: f"{number(ratio)}×"
         return number if pd.api.types.is_float_dtype(table[name]) and name != "calls" else _plain
 
-    text = pd.DataFrame({name: table[name].astype(object).map(cells(name), na_action="ignore") for name in table})
-    return text.fillna("").rename(columns=lambda name: _HEADINGS.get(name, name.replace("_us", " µs").replace("_", " ")))
+    text = pd.DataFrame(
+        {name: table[name].astype(object).map(cells(name), na_action="ignore") for name in table}
+    )
+    return text.fillna("").rename(
+        columns=lambda name: _HEADINGS.get(name, name.replace("_us", " µs").replace("_", " "))
+    )
 
 
 def results_text(results: Results) -> str:
     parts = [f"{results.op}. {results.provenance}"]
     for heading, table, notes in _sections(results):
-        body = table.to_markdown(index=False, tablefmt="simple", disable_numparse=True, colalign=_alignment(table))
+        body = table.to_markdown(
+            index=False, tablefmt="simple", disable_numparse=True, colalign=_alignment(table)
+        )
         parts.append("\n".join([heading, body, *notes]))
     return "\n\n".join(parts)
 
@@ -65,7 +71,9 @@ def _sections(results: Results) -> list[tuple[str, pd.DataFrame, list[str]]]:
             for message, names in totals[totals.message != ""].groupby("message", sort=False)
         ]
         sections.append((f"{label + ': ' if label else ''}{case} {dtype}", readable(table), notes))
-    if warned := {note for row in results.rows for timing in row.timings.values() for note in timing.warnings}:
+    if warned := {
+        note for row in results.rows for timing in row.timings.values() for note in timing.warnings
+    }:
         sections[-1][2].extend(f"Warning: {note}" for note in sorted(warned))
     return sections
 

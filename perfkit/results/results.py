@@ -30,6 +30,7 @@ class Results(BaseModel, frozen=True):
     environment: Environment
     cache: Cache
     emulated: bool = False
+    budget_override: str | None = None
     limits: Limits | None = None
     rows: list[Row]
     origin: Literal["measured now", "recorded"] = Field("recorded", exclude=True)
@@ -53,13 +54,14 @@ class Results(BaseModel, frozen=True):
     @property
     def provenance(self) -> str:
         """Where these numbers came from, in a sentence."""
+        notice = f" The error budget is overridden: {self.budget_override}." if self.budget_override else ""
         if self.emulated:
-            return "Checked in the emulator, on the CPU. Emulated code is never timed."
+            return f"Checked in the emulator, on the CPU. Emulated code is never timed.{notice}"
         methods = {timing.method for row in self.rows for timing in row.timings.values()}
         how = f"{self.cache} L2" if self.environment.gpu else "wall time"
         if self.environment.gpu and methods - {"cupti"}:
             how += f", timed by {' and '.join(sorted(methods))}"
-        notice = " STALE: the sources have changed since." if self.stale else ""
+        notice += " STALE: the sources have changed since." if self.stale else ""
         return f"{self.origin.capitalize()} on {self.environment}; {how}.{notice}"
 
     def select(self, case: str | None = None, dtype: torch.dtype | str | None = None) -> "Results":
@@ -97,6 +99,12 @@ class Results(BaseModel, frozen=True):
         from perfkit.report import plot_results
 
         return plot_results(self)
+
+    def plot_kernels(self, variant: str | None = None) -> "Figure":
+        """The kernel list of one variant (by default the baseline), for results that hold one case."""
+        from perfkit.report import plot_kernels
+
+        return plot_kernels(self, variant or self.baseline)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write one JSON file, atomically. `load` reads it."""

@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from perfkit.cases import Case, arguments, describe, stored
 from perfkit.checking import Judge
+from perfkit.checking.judge import describe_override
 from perfkit.checking.settings import recording, seeded
 from perfkit.device import Limits, default_device
 from perfkit.device import describe as describe_device
@@ -86,6 +87,7 @@ class Sweep:
             environment=describe_device(self.device),
             cache=self.cache,
             emulated=self.emulated,
+            budget_override=describe_override(self.op.budget),
             limits=self.limits,
             rows=self.rows,
             origin="measured now",

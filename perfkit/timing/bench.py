@@ -25,6 +25,7 @@ class Bench:
             self.setup()
             self.synchronize()
         if self.cache == "cold" and self.device.type == "cuda":
+            _release_pinned_lines(self.device)
             # By reading: a write would leave dirty lines, and the timed kernel would pay to write them back.
             _evictor(self.device).amax()
 
@@ -47,6 +48,15 @@ class Bench:
             if time.perf_counter() - start < _BUSY_ROUND_TRIP_S:
                 return False
         return True
+
+
+def _release_pinned_lines(device: torch.device) -> None:
+    """Lines loaded as `evict_last`, as torch.compile loads broadcast inputs, outlast any amount of reading."""
+    from cuda.bindings import driver
+
+    with torch.cuda.device(device):
+        torch.cuda.synchronize()
+        driver.cuCtxResetPersistingL2Cache()  # before Ampere there are no such lines, and it does nothing
 
 
 @functools.cache

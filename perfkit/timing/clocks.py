@@ -36,7 +36,7 @@ def cupti(fn: Callable[[], object], bench: Bench, repeats: int) -> list[list[Rec
 
     records, launches = [], []
     # The raw events, since building torch's event tree takes longer than the measurement.
-    for event in profiler.profiler.kineto_results.events():  # type: ignore[union-attr]
+    for event in profiler.profiler.kineto_results.events():
         name = event.name()
         if event.device_type() == DeviceType.CUDA and not event.is_user_annotation():
             records.append(

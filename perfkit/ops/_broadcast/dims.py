@@ -65,7 +65,7 @@ def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]
     for axis in reversed(order):
         if axis >= missing:
             strides[axis - missing] = step
-            step = step * torch.sym_max(shape[axis - missing], 1)
+            step *= shape[axis - missing]
     return tuple(strides)
 
 

@@ -25,7 +25,7 @@ __device__ void map(const Layout& layout, F& formula, Operands&... operands) {
     slots[u].first.at[0] = i;
     if constexpr (RAGGED) {
       slots[u].last = locate<0, RANK>(layout, i + WIDTH - 1);
-      if (RANK > 1) slots[u].in_row = (layout.dim[0].divide(i) + 1) * layout.row - i;
+      if (RANK > 1) slots[u].in_row = (layout.size[0].divide(i) + 1) * layout.size[0].count - i;
     }
     (operands.load(u, slots[u], layout.step()), ...);
   }

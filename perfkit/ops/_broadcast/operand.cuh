@@ -43,23 +43,28 @@ constexpr int KEEP = COLUMNS ? WIDTH : 1;  // sums that one thread carries for e
 constexpr int TRACKS = 1 + count_roles(OPERANDS, WIDE, GATHER);
 struct Offsets { Index at[TRACKS]; };
 
-struct Dim {
-  Index size, magic, shift;
-  Offsets stride;
+struct Size {
+  Index count, magic, shift;
 
   // A GPU has no instruction for integer division. A multiply and a shift do it for i < 2^31.
   __device__ Index divide(Index i) const {
     if constexpr (sizeof(Index) == 4) return (__umulhi(i, magic) + i) >> shift;
-    return i / size;
+    return i / count;
   }
 };
 
+// The summed dimensions come first, then the kept ones; each group from the innermost outwards.
+// It is kept short, because a small kernel waits for every cache line of its arguments.
 struct Layout {
-  Index kept, summed;  // the products of those dimensions' sizes
-  Index row;           // the true length of the innermost dimension
-  Dim dim[RANK];       // the summed ones, then the kept ones; each group from the innermost outwards
+  Index kept;  // the product of those dimensions' sizes
+#if SUMMED
+  Index summed;
+  Index row;  // the innermost dimension's true length; its Size is rounded down to whole vectors
+#endif
+  Offsets stride[RANK];
+  Size size[RANK];
 
-  __device__ const Offsets& step() const { return dim[COLUMNS ? SUMMED : 0].stride; }
+  __device__ const Offsets& step() const { return stride[COLUMNS ? SUMMED : 0]; }
 };
 
 __device__ inline Offsets advance(Offsets from, Index count, const Offsets& stride) {
@@ -72,8 +77,8 @@ __device__ inline Offsets advance(Offsets from, Index count, const Offsets& stri
 template <int FIRST, int LAST> __device__ Offsets locate(const Layout& layout, Index i, Offsets from = {}) {
 #pragma unroll
   for (int d = FIRST; d < LAST; d++) {
-    Index outer = d == LAST - 1 ? 0 : layout.dim[d].divide(i);
-    from = advance(from, i - outer * layout.dim[d].size, layout.dim[d].stride);
+    Index outer = d == LAST - 1 ? 0 : layout.size[d].divide(i);
+    from = advance(from, i - outer * layout.size[d].count, layout.stride[d]);
     i = outer;
   }
   return from;

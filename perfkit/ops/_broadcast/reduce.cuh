@@ -26,7 +26,7 @@ __device__ void accumulate(const Layout& layout, Offsets base, Index first, Inde
   Index count = layout.summed / ALONG;
 
   // A ragged row has up to WIDTH - 1 loose elements before its aligned vectors, and as many after them.
-  Index edge = first, edges = RAGGED ? layout.summed / layout.dim[0].size * 2 * WIDTH : 0;
+  Index edge = first, edges = !RAGGED ? 0 : 2 * WIDTH * (SUMMED == 1 ? 1 : layout.size[0].divide(layout.summed));
   Offsets loose = {};
   auto load_edge = [&] {
     if (edge >= edges) return false;
@@ -50,7 +50,7 @@ __device__ void accumulate(const Layout& layout, Offsets base, Index first, Inde
       Index i = (real[u] ? next + u * step : next) * ALONG;
       Offsets where = locate<0, SUMMED>(layout, i, base);
       if constexpr (RAGGED) {
-        Index head = head_of(where), j = SUMMED == 1 ? i : i - layout.dim[0].divide(i) * layout.dim[0].size;
+        Index head = head_of(where), j = SUMMED == 1 ? i : i - layout.size[0].divide(i) * layout.size[0].count;
         bool fits = j + head + WIDTH <= layout.row;
         where = advance(where, fits ? head : head - WIDTH, layout.step());
         real[u] &= fits;

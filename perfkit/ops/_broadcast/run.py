@@ -17,7 +17,7 @@ from perfkit.ops._broadcast.rule import Rule, choose
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """A kernel built on broadcast.cuh. It takes a Layout, its inputs, its outputs and then any scalars."""
+    """A kernel built on broadcast.cuh. It takes its inputs, its outputs, any scalars and then a Layout."""
 
     kernel: Kernel
     reads: tuple[tuple[int, ...], ...]  # for each output, the inputs that it depends on
@@ -88,10 +88,10 @@ def _fill(
         for place, total in split_sums:
             written[place] = lead.new_empty((splits, total.numel()), dtype=launch.defines["ACC"])
         formula.kernel(
-            launch.layout,
             *inputs,
             *written,
             *scalars,
+            launch.layout,
             grid=launch.grid,
             block=launch.block,
             defines=launch.defines,

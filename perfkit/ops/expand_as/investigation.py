@@ -3,7 +3,6 @@
 import math
 import random
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 
@@ -11,9 +10,8 @@ from perfkit.cases import Case
 from perfkit.device import shipped_folder
 from perfkit.op import Op
 from perfkit.ops._peers import torch_peers
+from perfkit.ops._sources import timed_sources
 from perfkit.ops.expand_as.ladder import RUNGS
-
-_HERE = Path(__file__).parent
 
 
 def make_inputs(
@@ -42,12 +40,16 @@ def random_cases(count: int, seed: int) -> list[Case]:
     return cases
 
 
-def grid_cases(outputs: Sequence[int], terms: Sequence[int], max_elements: int = 2**24) -> list[Case]:
+def grid_cases(outputs: Sequence[int], terms: Sequence[int], max_elements: int = 2**25) -> list[Case]:
     """`[outputs, 1]` to `[outputs, terms]`, for each pair that stays within `max_elements`."""
     return [
         {"x": [n, 1], "other": [n, length]} for n in outputs for length in terms if n * length <= max_elements
     ]
 
+
+# For the heat map, and patterns beyond the story's that the launch rule was not tuned on.
+GRID = grid_cases(outputs=[4 * 8**n for n in range(6)], terms=[4 * 8**n for n in range(7)])
+PATTERNS = random_cases(24, seed=0)
 
 OP = Op(
     "expand_as",
@@ -68,6 +70,6 @@ OP = Op(
         {"x": [32, 1, 1], "other": [32, 256, 256], "dtype": "float32"},
     ],
     small_cases=[{"x": [2, 1, 1], "other": [2, 37, 41]}],
-    sources=[_HERE, _HERE.parent / "_broadcast", _HERE.parents[1] / "kernel" / "include"],
+    sources=timed_sources("expand_as", "_broadcast"),
     recorded=shipped_folder("data") / "expand_as" / "results.json",
 )

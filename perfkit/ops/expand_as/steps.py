@@ -5,7 +5,6 @@ import struct
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from perfkit.kernel import Kernel
@@ -59,15 +58,15 @@ def expand_wide(x: Tensor, shape: Shape) -> Tensor:
 
 
 def sum_thread_per_output(grad: Tensor, shape: Shape) -> Tensor:
-    return _sum(_THREAD_PER_OUTPUT, grad, shape, grid=blocks(math.prod(shape)), block=THREADS)
+    return _sum(_THREAD_PER_OUTPUT, grad, shape)
 
 
 def sum_block_per_output(grad: Tensor, shape: Shape) -> Tensor:
-    return _sum(_BLOCK_PER_OUTPUT, grad, shape, grid=math.prod(shape), block=_block_size(grad, shape))
+    return _sum(_BLOCK_PER_OUTPUT, grad, shape)
 
 
 def sum_warp_shuffles(grad: Tensor, shape: Shape) -> Tensor:
-    return _sum(_WARP_SHUFFLES, grad, shape, grid=math.prod(shape), block=_block_size(grad, shape))
+    return _sum(_WARP_SHUFFLES, grad, shape)
 
 
 def sum_split(grad: Tensor, shape: Shape) -> Tensor:
@@ -77,16 +76,19 @@ def sum_split(grad: Tensor, shape: Shape) -> Tensor:
     return out
 
 
-def _block_size(grad: Tensor, shape: Shape) -> int:
-    """A power of two that gives each thread about 16 terms."""
-    terms = grad.numel() // max(1, math.prod(shape))
+def block_size(terms: int) -> int:
+    """A power of two that gives each thread about 16 of a sum's terms."""
     return min(1024, max(32, 1 << (terms // 16).bit_length()))
 
 
-def _sum(kernel: Kernel, grad: Tensor, shape: Shape, grid: int, block: int) -> Tensor:
+def _sum(kernel: Kernel, grad: Tensor, shape: Shape) -> Tensor:
     summed = summed_axes(grad.shape, shape)
     kept = [axis for axis in range(grad.dim()) if axis not in summed]
-    out = torch.empty(shape, dtype=grad.dtype, device=grad.device)
+    out = grad.new_empty(shape)
+    if kernel is _THREAD_PER_OUTPUT:
+        grid, block = blocks(out.numel()), THREADS
+    else:
+        grid, block = out.numel(), block_size(math.prod(grad.shape[axis] for axis in summed))
     kernel(
         grad, out, strided(grad, grad.shape, kept), strided(grad, grad.shape, summed), grid=grid, block=block
     )

@@ -7,9 +7,13 @@ struct Strided {
 
   __device__ long long offset(long long i) const {
     long long offset = 0;
-    for (int d = 0; d < rank; d++) {
-      offset += i % size[d] * stride[d];
-      i /= size[d];
+#pragma unroll
+    for (int d = 0; d < 8; d++) {
+      if (d >= rank) break;
+      // What is left of i in the outermost dimension is already its coordinate.
+      long long outer = d + 1 < rank ? i / size[d] : 0;
+      offset += (i - outer * size[d]) * stride[d];
+      i = outer;
     }
     return offset;
   }

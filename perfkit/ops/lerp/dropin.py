@@ -57,7 +57,7 @@ class _Lerp(torch.autograd.Function):
         # create_graph=True: these gradients are to be differentiated in turn, so torch's ops make them.
         x, y, w = ctx.saved_tensors
         w = ctx.scalar if w is None else w
-        slopes = zip((1 - w, w, None if x is None else y - x), ctx.wanted, strict=True)
+        slopes = zip((1 - w, w, 0 if x is None else y - x), ctx.wanted, strict=True)
         return (
             *((grad * slope).sum_to_size(to.shape).to(to.dtype) if to else None for slope, to in slopes),
             None,

@@ -1,7 +1,6 @@
 """The Op, and the cases to sweep it on."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,9 +10,8 @@ from perfkit.cases import Case
 from perfkit.device import shipped_folder
 from perfkit.op import Op
 from perfkit.ops._peers import torch_peers
+from perfkit.ops._sources import timed_sources
 from perfkit.ops.lerp.ladder import RUNGS
-
-_HERE = Path(__file__).parent
 
 
 def make_inputs(
@@ -69,10 +67,6 @@ OP = Op(
     dtypes=("float32", "float16"),
     backward_reads=lambda x, y, weight: (x, y, weight) if isinstance(weight, Tensor) else (),
     small_cases=[{"x": [2, 1, 1], "y": [2, 3, 101], "weight": 0.5, "dtype": "float32"}],
-    sources=[
-        _HERE,
-        *(_HERE.parent / name for name in ("_broadcast", "expand_as")),
-        _HERE.parents[1] / "kernel" / "include",
-    ],
+    sources=timed_sources("lerp", "expand_as", "_broadcast"),
     recorded=shipped_folder("data") / "lerp" / "results.json",
 )

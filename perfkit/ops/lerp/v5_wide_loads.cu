@@ -10,8 +10,8 @@ using broadcast::Operand;
 
 // The weight is a tensor where w_data is given, and otherwise `scalar`, with 1 - scalar worked out in double.
 template <typename T, typename W = T>
-__global__ void PK_BROADCAST lerp_forward(broadcast::Layout layout, const T* x_data, const T* y_data,
-                                          const W* w_data, T* out_data, pk::Acc<T> scalar, pk::Acc<T> complement) {
+__global__ void PK_BROADCAST lerp_forward(const T* x_data, const T* y_data, const W* w_data, T* out_data,
+                                          pk::Acc<T> scalar, pk::Acc<T> complement, broadcast::Layout layout) {
   Operand<0, T> x(x_data);
   Operand<1, T> y(y_data);
   Operand<2, W> w(w_data);
@@ -23,9 +23,9 @@ __global__ void PK_BROADCAST lerp_forward(broadcast::Layout layout, const T* x_d
 }
 
 template <typename T, typename W = T, typename DX = T, typename DY = T, typename DW = T>
-__global__ void PK_BROADCAST lerp_backward(broadcast::Layout layout, const T* grad_data, const T* x_data,
-                                           const T* y_data, const W* w_data, DX* dx_data, DY* dy_data,
-                                           DW* dw_data, pk::Acc<T> scalar, pk::Acc<T> complement) {
+__global__ void PK_BROADCAST lerp_backward(const T* grad_data, const T* x_data, const T* y_data, const W* w_data,
+                                           DX* dx_data, DY* dy_data, DW* dw_data, pk::Acc<T> scalar,
+                                           pk::Acc<T> complement, broadcast::Layout layout) {
   Operand<0, T> grad(grad_data);
   Operand<1, T> x(x_data);
   Operand<2, T> y(y_data);

@@ -1,0 +1,3 @@
+from perfkit.cli import app
+
+app(prog_name="perfkit")

@@ -1,0 +1,5 @@
+"""Flags in, exit status out: 0 all is well, 1 a variant is wrong or crashed, 2 bad input."""
+
+from perfkit.cli.commands import app
+
+__all__ = ["app"]

@@ -1,0 +1,90 @@
+"""The `perfkit` command."""
+
+import importlib
+import os
+import pkgutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from perfkit import ops
+from perfkit.cli.notebooks import copy_notebooks
+from perfkit.kernel import emulate
+from perfkit.op import Op
+from perfkit.sweep import plan, sweep
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+_OPS = [module.name for module in pkgutil.iter_modules(ops.__path__) if not module.name.startswith("_")]
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def lab(context: typer.Context, folder: Annotated[str, typer.Argument()] = "perfkit-notebooks") -> None:
+    """Copy the notebooks to FOLDER, never over a file that is there, and open JupyterLab on it.
+
+    Other options, such as --no-browser or --port=8890, go to JupyterLab.
+    """
+    options = context.args
+    if folder.startswith("-"):  # an option for JupyterLab, with no folder before it
+        folder, options = "perfkit-notebooks", [folder, *options]
+    with _bad_input():
+        for path in copy_notebooks(Path(folder)):
+            print(f"Keeping your {path}. Move it away to get perfkit's own version.", flush=True)
+    root = f"--ServerApp.root_dir={Path(folder).resolve()}"
+    os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", root, *options])
+
+
+@app.command(context_settings={"allow_extra_args": True})
+def run(
+    context: typer.Context,
+    op: Annotated[str, typer.Argument(help=f"One of: {', '.join(_OPS)}.")],
+    dtype: Annotated[
+        list[str] | None, typer.Option(help="One or more dtypes, in place of the cases' own.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="A folder for results.json.")] = None,
+) -> None:
+    """Check and time each variant of OP.
+
+    With no GPU, check the kernels in the emulator and show the recorded times.
+    """
+    with _bad_input():
+        if context.args and not dtype:
+            raise ValueError(f"{context.args[0]!r} was not expected. Give one op, and dtypes after --dtype.")
+        chosen, dtypes = _find(op), [*dtype, *context.args] if dtype else None
+        plan(chosen, dtypes=dtypes)
+        if out:  # now, so that a folder that cannot be written does not cost a whole sweep
+            out.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=out).close()
+
+    results = sweep(chosen, dtypes=dtypes)
+    print(results)
+    if out:
+        print(f"\nSaved {results.save(out / 'results.json')}")
+    if not torch.cuda.is_available():
+        with emulate():
+            results = sweep(chosen, dtypes=dtypes)
+        print(f"\nThere is no GPU here, so the kernels as they are now were run on small cases.\n{results}")
+    raise typer.Exit(0 if results.passed else 1)
+
+
+def _find(name: str) -> Op:
+    if name not in _OPS:
+        raise ValueError(f"There is no op {name!r}. Choose from: {', '.join(_OPS)}.")
+    found: Op = importlib.import_module(f"perfkit.ops.{name}").OP
+    return found
+
+
+@contextmanager
+def _bad_input() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        print(f"perfkit: {error}", file=sys.stderr)
+        raise typer.Exit(2) from None

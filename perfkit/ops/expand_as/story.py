@@ -1,0 +1,95 @@
+"""The tables and figures that expand_as's notebook shows."""
+
+import json
+import math
+
+import pandas as pd
+import torch
+
+from perfkit.cases import Case
+from perfkit.device import shipped_folder
+from perfkit.kernel import Target
+from perfkit.ops._broadcast.dims import dense_strides, summed_axes
+from perfkit.ops._broadcast.plan import Input, plan_launch
+from perfkit.ops._broadcast.rule import choose
+from perfkit.ops.expand_as import steps
+from perfkit.ops.expand_as.ladder import RUNGS
+from perfkit.report import plot_gain_map, plot_multiprocessors, readable
+from perfkit.report.style import Plot
+from perfkit.report.tables import number
+from perfkit.results import Results
+
+
+def beside_published(results: Results) -> pd.DataFrame:
+    """Our first and last rung, beside PaddlePaddle's times before and after its change, on its own GPU."""
+    published = _published()
+    published["case"] = "x=" + published.x + " other=" + published.other
+    both = published.merge(results.summary(), on=["case", "dtype"])
+    columns = {
+        "case": both.x + " → " + both.other,
+        "dtype": both["dtype"],
+        "published_before_us": 1000 * both.before_ms,
+        "published_after_us": 1000 * both.after_ms,
+        "published_gain": both.before_ms / both.after_ms,
+        "our_before_us": both.device_us * both.speedup,
+        "our_after_us": both.device_us,
+        "our_gain": both.speedup,
+    }
+    return readable(pd.DataFrame(columns))
+
+
+def gain_map(results: Results) -> Plot:
+    """The last rung's gain over the first, for results on `grid_cases`, with the published cases marked."""
+    cases = [row.case for row in results.rows if row.variant == results.baseline]
+    table = pd.DataFrame(
+        [_outputs_and_terms(case) for case in cases], columns=["outputs", "terms in each sum"]
+    )
+    table["gain"] = results.summary().speedup
+    best = table.loc[table.gain.idxmax()]
+    title = (
+        f"The gain runs from {number(table.gain.min())}× to {number(best.gain)}×.\n"
+        f"It is largest with {best.outputs:,.0f} outputs of {best['terms in each sum']:,.0f} terms each"
+    )
+    marks = {
+        f"{row.x} → {row.other}": _outputs_and_terms(
+            {"x": json.loads(row.x), "other": json.loads(row.other)}
+        )[::-1]
+        for row in _published().itertuples()
+    }
+    gains = table.pivot(index="outputs", columns="terms in each sum", values="gain")
+    return plot_gain_map(
+        gains, marks, title, f"Last rung over first, forward plus backward. {results.provenance}"
+    )
+
+
+def multiprocessors(results: Results) -> Plot:
+    """How much of the GPU each rung's backward launch can use, for results that hold one case."""
+    row, gpu = results.rows[0], results.environment
+    if not gpu.capability or not gpu.multiprocessors:
+        raise ValueError("These results are from a CPU, which has no multiprocessors to show.")
+    outputs, terms = _outputs_and_terms(row.case)
+    shape, order = tuple(row.case["other"]), tuple(range(len(row.case["other"])))
+    grad = Input(shape, dense_strides(shape, order), getattr(torch, row.dtype), misalignment=0)
+    target = Target(int(gpu.capability.replace(".", "")), gpu.multiprocessors)
+    split = plan_launch(shape, order, [grad], ["SUM"], summed_axes(shape, row.case["x"]), target, choose)
+    one_block_each = (outputs, steps.block_size(terms))
+    launches = [
+        (steps.blocks(outputs), min(outputs, steps.THREADS)),
+        one_block_each,
+        one_block_each,
+        (math.prod(split.grid), split.block),
+    ]
+    caption = (
+        f"The backward pass of {row.case['x']} → {list(shape)} on an {gpu.gpu}: blocks × threads at work in each. "
+        "Worked out from each launch's grid, with blocks dealt out evenly."
+    )
+    return plot_multiprocessors(dict(zip(RUNGS, launches, strict=True)), gpu.multiprocessors, caption)
+
+
+def _published() -> pd.DataFrame:
+    return pd.read_csv(shipped_folder("data") / "expand_as" / "published.csv")
+
+
+def _outputs_and_terms(case: Case) -> tuple[int, int]:
+    outputs = math.prod(case["x"])
+    return outputs, math.prod(case["other"]) // outputs
