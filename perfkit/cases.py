@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from pydantic_core import to_jsonable_python
+from pydantic_core import to_json
 
 Case = Mapping[str, Any]
 
@@ -22,15 +22,16 @@ def arguments(case: Case) -> dict[str, Any]:
 
 def stored(case: Case) -> dict[str, Any]:
     """The arguments as a results file holds them, in which form two cases can be compared."""
-    return dict(to_jsonable_python(arguments(case), inf_nan_mode="strings", fallback=repr))
+    return dict(_plain(arguments(case)))
 
 
 def as_text(value: Any) -> str:
-    return (
-        value
-        if isinstance(value, str)
-        else json.dumps(to_jsonable_python(value, fallback=repr), separators=(",", ":"))
-    )
+    plain = _plain(value)
+    return plain if isinstance(plain, str) else json.dumps(plain, separators=(",", ":"), ensure_ascii=False)
+
+
+def _plain(value: Any) -> Any:
+    return json.loads(to_json(value, inf_nan_mode="strings", fallback=repr))
 
 
 def describe(case: Case) -> str:

@@ -59,6 +59,8 @@ def _lookalike(name: str, got: Tensor, expected: dict[str, Expected]) -> str:
     truth = finite(want.truth)
     unit = truth / rms(truth)
     factor = float((finite(got) * unit).sum() / (truth * unit).sum())
+    # Once more on what is left, because in float64 those sums round by more than the budget allows.
+    factor += float(((finite(got) - factor * truth) * unit).sum() / (truth * unit).sum())
     if factor and fits(got / factor):
         return f"It is the right result times a constant factor, {factor:.{_digits(factor)}g}."
     offset = float(finite(got - truth).mean())

@@ -112,7 +112,7 @@ def _by_case(results: Results, table: pd.DataFrame) -> Plot:
     ]
     _right_labels(axes, verdicts)
     axes.legend(
-        loc="lower right", bbox_to_anchor=(1.1, 1), ncols=3, frameon=False, fontsize=9, columnspacing=1
+        loc="lower right", bbox_to_anchor=(1.1, 1), ncols=4, frameon=False, fontsize=9, columnspacing=1
     )
     return figure
 
@@ -159,7 +159,7 @@ def plot_gain_map(
             axes.annotate(
                 text,
                 (xs[column], ys[row]),
-                (0, -15),
+                (0, -21),
                 textcoords="offset points",
                 ha="center",
                 color=colour,

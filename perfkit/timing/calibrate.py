@@ -23,7 +23,7 @@ _STREAM = Kernel(_SOURCE, "stream")
 _SIZES = [3 * 2**power for power in (9, 13, 15, 17)]
 _SIZES += [int(3 * 2**18 * 2 ** (step / 2)) // 1536 * 1536 for step in range(21)]
 # No one launch is best at every size: threads in a block, vectors for each, and blocks per multiprocessor.
-_LAUNCHES = ((256, 1, None), (256, 4, None), (512, 2, None), (512, 4, 2))
+_LAUNCHES = ((128, 1, None), (256, 2, None), (256, 4, None), (512, 1, None), (512, 4, 2))
 
 _known: dict[tuple[torch.device, Cache], Limits] = {}
 
@@ -33,7 +33,7 @@ def limits(
 ) -> Limits:
     """This GPU's time to read, write and copy, by size, and its matrix rates.
 
-    They are measured at the first call on a machine, in about ten seconds, or again with `refresh`.
+    They are measured at the first call on a machine, in about 15 seconds, or again with `refresh`.
     """
     device = default_device(device)
     if device.type != "cuda":
@@ -66,24 +66,21 @@ def _calibrate(device: torch.device, cache: Cache, path: Path) -> Limits:
     sizes = [size for size in _SIZES if size < torch.cuda.mem_get_info(device)[0] / 4]
     # A generator of its own, so that the caller's random numbers do not depend on whether this ran.
     generator = torch.Generator(device).manual_seed(0)
-    source = torch.empty(sizes[-1] // 4, dtype=torch.uint32, device=device)
-    source.view(torch.int32).random_(generator=generator)
-    sink = torch.empty_like(source)
-
     stream_us: dict[str, list[float]] = {mix: [] for mix in MIXES}
     methods = set()
     with warnings.catch_warnings():
         # A large matrix product runs into the power cap by its nature, and that is part of the limit.
         warnings.simplefilter("ignore", TimingWarning)
-        for mix, size in tqdm(
-            list(itertools.product(MIXES, sizes)), "Measuring this GPU's limits, once", leave=False
-        ):
-            calls = [
-                functools.partial(_stream, source, sink, size, *MIXES[mix], *launch) for launch in _LAUNCHES
-            ]
-            timings = [measure(call, cache=cache, device=device, budget_s=0.02) for call in calls]
-            methods |= {timing.method for timing in timings}
-            stream_us[mix].append(min(timing.device_us for timing in timings))
+        for size in tqdm(sizes, "Measuring this GPU's limits, once", leave=False):
+            # Of just this size, since small tensors share a page, and so an address translation, with others.
+            words = torch.randint(2**31, [size // 4], dtype=torch.int32, device=device, generator=generator)
+            tensors = words.view(torch.uint32), torch.empty_like(words, dtype=torch.uint32)
+            for mix, streams in MIXES.items():
+                calls = [functools.partial(_stream, *tensors, size, *streams, *each) for each in _LAUNCHES]
+                timings = [measure(call, cache=cache, device=device, budget_s=0.02) for call in calls]
+                methods |= {timing.method for timing in timings}
+                # The best sample and not the median, because nothing should beat a limit.
+                stream_us[mix].append(min(min(timing.samples) for timing in timings))
         tflops = _matrix_rates(device, generator)
 
     # Fewer bytes never need more time than more bytes took.
@@ -116,7 +113,7 @@ def _stream(
     blocks = math.ceil(count / (threads * unroll))
     if resident:
         blocks = min(blocks, resident * target(source.device).multiprocessors)
-    defines = {"READS": reads, "WRITES": writes, "UNROLL": unroll}
+    defines = {"READS": reads, "WRITES": writes, "THREADS": threads, "UNROLL": unroll, "LOOP": bool(resident)}
     _STREAM(source, sink, count, 0x9E3779B9, grid=blocks, block=threads, defines=defines)
 
 

@@ -49,6 +49,10 @@ class Timing:
     cache: Cache
     warnings: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        if not self.samples:
+            raise ValueError("a timing needs at least one sample")
+
     @property
     def device_us(self) -> float:
         """The median of the samples."""

@@ -21,6 +21,7 @@
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __shared__ static
+#define __builtin_assume(fact) ((fact) ? void() : emulator::fail("an assumed fact is false: " #fact))
 
 using uint = unsigned;
 constexpr int warpSize = 32;

@@ -5,7 +5,8 @@
 //   RANK    dimensions left after merging              UNROLL   vectors that a thread loads before it uses any
 //   SUMMED  how many of those are summed over          COLUMNS  the innermost dimension is kept in a sum
 //   INDEX   a 32- or 64-bit type                       RAGGED   its length is not a multiple of WIDTH
-//   ACC     float or double                            KEEPERS, LANES, CLUSTER  see Tiling in rule.py
+//   ACC     float or double                            STRIDES  each 0, 1, or 2 for any other
+// and KEEPERS, LANES, CLUSTER and SPLIT from the Tiling in rule.py.
 #pragma once
 
 namespace broadcast {
@@ -54,17 +55,29 @@ struct Size {
 };
 
 // The summed dimensions come first, then the kept ones; each group from the innermost outwards.
-// It is kept short, because a small kernel waits for every cache line of its arguments.
+// What is always read comes first, because a small kernel waits for each cache line of its arguments.
 struct Layout {
   Index kept;  // the product of those dimensions' sizes
 #if SUMMED
   Index summed;
+  Offsets strides[RANK];
   Index row;  // the innermost dimension's true length; its Size is rounded down to whole vectors
-#endif
-  Offsets stride[RANK];
   Size size[RANK];
+#else
+  Size size[RANK];
+  Offsets strides[RANK];
+#endif
 
-  __device__ const Offsets& step() const { return stride[COLUMNS ? SUMMED : 0]; }
+  // A stride of 0 or 1 is part of the pattern, so it costs neither a load nor a multiplication.
+  __device__ Offsets stride(int d) const {
+    constexpr Index known[RANK][TRACKS] = {STRIDES};
+    Offsets stride;
+#pragma unroll
+    for (int t = 0; t < TRACKS; t++) stride.at[t] = known[d][t] < 2 ? known[d][t] : strides[d].at[t];
+    return stride;
+  }
+
+  __device__ Offsets step() const { return stride(COLUMNS ? SUMMED : 0); }
 };
 
 __device__ inline Offsets advance(Offsets from, Index count, const Offsets& stride) {
@@ -78,7 +91,7 @@ template <int FIRST, int LAST> __device__ Offsets locate(const Layout& layout, I
 #pragma unroll
   for (int d = FIRST; d < LAST; d++) {
     Index outer = d == LAST - 1 ? 0 : layout.size[d].divide(i);
-    from = advance(from, i - outer * layout.size[d].count, layout.stride[d]);
+    from = advance(from, i - outer * layout.size[d].count, layout.stride(d));
     i = outer;
   }
   return from;

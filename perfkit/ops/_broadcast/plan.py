@@ -65,6 +65,7 @@ def plan_launch(
     all_roles = [next(unread) if each else "UNUSED" for each in inputs] + list(output_roles)
     reach = max(sum((dim.size - 1) * dim.strides[track] for dim in dims) for track in tracks)
     small = reach < 2**31 - 1
+    layout, steps = _layout(dims, tracks, width, small)
     defines = {
         "ROLES": ", ".join(all_roles),
         "RANK": len(dims),
@@ -75,31 +76,31 @@ def plan_launch(
         "UNROLL": tiling.unroll,
         "COLUMNS": problem.columns,
         "RAGGED": problem.row % width != 0,
+        "STRIDES": ", ".join(str(min(step, 2)) for step in steps),
         "CLUSTER": tiling.cluster,
+        "SPLIT": tiling.splits > 1,
         "KEEPERS": tiling.keepers,
         "LANES": tiling.lanes,
     }
     return Launch(
-        layout=_layout(dims, tracks, width, small),
+        layout=layout,
         defines=defines,
         grid=(tiling.blocks(problem) // tiling.splits, tiling.splits),
         block=tiling.keepers * tiling.lanes,
     )
 
 
-def _layout(dims: Sequence[Dim], tracks: Sequence[int], width: int, small: bool) -> bytes:
-    """operand.cuh's Layout, in 32-bit numbers if it is `small`."""
+def _layout(dims: Sequence[Dim], tracks: Sequence[int], width: int, small: bool) -> tuple[bytes, list[int]]:
+    """operand.cuh's Layout, in 32-bit numbers if it is `small`, and the strides in it."""
     row = dims[0].size
     if dims[0].summed:
         dims = [dims[0]._replace(size=row // width * width), *dims[1:]]
     summed, kept = ([dim for dim in dims if dim.summed == wanted] for wanted in (True, False))
+    strides = [dim.strides[track] for dim in summed + kept for track in tracks]
+    sizes = [n for dim in summed + kept for n in (dim.size, *(_magic(dim.size) if small else (0, 0)))]
     fields = [math.prod(dim.size for dim in kept)]
-    if summed:
-        fields += [math.prod(dim.size for dim in summed), row]
-    fields += [dim.strides[track] for dim in summed + kept for track in tracks]
-    for dim in summed + kept:
-        fields += [dim.size, *(_magic(dim.size) if small else (0, 0))]
-    return struct.pack(f"{len(fields)}{'I' if small else 'Q'}", *fields)
+    fields += [math.prod(dim.size for dim in summed), *strides, row, *sizes] if summed else sizes + strides
+    return struct.pack(f"{len(fields)}{'I' if small else 'Q'}", *fields), strides
 
 
 def _role(dims: Sequence[Dim], track: int, operand: Input, width: int) -> str:

@@ -46,7 +46,7 @@ __device__ void accumulate(const Layout& layout, Offsets base, Index first, Inde
     bool real[UNROLL];
 #pragma unroll
     for (int u = 0; u < UNROLL; u++) {
-      real[u] = next + u * step < count;
+      real[u] = u == 0 || next + u * step < count;
       Index i = (real[u] ? next + u * step : next) * ALONG;
       Offsets where = locate<0, SUMMED>(layout, i, base);
       if constexpr (RAGGED) {
@@ -95,17 +95,18 @@ template <int I, typename T> __device__ void write_sums(Operand<I, T>& operand, 
 template <typename F, typename... Operands>
 __device__ void reduce(const Layout& layout, F& formula, Operands&... operands) {
   auto each_sum = [&](auto action) { (if_sum(operands, action), ...); };
-  unsigned thread = threadIdx.x;
+  unsigned thread = threadIdx.x, part = SPLIT ? blockIdx.y : 0, parts = SPLIT ? gridDim.y : 1;
+  __builtin_assume(thread < KEEPERS * LANES);
   unsigned lane = COLUMNS ? thread / KEEPERS : thread % LANES, keeper = COLUMNS ? thread % KEEPERS : thread / LANES;
   Index block_start = Index(blockIdx.x / CLUSTER) * VALUES, mine = block_start + keeper * KEEP;
-  Index part_start = blockIdx.y * layout.kept;
+  Index part_start = part * layout.kept;
 
   __shared__ pk::ClusterInbox<Acc, CLUSTER, (CLUSTER > 1 ? SUMS * VALUES : 1)> inbox;
   if constexpr (CLUSTER > 1) inbox.open();
 
-  if (mine < layout.kept) {
-    Index first = Index(blockIdx.y * CLUSTER + inbox.rank()) * LANES + lane;
-    Index step = Index(gridDim.y) * CLUSTER * LANES;
+  if (KEEPERS == 1 || mine < layout.kept) {
+    Index first = Index(part * CLUSTER + inbox.rank()) * LANES + lane;
+    Index step = Index(parts) * CLUSTER * LANES;
     accumulate(layout, locate<SUMMED, RANK>(layout, mine), first, step, formula, operands...);
   }
 
@@ -130,7 +131,7 @@ __device__ void reduce(const Layout& layout, F& formula, Operands&... operands) 
     if constexpr (CLUSTER > 1) inbox.wait_until_open();
 
     auto finish = [&](auto& out, unsigned v, Acc total) {
-      if (block_start + v < layout.kept) write_sum(out, part_start + block_start + v, total);
+      if (KEEPERS == 1 || block_start + v < layout.kept) write_sum(out, part_start + block_start + v, total);
     };
     for (unsigned v = thread; v < VALUES; v += KEEPERS * LANES)
       each_sum([&](auto& out, int s) {

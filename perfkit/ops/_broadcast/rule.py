@@ -93,27 +93,28 @@ def _summing(problem: Problem) -> Tiling:
 
     if problem.columns:
         # Wide tiles read long runs of memory, and narrow ones make more blocks.
-        keepers = min(_power(kept), 32, 256 // (width * problem.itemsize))
+        keepers = widest = min(_power(kept), 32, 256 // (width * problem.itemsize))
         while keepers > 4 and -(-kept // keepers) * 8 < 0.95 * multiprocessors:
             keepers //= 2
         lanes = min(sharers, 512 // keepers)
     else:
         sharers = max(sharers, min(32, _power(terms / 8)))  # so that a warp's loads are side by side
-        keepers, lanes = 1, sharers if sharers <= 512 else min(sharers // most_in_cluster, 1024)
+        keepers = widest = 1
+        lanes = sharers if sharers <= 512 else min(sharers // most_in_cluster, 1024)
     keepers = max(keepers, 128 // lanes)
-
-    # A second launch costs about as much as four more rounds of loads.
     cluster, splits = min(most_in_cluster, sharers // lanes), 1
-    if sharers > 4 * lanes * most_in_cluster:
-        lanes = lanes if problem.columns else 256
-        resident_blocks = multiprocessors * 1024 // (lanes * keepers)
-        cluster, splits = 1, max(1, min(-(-terms // (lanes * depth)), resident_blocks // -(-kept // keepers)))
 
+    # Where one launch has too few threads, a second is worth its cost, which is that of several rounds of loads.
+    starved = kept * lanes * cluster < threads / 2 and terms > 8 * lanes * cluster * unroll
+    if starved or sharers > 4 * lanes * cluster:
+        keepers, lanes, cluster = widest, 256 // widest, 1
+        splits = min(-(-terms // (lanes * depth)), -(-multiprocessors * 1024 // (kept * lanes)))
+
+    # Narrow loads need more of them in flight, and a short sum is best loaded all at once.
     each = terms / (lanes * cluster * splits)
-    in_one_round = problem.loads == 1 and each <= 8
-    return Tiling(
-        width, _power(each) if in_one_round else min(_power(each), unroll), keepers, lanes, cluster, splits
-    )
+    if problem.loads == 1 and (each <= 8 or width * problem.itemsize <= 4):
+        unroll = 8
+    return Tiling(width, min(_power(each), unroll), keepers, lanes, cluster, splits)
 
 
 def _power(at_least: float) -> int:

@@ -49,7 +49,7 @@ def grid_cases(outputs: Sequence[int], terms: Sequence[int], max_elements: int =
 
 # For the heat map, and patterns beyond the story's that the launch rule was not tuned on.
 GRID = grid_cases(outputs=[4 * 8**n for n in range(6)], terms=[4 * 8**n for n in range(7)])
-PATTERNS = random_cases(24, seed=0)
+PATTERNS = random_cases(24, seed=2)
 
 OP = Op(
     "expand_as",

@@ -1,0 +1,60 @@
+"""Set up .venv in this checkout if need be, and run something in it. Needs only Python 3.11 or later.
+
+python dev.py lab     open the notebooks in JupyterLab
+python dev.py test    run the tests; other arguments go to pytest
+python dev.py lint    run ruff and mypy
+"""
+
+import hashlib
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+VENV = ROOT / ".venv"
+PYTHON = str(VENV / "bin" / "python")
+COMMANDS = {
+    "lab": [["perfkit", "lab"]],
+    "test": [["pytest", "-n", "auto", "--maxprocesses", "4"]],
+    "lint": [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]],
+}
+
+
+def set_up() -> None:
+    stamp, wanted = (
+        VENV / "perfkit-installed",
+        hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest(),
+    )
+    if stamp.exists() and stamp.read_text() == wanted:
+        return
+    print("Setting up .venv. The first time, torch is a download of several GB.", flush=True)
+    venv.create(VENV, with_pip=True, symlinks=True)
+    install("dev")
+    # Which CuPy fits is known only once pip has chosen a torch.
+    ask = "import torch; print((torch.version.cuda or '').partition('.')[0])"
+    if major := subprocess.check_output([PYTHON, "-c", ask], text=True).strip():
+        install(f"cu{major}")
+    stamp.write_text(wanted)
+
+
+def install(extra: str) -> None:
+    subprocess.run([PYTHON, "-m", "pip", "install", "--editable", f".[{extra}]"], cwd=ROOT, check=True)
+
+
+def main(name: str = "", *more: str) -> int | str:
+    if name not in COMMANDS or sys.version_info < (3, 11):
+        return __doc__
+    try:
+        set_up()
+        for command in COMMANDS[name]:
+            subprocess.run([PYTHON, "-m", *command, *more], cwd=ROOT, check=True)
+    except subprocess.CalledProcessError as error:
+        return error.returncode
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

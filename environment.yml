@@ -1,0 +1,27 @@
+# From this folder: conda env create -f environment.yml
+# On a machine with no GPU, set CONDA_OVERRIDE_CUDA=12.9 first.
+name: perfkit
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11
+  - pytorch >=2.10 cuda*  # plain "pytorch" resolves to a CPU build
+  - cupy>=13.4
+  - cuda-bindings>=12.9
+  - cuda-pathfinder>=1.3
+  - cuda-cudart-dev  # cuda_fp16.h, for NVRTC
+  - cxx-compiler  # for the emulator
+  - ipywidgets>=8.1
+  - jupyterlab>=4.2
+  - matplotlib-base>=3.9
+  - nvidia-ml-py>=12.535
+  - pandas>=2.2
+  - platformdirs>=4
+  - pydantic>=2.7
+  - tabulate>=0.9
+  - tqdm>=4.66
+  - typer>=0.15
+  - pip
+  - pip:
+      - --editable .
