@@ -8,8 +8,7 @@ dependencies:
   - python>=3.11
   - pytorch >=2.10 cuda*  # plain "pytorch" resolves to a CPU build
   - cupy>=13.4
-  - cuda-bindings>=12.9
-  - cuda-pathfinder>=1.3
+  - cuda-pathfinder>=1.4
   - cuda-cudart-dev  # cuda_fp16.h, for NVRTC
   - cxx-compiler  # for the emulator
   - ipywidgets>=8.1

@@ -1,5 +1,6 @@
 """Put the GPU in the same state before every repeat."""
 
+import ctypes
 import functools
 import time
 from collections.abc import Callable
@@ -52,11 +53,14 @@ class Bench:
 
 def _release_pinned_lines(device: torch.device) -> None:
     """Lines loaded as `evict_last`, as torch.compile loads broadcast inputs, outlast any amount of reading."""
-    from cuda.bindings import driver
-
     with torch.cuda.device(device):
         torch.cuda.synchronize()
-        driver.cuCtxResetPersistingL2Cache()  # before Ampere there are no such lines, and it does nothing
+        _driver().cuCtxResetPersistingL2Cache()  # before Ampere there are no such lines, and it does nothing
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
 
 
 @functools.cache
