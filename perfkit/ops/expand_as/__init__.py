@@ -1,6 +1,6 @@
 """expand_as: how one change can be hundreds of times faster, and why only on some shapes."""
 
 from perfkit.ops.expand_as.dropin import expand_as
-from perfkit.ops.expand_as.investigation import GRID, OP, PATTERNS
+from perfkit.ops.expand_as.investigation import FURTHER, GRID, OP, PATTERNS
 
-__all__ = ["GRID", "OP", "PATTERNS", "expand_as"]
+__all__ = ["FURTHER", "GRID", "OP", "PATTERNS", "expand_as"]

@@ -73,3 +73,11 @@ OP = Op(
     sources=timed_sources("expand_as", "_broadcast"),
     recorded=shipped_folder("data") / "expand_as" / "results.json",
 )
+
+# What the notebook sweeps beyond the Op's cases, or asks its reader to try.
+_FIRST, *_, _LAST = RUNGS
+_TO_TRY = [{"x": x, "other": [16, 807, 807]} for x in ([1, 807, 1], [1, 1, 807])]
+FURTHER = [
+    (PATTERNS, [_LAST, "torch eager", "torch.compile"]),
+    ([*GRID, *_TO_TRY], [_FIRST, _LAST, "torch eager"]),
+]

@@ -1,6 +1,6 @@
 """lerp: how a benchmark of untypical shapes hid a thousandfold problem."""
 
 from perfkit.ops.lerp.dropin import lerp
-from perfkit.ops.lerp.investigation import OP, PATTERNS
+from perfkit.ops.lerp.investigation import FURTHER, OP, PATTERNS
 
-__all__ = ["OP", "PATTERNS", "lerp"]
+__all__ = ["FURTHER", "OP", "PATTERNS", "lerp"]

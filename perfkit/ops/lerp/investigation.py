@@ -70,3 +70,8 @@ OP = Op(
     sources=timed_sources("lerp", "expand_as", "_broadcast"),
     recorded=shipped_folder("data") / "lerp" / "results.json",
 )
+
+# What the notebook sweeps beyond the Op's cases, or asks its reader to try.
+_FIRST, *_, _LAST = RUNGS
+_TO_TRY = [{**_MODEL, "x": x, "dtype": "float32"} for x in ([16, 3, 224, 224], [3, 1, 1], [3, 224, 1])]
+FURTHER = [([*PATTERNS, *_TO_TRY], [_FIRST, _LAST, "torch eager", "torch.compile"])]
