@@ -10,6 +10,8 @@ from pydantic_core import to_json
 
 Case = Mapping[str, Any]
 
+FLOAT_DTYPES = ("float32", "float16", "bfloat16", "float64")
+
 # A case may also fix its dtype and give itself a label. Neither goes to `inputs` as a key.
 _RESERVED = ("dtype", "label")
 _SHORT_DTYPES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -31,7 +33,10 @@ def as_text(value: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
-    return json.loads(to_json(value, inf_nan_mode="strings", fallback=repr))
+    def foreign(item: Any) -> Any:
+        return item.tolist() if hasattr(item, "tolist") else repr(item)
+
+    return json.loads(to_json(value, inf_nan_mode="strings", fallback=foreign))
 
 
 def describe(case: Case) -> str:

@@ -8,13 +8,12 @@ from typing import Any
 import ipywidgets as widgets
 from IPython.display import DisplayHandle, display
 
-from perfkit.cases import Case, arguments, as_text, describe, dtype_name, parse_value
+from perfkit.cases import FLOAT_DTYPES, Case, arguments, as_text, describe, dtype_name, parse_value
 from perfkit.op import Op
 from perfkit.report.tables import PLAIN_TEXT
 from perfkit.results import Results
 from perfkit.sweep import Sweep, plan
 
-_DTYPES = ("float32", "float16", "bfloat16", "float64")
 # Long enough for the kernel to take a click on Cancel between two steps.
 _PAUSE_S = 0.02
 
@@ -47,7 +46,7 @@ class Explorer:
         wide = widgets.Layout(width="auto", max_width="46em")
         self.preset = widgets.Dropdown(description="preset", options=list(self._presets), layout=wide)
         self.fields = {key: widgets.Text(description=key, continuous_update=False) for key in self._examples}
-        dtypes = dict.fromkeys([*_DTYPES, *(dtype for _, dtype in self._presets.values())])
+        dtypes = dict.fromkeys([*FLOAT_DTYPES, *(dtype for _, dtype in self._presets.values())])
         self.dtype = widgets.Dropdown(description="dtype", options=list(dtypes))
         self.run = widgets.Button(description="Run", button_style="primary")
         self.cancel = widgets.Button(description="Cancel", disabled=True)

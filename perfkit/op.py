@@ -60,6 +60,8 @@ class Op:
         for name, fn in [("inputs", self.inputs), ("reference", self.reference), *self.functions.items()]:
             if not callable(fn):
                 raise TypeError(f"{self.name}: {name} must be a function, not a {type(fn).__name__}.")
+        if missing := [str(source) for source in self.sources if not Path(source).exists()]:
+            raise ValueError(f"{self.name}: sources lists {missing[0]}, which does not exist.")
         describe_override(self.budget)
         self.points(self.cases)
 
@@ -97,9 +99,10 @@ class Op:
         """Changes when the code that is timed does."""
         digest = hashlib.sha256()
         for source in map(Path, self.sources):
-            files = [source] if source.is_file() else sorted(source.rglob("*"))
-            for path in files:
-                if path.suffix in _SOURCE_SUFFIXES and ".ipynb_checkpoints" not in path.parts:
+            for path in [source] if source.is_file() else sorted(source.rglob("*")):
+                if path == source or (
+                    path.suffix in _SOURCE_SUFFIXES and ".ipynb_checkpoints" not in path.parts
+                ):
                     digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
         for fn in () if self.sources else self.variants.values():
             with contextlib.suppress(OSError, TypeError):  # built-in functions have no text

@@ -46,6 +46,7 @@ def test_a_wrong_variant_is_status_1(monkeypatch):
     [
         (["run", "lurp"], "Choose from: expand_as, lerp"),
         (["run", "lerp", "--dtype", "float17"], "not a dtype"),
+        (["run", "lerp", "--dtype", "int32"], "does not run in int32"),
         (["run", "lerp", "expand_as"], "'expand_as' was not expected"),
         (["run", "lerp", "--out", __file__], "exists"),
         (["lab", __file__], "exists"),

@@ -71,7 +71,7 @@ def test_a_crash_costs_only_its_own_rows():
     cases = [{"rows": -1, "cols": 2}, {"rows": 2, "cols": 4}]
     results = run(make_op({"broken": lambda x: 1 / 0, "mine": by_hand}, cases, peers={}))
     assert [row.status for row in results.rows] == ["crashed", "crashed", "crashed", "ok"]
-    assert "rows=-1" in results.rows[0].message
+    assert "negative dimension" in results.rows[0].message
     assert "ZeroDivisionError" in results.rows[2].message
 
 
@@ -177,7 +177,8 @@ def test_the_limit_is_read_off_the_curves():
     assert limits.floor_us(Traffic(2000, 0), "float16") == 6
     assert limits.floor_us(Traffic(1500, 1500), "float16") == 8
     assert limits.floor_us(Traffic(0, 6000), "float16") == 12
-    assert limits.floor_us(Traffic(0, 0), "float16") == 2
+    assert limits.floor_us(Traffic(4, 0), "float16") == 2
+    assert limits.floor_us(Traffic(0, 0), "float16") == 0
     assert math.isclose(limits.floor_us(Traffic(10, 10, flops=10**8), "float16"), 50)
 
 
@@ -188,3 +189,26 @@ def test_on_a_gpu_every_row_has_its_kernels_and_its_share_of_the_limit():
     assert (results.df.share_of_limit > 0).all()
     assert set(results.kernels.phase) == {"forward", "backward"}
     assert results.environment.gpu == torch.cuda.get_device_name()
+
+
+def test_a_row_is_not_labelled_with_a_dtype_that_it_did_not_run_in():
+    op = dataclasses.replace(
+        make_op({"a": by_hand}), inputs=lambda rows, cols, dtype, device: torch.ones(rows, cols)
+    )
+    assert "asked for float16, but made only float32" in run(op, dtypes=["half"]).rows[0].message
+
+
+def test_a_pass_that_only_hands_on_a_view_has_no_work():
+    op = dataclasses.replace(make_op({"a": by_hand}), reference=torch.add)
+    x = torch.ones(100, requires_grad=True)
+    assert traffic(op, (x, 1)) == {"forward": Traffic(400, 400), "backward": Traffic(0, 0)}
+    assert traffic(op, (x.unfold(0, 10, 1), 1))["forward"].read_bytes == 400
+
+
+@pytest.mark.gpu
+def test_a_pass_that_launches_nothing_takes_no_gpu_time():
+    op = dataclasses.replace(make_op({"a": lambda x: x + 1}), reference=lambda x: x + 1)
+    results = pk.sweep(op)
+    times = results.df.query("variant == 'a'").set_index("phase").device_us
+    assert (times["backward"], times["total"]) == (0, times["forward"])
+    assert results.plot()._repr_png_()

@@ -14,6 +14,7 @@ import torch
 import typer
 
 from perfkit import ops
+from perfkit.cases import FLOAT_DTYPES
 from perfkit.cli.notebooks import copy_notebooks
 from perfkit.kernel import emulate
 from perfkit.op import Op
@@ -27,8 +28,9 @@ _OPS = [module.name for module in pkgutil.iter_modules(ops.__path__) if not modu
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def lab(context: typer.Context, folder: Annotated[str, typer.Argument()] = "perfkit-notebooks") -> None:
-    """Copy the notebooks to FOLDER, never over a file that is there, and open JupyterLab on it.
+    """Open the notebooks in JupyterLab.
 
+    They are copied to FOLDER, never over a file that is there.
     Other options, such as --no-browser or --port=8890, go to JupyterLab.
     """
     options = context.args
@@ -58,7 +60,9 @@ def run(
         if context.args and not dtype:
             raise ValueError(f"{context.args[0]!r} was not expected. Give one op, and dtypes after --dtype.")
         chosen, dtypes = _find(op), [*dtype, *context.args] if dtype else None
-        plan(chosen, dtypes=dtypes)
+        for _, name in plan(chosen, dtypes=dtypes).points:
+            if name not in FLOAT_DTYPES:
+                raise ValueError(f"{op} does not run in {name}. Choose from: {', '.join(FLOAT_DTYPES)}.")
         if out:  # now, so that a folder that cannot be written does not cost a whole sweep
             out.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=out).close()

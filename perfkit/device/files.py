@@ -21,6 +21,8 @@ def shipped_folder(name: str) -> Path:
 
 def write_atomically(path: Path, text: str) -> None:
     """A reader finds the old file or the whole new one, even if this process dies midway."""
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Give a file name, such as {path / 'results.json'}.")
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:

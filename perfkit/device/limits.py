@@ -37,6 +37,8 @@ class Limits(BaseModel, frozen=True):
     def floor_us(self, traffic: Traffic, dtype: str) -> float:
         """The larger of the time for the bytes and the time for the arithmetic."""
         total = traffic.read_bytes + traffic.written_bytes
+        if total == 0:
+            return 0.0
         shares = [writes / (reads + writes) for reads, writes in MIXES.values()]
         beyond = max(1.0, total / self.total_bytes[-1])
         times = [np.interp(total, self.total_bytes, self.stream_us[mix]) * beyond for mix in MIXES]

@@ -23,8 +23,8 @@ from perfkit.kernel.source import INCLUDE_FOLDER
 
 # NVRTC has no host headers. perfkit.cuh and NVRTC itself supply what a kernel uses of these.
 _HOST_HEADERS = [b"cstdint", b"stdint.h", b"cmath", b"math.h", b"cstdio", b"stdio.h", b"cfloat", b"float.h"]
-_HOST_HEADERS += [b"cuda.h", b"cuda_runtime.h"]
-_STATIC_SHARED_BYTES = 48 * 1024
+_HOST_HEADERS += [b"cassert", b"assert.h", b"cstdlib", b"stdlib.h", b"climits", b"limits.h"]
+_HOST_HEADERS += [b"cuda.h", b"cuda_runtime.h", b"device_launch_parameters.h"]
 
 
 @functools.cache
@@ -54,7 +54,9 @@ def compile_cubin(unit: str, instance: str, folder: Path, arch: int) -> tuple[by
     from cuda import pathfinder
 
     nvrtc = _cupy().nvrtc
-    folders = (folder, INCLUDE_FOLDER, pathfinder.find_nvidia_header_directory("cudart"))
+    cccl = Path(str(_cupy().__file__)).parents[1] / "_core/include/cupy/_cccl"  # CUB, Thrust and cuda::std
+    folders = [folder, INCLUDE_FOLDER, pathfinder.find_nvidia_header_directory("cudart")]
+    folders += [cccl / part for part in ("libcudacxx", "cub", "thrust")]
     program = nvrtc.createProgram(unit, "perfkit", [b"\n"] * len(_HOST_HEADERS), _HOST_HEADERS)
     try:
         nvrtc.addNameExpression(program, instance)
@@ -90,6 +92,7 @@ class Function:
         addresses = list(itertools.accumulate(sizes, initial=ctypes.addressof(self._values)))
         self._pointers = (ctypes.c_void_p * len(addresses))(*addresses)
         self._lock = threading.Lock()
+        self._shared_bytes = 0
 
     def __call__(
         self, values: Sequence[Any], grid: Sequence[int], block: Sequence[int], shared_bytes: int
@@ -100,9 +103,12 @@ class Function:
         # Also on the current device: a new thread, such as autograd's, has no CUDA context until this call.
         set_device(self._index)
         try:
-            if shared_bytes > _STATIC_SHARED_BYTES:
+            if (
+                shared_bytes > self._shared_bytes
+            ):  # beyond 48 kB, static memory included, it must be asked for
                 attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 driver.funcSetAttribute(self._handle, attribute, shared_bytes)
+                self._shared_bytes = shared_bytes
             with self._lock:
                 self._packer.pack_into(self._values, 0, *values)
                 pointers = ctypes.addressof(self._pointers)

@@ -7,7 +7,7 @@ import os
 import re
 import struct
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from perfkit.kernel.errors import NoGPUError
 _PACKAGE = Path(__file__).resolve().parents[1]
 # perfkit's own kernels run inside models, where asking the disk at each launch would double the host's cost.
 _OWN_FILES_RECHECK_S = 0.2
+_MOST_SHARED_BYTES = 227 * 1024  # on any GPU; the driver refuses less on most
 
 
 class Target(NamedTuple):
@@ -82,19 +83,21 @@ class Kernel:
                 self._read()
             self._recheck_at = now + self._recheck_s
         grid, block = _extent("grid", grid), _extent("block", block)
+        if not isinstance(shared_bytes, int) or not 0 <= shared_bytes <= _MOST_SHARED_BYTES:
+            raise ValueError(
+                f"shared_bytes is an integer from 0 to {_MOST_SHARED_BYTES:,}, not {shared_bytes!r}."
+            )
 
-        values = list(args)
-        kinds: list[tuple[object, object]] = []
-        for position, arg in enumerate(args):
+        kinds: list[tuple[object, ...]] = []
+        for arg in args:
             if isinstance(arg, torch.Tensor):
-                values[position] = arg.data_ptr()
-                kinds.append((arg.dtype, arg.device))
+                kinds.append((type(arg), arg.dtype, arg.device, arg.is_neg()))
             else:
-                values[position] = 0 if arg is None else arg
                 kinds.append((type(arg), len(arg) if isinstance(arg, bytes) else 0))
-        key = (*kinds, *(defines or {}).items())
+        defines = defines or {}
+        key = (*kinds, *defines.items(), *map(type, defines.values()))  # 1 equals 1.0, but not in C
         if key not in self._built:
-            self._built[key] = self._build(args, defines or {})
+            self._built[key] = self._build(args, defines)
         binding, function = self._built[key]
 
         if 0 in grid:
@@ -103,6 +106,9 @@ class Kernel:
             if function is None:
                 self._emulate(binding, args, grid, block, shared_bytes)
             else:
+                values = [
+                    x.data_ptr() if isinstance(x, torch.Tensor) else 0 if x is None else x for x in args
+                ]
                 function(values, grid, block, shared_bytes)
         except (struct.error, OverflowError):
             raise self._signature.out_of_range(args, binding.codes) from None
@@ -117,11 +123,15 @@ class Kernel:
         self, args: Sequence[Any], defines: Mapping[str, Any]
     ) -> tuple[signature.Binding, cuda.Function | None]:
         binding = self._signature.bind(args, defines)
-        places = {
-            parameter.declaration: arg.device
-            for parameter, arg in zip(self._signature.parameters, args, strict=True)
-            if isinstance(arg, torch.Tensor)
-        }
+        places = {}
+        for parameter, arg in zip(self._signature.parameters, args, strict=True):
+            if isinstance(arg, torch.Tensor):
+                if arg.is_neg() or type(arg).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+                    raise TypeError(
+                        f"{self.name}: the memory of `{parameter.declaration}` does not hold its values. "
+                        "It is a fake or wrapped tensor, or is lazily negated and needs .resolve_neg()."
+                    )
+                places[parameter.declaration] = arg.device
         devices = set(places.values())
         if len(devices) > 1 or any(device.type not in ("cpu", "cuda") for device in devices):
             listed = ", ".join(f"`{name}` is on {device}" for name, device in places.items())
@@ -159,7 +169,7 @@ class Kernel:
 
 
 def _extent(what: str, sizes: int | Sequence[int]) -> tuple[int, ...]:
-    return _checked_extent(what, *(sizes if isinstance(sizes, tuple | list) else (sizes,)))
+    return _checked_extent(what, *(sizes if isinstance(sizes, Iterable) else (sizes,)))
 
 
 @functools.lru_cache(maxsize=4096, typed=True)

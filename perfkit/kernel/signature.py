@@ -3,6 +3,7 @@
 The driver takes a launch's arguments as raw bytes, so a wrong count or type would run and give garbage.
 """
 
+import json
 import numbers
 import re
 import struct
@@ -29,6 +30,9 @@ _TYPES = {
     torch.bool: ("?", "bool"),
 }
 _DTYPES = {spelling: dtype for dtype, (_, *spellings) in _TYPES.items() for spelling in spellings}
+_MISREAD = (
+    "The compiler disagrees, perhaps through an #if. Spell the type out, or make it a template parameter."
+)
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _QUALIFIER = re.compile(r"\b(const|volatile|__restrict__|__restrict|__grid_constant__|struct)\b")
 _ALIAS = re.compile(
@@ -51,7 +55,7 @@ class Binding:
     instance: str  # as C++ names it, such as `scale<float>`
     macros: dict[str, str]
     codes: tuple[str, ...]  # the `struct` code of each argument; "P" for a tensor
-    checks: str  # C++ that fails to compile if a struct's bytes are of the wrong size
+    checks: str  # C++ that fails to compile if an argument is not what the compiled kernel takes
 
 
 @dataclass(frozen=True)
@@ -81,18 +85,36 @@ class Signature:
                     f"{self.name} needs its template parameter {name}: pass defines={{{name!r}: ...}}."
                 )
 
-        pairs = list(zip(self.parameters, args, strict=True))
-        instance = f"<{', '.join(names[name] for name in self.template)}>" if self.template else ""
-        return Binding(
-            instance=self.name + instance,
-            macros={name: value for name, value in given.items() if name not in self.template},
-            codes=tuple(self._code(parameter, arg, names) for parameter, arg in pairs),
-            checks="".join(
-                f'static_assert(sizeof({parameter.type}) == {len(arg)}, "{len(arg)} bytes were passed");\n'
-                for parameter, arg in pairs
-                if isinstance(arg, bytes)
-            ),
+        instance = self.name + (
+            f"<{', '.join(names[name] for name in self.template)}>" if self.template else ""
         )
+        return Binding(
+            instance,
+            macros={name: value for name, value in given.items() if name not in self.template},
+            codes=tuple(
+                self._code(each, arg, names) for each, arg in zip(self.parameters, args, strict=True)
+            ),
+            checks=self._checks(instance, args, names),
+        )
+
+    def _checks(self, instance: str, args: Sequence[Any], names: Mapping[str, str]) -> str:
+        """The text was read without a preprocessor, so the compiler has the last word on each type."""
+        claims = []
+        for parameter, arg in zip(self.parameters, args, strict=True):
+            dtype, said = _resolve(parameter.type, names, vectors=False), f"`{parameter.declaration}`"
+            if isinstance(arg, bytes):
+                claims.append((f"== {len(arg)}", f"{said} has another size: {len(arg)} bytes were passed"))
+            elif dtype is None:
+                claims.append(("> POINTER", f"perfkit read {said} as a pointer. {_MISREAD}"))
+            else:
+                spelled = _spell(dtype) + "*" * parameter.pointer
+                claims.append((f"== kind<{spelled}>", f"perfkit read {said} as {spelled}. {_MISREAD}"))
+        claims.append(("== 0", f"perfkit read only {len(args)} parameters. {_MISREAD}"))
+        lines = (
+            f"static_assert(parameter<{position}, pk_checked_kernel> {test}, {json.dumps(message)});\n"
+            for position, (test, message) in enumerate(claims)
+        )
+        return f"using pk_checked_kernel = decltype({instance});\nnamespace pk::signature {{\n{''.join(lines)}}}\n"
 
     def out_of_range(self, args: Sequence[Any], codes: Sequence[str]) -> OverflowError:
         """The error for the first number in `args` that its parameter cannot hold."""
@@ -139,7 +161,7 @@ def parse(texts: Sequence[str], name: str, filename: str) -> Signature:
     kernels = {
         match["name"]: match
         for match in re.finditer(
-            r"(?:\btemplate\s*<(?P<template>[^;{}]*?)>[\w\s()\",]*?)?\b__global__\b[^;{}]*?"
+            r"(?:\btemplate\s*<(?P<template>[^;{}]*?)>[\w\s()\",*+/-]*?)?\b__global__\b[^;{}]*?"
             r"\b(?!__|PK_)(?P<name>\w+)\s*\((?P<parameters>[^;{}()]*)\)\s*\{",
             text,
         )
@@ -147,6 +169,7 @@ def parse(texts: Sequence[str], name: str, filename: str) -> Signature:
     match = kernels.get(name.rpartition("::")[2])
     if match is None:
         found = f"It defines: {', '.join(kernels)}." if kernels else "It defines none."
+        found += " Template arguments come from the tensors and from defines=." if "<" in name else ""
         raise ValueError(f"{filename} has no __global__ function named {name!r}. {found}")
     template = {}
     for declaration in _split(match["template"] or ""):
@@ -175,6 +198,8 @@ def _resolve(spelling: str, names: Mapping[str, str], vectors: bool) -> torch.dt
     if accumulator := re.fullmatch(r"(?:pk::)?Acc<\s*(\w+)\s*>", spelling):
         wide = _resolve(accumulator[1], names, False) == torch.float64
         return torch.float64 if wide else torch.float32
+    if vectors and (vector := re.fullmatch(r"(?:pk::)?Vec<\s*(\w+)\s*,.*>", spelling)):
+        return _resolve(vector[1], names, False)
     if spelling in names:
         return _resolve(names[spelling], {k: v for k, v in names.items() if k != spelling}, vectors)
     spelling = spelling.removeprefix("std::")

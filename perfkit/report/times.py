@@ -62,7 +62,7 @@ def _headline(results: Results, totals: pd.DataFrame) -> str:
         if name != results.baseline and best.speedup > 0
         else []
     )
-    facts += [f"{number(best.vs_best_peer)}× {peers.idxmin()}'s"] if len(peers) else []
+    facts += [f"{number(best.vs_best_peer)}× {peers.idxmin()}'s"] if best.vs_best_peer > 0 else []
     facts += [f"{best.share_of_limit:.0%} of the limit"] if best.share_of_limit > 0 else []
     return f"{name} takes {number(best.device_us)} µs" + (f"\n{', '.join(facts)}" if facts else "")
 
@@ -79,7 +79,7 @@ def _by_case(results: Results, table: pd.DataFrame) -> Plot:
         return points[POINT].merge(totals[totals.variant == name], how="left", on=POINT)
 
     last = (variants or peers)[-1]
-    ratios = totals[totals.variant == last].vs_best_peer.dropna()
+    ratios = totals[totals.variant == last].vs_best_peer[lambda each: each > 0]
     title = f"{results.op}: total time by case"
     if variants and len(ratios):
         mean = number(statistics.geometric_mean(ratios))

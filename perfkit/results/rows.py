@@ -39,7 +39,7 @@ def long_table(rows: Sequence[Row], baseline: str) -> pd.DataFrame:
         return table.device_us.where(chosen).groupby(groups).transform("min")
 
     # A wrong variant is credited with nothing. A wrong peer is still the one to beat.
-    credited_us = table.device_us.where(table.status == "ok")
+    credited_us = table.device_us.where((table.status == "ok") & (table.device_us > 0))
     table["speedup"] = best_us(table.variant == baseline) / credited_us
     table["vs_best_peer"] = best_us(table.role == "peer") / credited_us
     table["share_of_limit"] = table.limit_us / credited_us

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 from tqdm.auto import tqdm
 
-from perfkit.cases import Case, arguments, describe, stored
+from perfkit.cases import FLOAT_DTYPES, Case, arguments, dtype_name, stored
 from perfkit.checking import Judge
 from perfkit.checking.judge import describe_override
 from perfkit.checking.settings import recording, seeded
-from perfkit.device import Limits, default_device
-from perfkit.device import describe as describe_device
+from perfkit.device import Limits, default_device, describe
 from perfkit.kernel import KernelError, NoGPUError, emulating
 from perfkit.op import Op
 from perfkit.results import Results, Row, load
@@ -84,7 +84,7 @@ class Sweep:
             op=self.op.name,
             baseline=baseline,
             source_hash=self.op.source_hash(),
-            environment=describe_device(self.device),
+            environment=describe(self.device),
             cache=self.cache,
             emulated=self.emulated,
             budget_override=describe_override(self.op.budget),
@@ -126,10 +126,13 @@ class Sweep:
             with self._isolated():
                 args = op.inputs(**arguments(case), dtype=getattr(torch, dtype), device=self.device)
                 args = tuple(args) if isinstance(args, tuple | list) else (args,)
+                _require_dtype(args, dtype)
                 judge = Judge(op.reference, args, op.inplace, op.budget)
                 work = traffic(op, args) if self.limits else {}
         except Exception as error:
-            message = f"The inputs or the reference failed on {describe(case)}. {_explain(error)}"
+            message = (
+                f"The inputs, or the reference (which is also run in float64), failed. {_explain(error)}"
+            )
             yield from (
                 self._row(case, dtype, name, status="crashed", message=message) for name in self.names
             )
@@ -195,6 +198,16 @@ def plan(
     place = default_device("cpu" if emulated else device)
     recorded = load(op.recorded) if op.recorded and not (device or emulated or place.type == "cuda") else None
     return Sweep(op, points, names, cache, place, recorded, emulated)
+
+
+def _require_dtype(args: Sequence[Any], dtype: str) -> None:
+    """A row must not be labelled with a dtype that it did not run in."""
+    found = {dtype_name(x.dtype) for x in pytree.tree_leaves(args) if isinstance(x, torch.Tensor)}
+    if found & set(FLOAT_DTYPES) and dtype not in found:
+        raise ValueError(
+            f"inputs was asked for {dtype}, but made only {', '.join(sorted(found))}. "
+            "Use its dtype argument, or set the Op's dtypes."
+        )
 
 
 def _explain(error: Exception) -> str:

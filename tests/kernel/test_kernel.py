@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
 
 import perfkit as pk
 
@@ -213,3 +214,50 @@ def test_it_runs_on_its_tensors_gpu():
     x = torch.randn(100, device="cuda:1")
     assert torch.equal(doubled(x), 2 * x)
     assert torch.cuda.current_device() == 0
+
+
+def test_a_type_that_the_preprocessor_changes_is_caught(device):
+    source = """
+    #if 1
+    typedef float real;
+    #else
+    typedef double real;
+    #endif
+    __global__ void k(float* y, real a) { y[0] = a; }"""
+    with pytest.raises(pk.CompileError, match="read `real a` as double"):
+        pk.Kernel(source, "k")(X.to(device), 2.0, grid=1, block=1)
+
+
+def test_a_define_of_1_is_not_one_of_1_point_0(device):
+    kernel, out, found = (
+        pk.Kernel("__global__ void k(float* y) { y[0] = V / 2; }", "k"),
+        X.to(device, copy=True),
+        [],
+    )
+    for value in (1, 1.0):
+        kernel(out, grid=1, block=1, defines={"V": value})
+        found.append(out[0].item())
+    assert found == [0, 0.5]
+
+
+def test_tensors_whose_memory_is_not_their_values_are_refused():
+    with pk.emulate():
+        with pytest.raises(TypeError, match="resolve_neg"):
+            doubled(torch.ones(1, dtype=torch.cfloat).conj().imag)
+        with FakeTensorMode(), pytest.raises(TypeError, match="fake"):
+            doubled(torch.ones(4))
+
+
+def test_half2_and_shared_memory_declared_outside_the_kernel(device):
+    source = """
+    #include <device_launch_parameters.h>
+    extern __shared__ half2 held[];
+    template <int N = 2> __launch_bounds__(N * 32) __global__ void k(const half2* x, pk::Vec<float, N>* out) {
+      __shared__ volatile float fixed[4096];
+      fixed[threadIdx.x] = 1;
+      held[0] = __hfma2(x[0], x[0], __float2half2_rn(fixed[0]));
+      out[0] = {__half22float2(held[0]).x, __half22float2(held[0]).y};
+    }"""
+    x, out = torch.tensor([2, 3], dtype=torch.float16, device=device), torch.zeros(2, device=device)
+    pk.Kernel(source, "k")(x, out, grid=1, block=1, shared_bytes=40_000)
+    assert out.tolist() == [5, 10]

@@ -16,13 +16,13 @@ from perfkit.kernel.source import INCLUDE_FOLDER
 _HERE = Path(__file__).parent
 _FLAGS = ["-std=c++17", "-g1", "-w", "-fno-strict-aliasing"]
 _SANITIZED = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-_CUDA_INCLUDE = re.compile(r'#\s*include\s*[<"]cuda(_runtime|_fp16|_bf16)?\.h[>"]')
+_CUDA_INCLUDE = re.compile(r'#\s*include\s*[<"](cuda(_runtime|_fp16|_bf16)?|device_launch_parameters)\.h[>"]')
 _DYNAMIC_SHARED = re.compile(r"extern\s+__shared__\s+(?:__align__\(\w+\)\s+)?([\w:<> ]+?)\s+(\w+)\s*\[\s*\]")
 
 
 def program(unit: str, instance: str, folder: Path, sanitize: bool) -> Path:
     """The executable that runs one launch of `instance`."""
-    text = _DYNAMIC_SHARED.sub(r"\1* \2 = (\1*)emulator::dynamic_shared", _CUDA_INCLUDE.sub("", unit))
+    text = _DYNAMIC_SHARED.sub(r"\1* \2 = (\1*)emulator::dynamic_shared()", _CUDA_INCLUDE.sub("", unit))
     text += f"\nvoid emulator::run_kernel(void** args) {{ emulator::call({instance}, args); }}\n"
     threads = _build((_HERE / "threads.cpp").read_text(), "the emulator", ["-O2", "-c", f"-I{_HERE}"])
     flags = [*(_SANITIZED if sanitize else ["-O1"]), "-iquote", str(folder), f"-I{INCLUDE_FOLDER}"]
@@ -54,5 +54,6 @@ def _build(text: str, what: str, flags: list[str]) -> Path:
 @functools.cache
 def _own_headers() -> list[str]:
     return [
-        path.read_text() for path in (_HERE / "cuda.h", _HERE / "threads.h", INCLUDE_FOLDER / "perfkit.cuh")
+        path.read_text()
+        for path in (_HERE / "cuda.h", _HERE / "threads.h", *sorted(INCLUDE_FOLDER.iterdir()))
     ]

@@ -56,13 +56,32 @@ PK_ARITHMETIC(__nv_bfloat16)
 
 #define PK_VECTORS(name, T)                                       \
   struct alignas(2 * sizeof(T)) name##2 { T x, y; };              \
-  struct alignas(16) name##4 { T x, y, z, w; };                   \
+  struct name##3 { T x, y, z; };                                  \
+  struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) name##4 { T x, y, z, w; }; \
+  inline name##3 make_##name##3(T x, T y, T z) { return {x, y, z}; } \
   inline name##2 make_##name##2(T x, T y) { return {x, y}; }      \
   inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
 PK_VECTORS(float, float)
 PK_VECTORS(double, double)
 PK_VECTORS(int, int)
 PK_VECTORS(uint, unsigned)
+PK_VECTORS(uchar, unsigned char)
+PK_VECTORS(half, __half)
+using __half2 = half2;
+
+#define PK_HALF_FUNCTION(name, op)                                                      \
+  inline half2 operator op(half2 a, half2 b) { return {a.x op b.x, a.y op b.y}; }       \
+  template <typename H> H __h##name(H a, H b) { return a op b; }                        \
+  inline half2 __h##name##2(half2 a, half2 b) { return a op b; }
+PK_HALF_FUNCTION(add, +)
+PK_HALF_FUNCTION(sub, -)
+PK_HALF_FUNCTION(mul, *)
+template <typename H> H __hfma(H a, H b, H c) { return double(a) * double(b) + double(c); }
+inline half2 __hfma2(half2 a, half2 b, half2 c) { return {__hfma(a.x, b.x, c.x), __hfma(a.y, b.y, c.y)}; }
+inline float2 __half22float2(half2 h) { return {h.x, h.y}; }
+inline half2 __floats2half2_rn(float x, float y) { return {x, y}; }
+inline half2 __float22half2_rn(float2 f) { return {f.x, f.y}; }
+inline half2 __float2half2_rn(float f) { return {f, f}; }
 
 inline float __half2float(__half h) { return h; }
 inline float __bfloat162float(__nv_bfloat16 h) { return h; }
@@ -76,6 +95,9 @@ inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 template <typename A> A rsqrt(A x) { return 1 / sqrt(x); }
+inline int __float2int_rn(float x) { return nearbyintf(x); }
+inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
+#define __fmaf_rn fmaf
 #define __expf expf
 #define __logf logf
 #define __fdividef(a, b) (float(a) / float(b))

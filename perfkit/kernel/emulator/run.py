@@ -53,7 +53,8 @@ def run(unit: str, instance: str, folder: Path, launch: Launch, settings: Settin
                 encoding="utf-8",
                 errors="replace",
                 timeout=settings.timeout_s,
-                env=os.environ | {"ASAN_OPTIONS": _SANITIZER_OPTIONS},
+                env=os.environ
+                | {"ASAN_OPTIONS": _SANITIZER_OPTIONS, "PERFKIT_SHARED_BYTES": str(launch.shared_bytes)},
             )
         except subprocess.TimeoutExpired:
             raise KernelError(
@@ -91,7 +92,7 @@ def _serialize(launch: Launch, reverse: bool) -> tuple[bytes, list[torch.Untyped
             value = struct.pack(code, 0 if arg is None else arg)
             arguments.append(numbers(-1, len(value)) + value)
 
-    parts = [numbers(*launch.grid, *launch.block, launch.shared_bytes, reverse, len(storages))]
+    parts = [numbers(*launch.grid, *launch.block, reverse, len(storages))]
     for address, storage in storages.items():
         parts.append(numbers(storage.nbytes(), address in written, address % 16))
         parts.append(ctypes.string_at(address, storage.nbytes()))

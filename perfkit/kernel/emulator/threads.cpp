@@ -19,7 +19,6 @@ dim3 threadIdx, blockIdx, blockDim, gridDim;
 namespace emulator {
 
 bool reversed;
-void* dynamic_shared;
 
 namespace {
 
@@ -137,6 +136,14 @@ char* allocate(size_t bytes) {
 
 }  // namespace
 
+// Sized by a variable, because a declaration outside any function asks for it before main runs.
+size_t shared_bytes() { return atol(getenv("PERFKIT_SHARED_BYTES")); }
+
+void* dynamic_shared() {
+  static void* memory = allocate(shared_bytes());
+  return memory;
+}
+
 int lane() { return running % 32; }
 
 void sync_block() { pause(AT_BLOCK_BARRIER); }
@@ -174,8 +181,6 @@ int main(int, char** paths) {
   };
 
   for (dim3* size : {&gridDim, &blockDim}) *size = {unsigned(number()), unsigned(number()), unsigned(number())};
-  size_t shared_bytes = number();
-  dynamic_shared = allocate(shared_bytes);
   reversed = number();
 
   struct Storage { char* data; size_t bytes; bool writable; };
@@ -201,7 +206,7 @@ int main(int, char** paths) {
   uint64_t blocks = uint64_t(gridDim.x) * gridDim.y * gridDim.z;
   for (uint64_t block = 0; block < blocks; block++) {
     blockIdx = unflatten(reversed ? blocks - 1 - block : block, gridDim);
-    memset(dynamic_shared, 0xff, shared_bytes);
+    memset(dynamic_shared(), 0xff, shared_bytes());
     run_block();
   }
 

@@ -7,9 +7,9 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
-extern bool reversed;        // threads and blocks run from the last to the first
-extern void* dynamic_shared;
+extern bool reversed;  // threads and blocks run from the last to the first
 
+void* dynamic_shared();
 int lane();
 void sync_block();
 // Waits for the lanes of `mask`, and returns what each lane of the warp offered.

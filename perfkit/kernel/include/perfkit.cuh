@@ -17,9 +17,16 @@ using uint = unsigned;
 #define INFINITY __int_as_float(0x7f800000)
 #define NAN __int_as_float(0x7fffffff)
 #define FLT_MAX 3.402823466e+38f
+#define FLT_MIN 1.175494351e-38f
+#define FLT_EPSILON 1.192092896e-7f
+#define DBL_MAX 1.7976931348623157e+308
+#define INT_MAX 0x7fffffff
+#define INT_MIN (-INT_MAX - 1)
 #else
 #include "../emulator/cuda.h"
 #endif
+
+#include "perfkit_signature.cuh"
 
 namespace pk {
 

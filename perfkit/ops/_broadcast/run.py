@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from perfkit.kernel import Kernel, Target, emulating, target
+from perfkit.kernel import Kernel, Target, target
 from perfkit.ops._broadcast.dims import dense_strides, summed_axes
 from perfkit.ops._broadcast.plan import Input, Launch, plan_launch
 from perfkit.ops._broadcast.rule import Rule, choose
@@ -31,12 +31,6 @@ class Output(NamedTuple):
 
 
 COPY = Formula(Kernel(Path(__file__).with_name("copy.cu"), "expand_or_sum"), reads=((0,),))
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-
-
-def has_kernels(x: object) -> bool:
-    """Whether a drop-in runs its kernels on `x`, rather than torch's own op."""
-    return isinstance(x, torch.Tensor) and x.dtype in _DTYPES and (x.is_cuda or (x.is_cpu and emulating()))
 
 
 def evaluate(
@@ -54,6 +48,7 @@ def evaluate(
     results = [allocate(lead, output, order) if output else None for output in outputs]
     if 0 in shape:
         return [None if result is None else result.zero_() for result in results]
+    inputs = [None if x is None else x.resolve_neg() for x in inputs]
     _fill(formula, shape, order, inputs, outputs, results, scalars, rule)
     return results
 

@@ -15,9 +15,9 @@ def expand_as(x: Tensor, other: Tensor) -> Tensor:
 
     It is torch's own op on the CPU, for other dtypes than the four floats, and where nothing is expanded.
     """
-    shape = expanded_shape(x, other)
+    expanded_shape(x, other)
     if not has_kernels(x) or (x.numel() == other.numel() and x.is_contiguous()):
-        return x.expand(shape).contiguous()
+        return x.expand_as(other).contiguous()
     return split_expand_as(x, other)
 
 

@@ -19,7 +19,7 @@ def lerp(input: Tensor, end: Tensor, weight: Tensor | float, *, out: Tensor | No
     """
     if out is not None:
         return torch.lerp(input, end, weight, out=out)
-    if has_kernels(input) and isinstance(end, Tensor) and isinstance(weight, Tensor | numbers.Real):
+    if has_kernels(input, end) if isinstance(weight, numbers.Real) else has_kernels(input, end, weight):
         return fused_lerp(input, end, weight)
     return torch.lerp(input, end, weight)
 
