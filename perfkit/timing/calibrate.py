@@ -33,7 +33,7 @@ def limits(
 ) -> Limits:
     """This GPU's time to read, write and copy, by size, and its matrix rates.
 
-    They are measured at the first call on a machine, in about 15 seconds, or again with `refresh`.
+    They are measured at the first call on a machine, in about 20 seconds, or again with `refresh`.
     """
     device = default_device(device)
     if device.type != "cuda":
@@ -71,6 +71,7 @@ def _calibrate(device: torch.device, cache: Cache, path: Path) -> Limits:
     with warnings.catch_warnings():
         # A large matrix product runs into the power cap by its nature, and that is part of the limit.
         warnings.simplefilter("ignore", TimingWarning)
+        tflops = _matrix_rates(device, generator)  # first, so that the GPU has recovered by the end
         for size in tqdm(sizes, "Measuring this GPU's limits, once", leave=False):
             # Of just this size, since small tensors share a page, and so an address translation, with others.
             words = torch.randint(2**31, [size // 4], dtype=torch.int32, device=device, generator=generator)
@@ -81,7 +82,6 @@ def _calibrate(device: torch.device, cache: Cache, path: Path) -> Limits:
                 methods |= {timing.method for timing in timings}
                 # The best sample and not the median, because nothing should beat a limit.
                 stream_us[mix].append(min(min(timing.samples) for timing in timings))
-        tflops = _matrix_rates(device, generator)
 
     # Fewer bytes never need more time than more bytes took.
     stream_us = {mix: list(itertools.accumulate(times[::-1], min))[::-1] for mix, times in stream_us.items()}

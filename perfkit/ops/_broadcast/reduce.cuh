@@ -46,7 +46,8 @@ __device__ void accumulate(const Layout& layout, Offsets base, Index first, Inde
     bool real[UNROLL];
 #pragma unroll
     for (int u = 0; u < UNROLL; u++) {
-      real[u] = u == 0 || next + u * step < count;
+      // Also for u = 0, where it always holds: without that branch, ptxas moves each later load down to its use.
+      real[u] = next + u * step < count;
       Index i = (real[u] ? next + u * step : next) * ALONG;
       Offsets where = locate<0, SUMMED>(layout, i, base);
       if constexpr (RAGGED) {

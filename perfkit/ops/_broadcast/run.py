@@ -2,10 +2,10 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,10 +17,12 @@ from perfkit.ops._broadcast.rule import Rule, choose
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """A kernel built on broadcast.cuh. It takes its inputs, its outputs, any scalars and then a Layout."""
+    """A kernel built on broadcast.cuh."""
 
     kernel: Kernel
     reads: tuple[tuple[int, ...], ...]  # for each output, the inputs that it depends on
+    # From the inputs, the outputs, any scalars and the Layout, to the order of the kernel's parameters.
+    arrange: Callable[..., tuple[Any, ...]] = lambda *args: args
 
 
 class Output(NamedTuple):
@@ -82,15 +84,8 @@ def _fill(
         ]
         for place, total in split_sums:
             written[place] = lead.new_empty((splits, total.numel()), dtype=launch.defines["ACC"])
-        formula.kernel(
-            *inputs,
-            *written,
-            *scalars,
-            launch.layout,
-            grid=launch.grid,
-            block=launch.block,
-            defines=launch.defines,
-        )
+        args = formula.arrange(*inputs, *written, *scalars, launch.layout)
+        formula.kernel(*args, grid=launch.grid, block=launch.block, defines=launch.defines)
         for place, total in split_sums:
             flat = Output((total.numel(),), total.dtype)
             _fill(COPY, (splits, *flat.shape), (0, 1), [written[place]], (flat,), [total], (), choose)
@@ -113,10 +108,10 @@ def _plan(
             groups.setdefault(summed_axes(shape, output.shape), []).append(place)
     stores = groups.pop((), [])
 
+    shortest_first = sorted(groups.items(), key=lambda group: math.prod(shape[axis] for axis in group[0]))
+
     launches = []
-    for summed, sums in sorted(groups.items(), key=lambda group: math.prod(shape[d] for d in group[0])) or [
-        ((), [])
-    ]:
+    for summed, sums in shortest_first or [((), [])]:
         roles = [
             "SUM" if place in sums else "STORE" if place in stores else "UNUSED"
             for place in range(len(outputs))

@@ -11,7 +11,11 @@ from perfkit.ops._broadcast import Formula, Output, broadcast_shape, evaluate, m
 
 _SOURCE = Path(__file__).with_name("v5_wide_loads.cu")
 FORWARD = Formula(Kernel(_SOURCE, "lerp_forward"), reads=((0, 1, 2),))
-BACKWARD = Formula(Kernel(_SOURCE, "lerp_backward"), reads=((0, 3), (0, 3), (0, 1, 2)))
+BACKWARD = Formula(
+    Kernel(_SOURCE, "lerp_backward"),
+    reads=((0, 3), (0, 3), (0, 1, 2)),
+    arrange=lambda grad, x, y, w, dx, dy, dw, *rest: (grad, dx, dy, *rest, x, y, w, dw),
+)
 
 
 def result_layout(x: torch.Tensor, y: torch.Tensor, w: torch.Tensor | None) -> tuple[Output, tuple[int, ...]]:

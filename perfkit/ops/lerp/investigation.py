@@ -33,7 +33,7 @@ def torch_lerp(x: Tensor, y: Tensor, weight: Tensor | float) -> Tensor:
 
 _MODEL = {"x": [16, 1, 1, 1], "y": [16, 3, 224, 224], "weight": 0.5}
 
-# Broadcasts beyond the story's, which show that the launch rule is no table of its cases.
+# Broadcasts beyond the story's.
 PATTERNS: list[Case] = [
     {"label": "bias", "x": [1024], "y": [4096, 1024], "weight": 0.3},
     {"label": "bias, odd sizes", "x": [777], "y": [3001, 777], "weight": 0.3},

@@ -22,10 +22,11 @@ __global__ void PK_BROADCAST lerp_forward(const T* x_data, const T* y_data, cons
   broadcast::run(layout, formula, x, y, w, out);
 }
 
+// What only a tensor weight needs comes last, so that the rest shares one cache line of arguments.
 template <typename T, typename W = T, typename DX = T, typename DY = T, typename DW = T>
-__global__ void PK_BROADCAST lerp_backward(const T* grad_data, const T* x_data, const T* y_data, const W* w_data,
-                                           DX* dx_data, DY* dy_data, DW* dw_data, pk::Acc<T> scalar,
-                                           pk::Acc<T> complement, broadcast::Layout layout) {
+__global__ void PK_BROADCAST lerp_backward(const T* grad_data, DX* dx_data, DY* dy_data, pk::Acc<T> scalar,
+                                           pk::Acc<T> complement, broadcast::Layout layout, const T* x_data,
+                                           const T* y_data, const W* w_data, DW* dw_data) {
   Operand<0, T> grad(grad_data);
   Operand<1, T> x(x_data);
   Operand<2, T> y(y_data);
