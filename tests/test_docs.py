@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import tables
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SAMPLES = {
@@ -19,6 +21,10 @@ def test_the_samples_run(page, tmp_path, monkeypatch):
     names = {}
     exec("\n".join(SAMPLES[page]), names)
     assert "torch" in names
+
+
+def test_the_results_page_is_what_the_recorded_data_gives():
+    assert tables.updated_page() == tables.PAGE.read_text(encoding="utf-8")
 
 
 def test_links_lead_to_files():

@@ -53,6 +53,15 @@ class Limits(BaseModel, frozen=True):
         table = table.melt(var_name="mix", value_name="device_us", ignore_index=False).reset_index()
         return table.assign(tb_per_s=table.total_bytes / table.device_us / 1e6)
 
+    def __repr__(self) -> str:
+        rates = self.df.pivot(index="total_bytes", columns="mix", values="tb_per_s")[
+            ["read", "copy", "write"]
+        ]
+        matrix = ", ".join(f"{name} {rate:,.0f}" for name, rate in self.tflops.items())
+        return f"Limits of {self.gpu}\nTFLOP/s: {matrix}\nTB/s:\n{rates.iloc[::3].round(2).to_string()}"
+
+    __str__ = __repr__
+
 
 def _tf32_allowed() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")

@@ -71,10 +71,6 @@ def _sections(results: Results) -> list[tuple[str, pd.DataFrame, list[str]]]:
             for message, names in totals[totals.message != ""].groupby("message", sort=False)
         ]
         sections.append((f"{label + ': ' if label else ''}{case} {dtype}", readable(table), notes))
-    if warned := {
-        note for row in results.rows for timing in row.timings.values() for note in timing.warnings
-    }:
-        sections[-1][2].extend(f"Warning: {note}" for note in sorted(warned))
     return sections
 
 

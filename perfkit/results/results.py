@@ -53,11 +53,13 @@ class Results(BaseModel, frozen=True):
 
     @property
     def provenance(self) -> str:
-        """Where these numbers came from, in a sentence."""
+        """Where these numbers came from, and any reason to doubt them."""
         notice = f" The error budget is overridden: {self.budget_override}." if self.budget_override else ""
         if self.emulated:
             return f"Checked in the emulator, on the CPU. Emulated code is never timed.{notice}"
-        methods = {timing.method for row in self.rows for timing in row.timings.values()}
+        timings = [timing for row in self.rows for timing in row.timings.values()]
+        methods = {timing.method for timing in timings}
+        notice += "".join(sorted({f" {warning}" for timing in timings for warning in timing.warnings}))
         how = f"{self.cache} L2" if self.environment.gpu else "wall time"
         if self.environment.gpu and methods - {"cupti"}:
             how += f", timed by {' and '.join(sorted(methods))}"

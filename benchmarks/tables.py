@@ -1,0 +1,118 @@
+"""Write the tables of docs/results.md, and the README's figure, from the files in data/.
+
+python -m benchmarks.tables
+"""
+
+import json
+import math
+import re
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+import perfkit as pk
+from perfkit.cases import Case, describe
+from perfkit.ops import expand_as, lerp
+from perfkit.report import readable
+
+ROOT = Path(__file__).parents[1]
+PAGE = ROOT / "docs" / "results.md"
+
+
+def markdown(table: pd.DataFrame, words: int) -> str:
+    """The first `words` columns are text, and the rest numbers."""
+    align = ["left"] * words + ["right"] * (len(table.columns) - words)
+    return str(table.to_markdown(index=False, disable_numparse=True, colalign=align))
+
+
+def timers() -> str:
+    rows = pd.DataFrame(json.loads((ROOT / "data" / "timers.json").read_text(encoding="utf-8"))["rows"])
+    rows["cell"] = [f"{row.us:,.2f} ({row.cost_ms:,.0f} ms)" for row in rows.itertuples()]
+    table = rows.pivot_table("cell", "workload", "timer", aggfunc="first", sort=False)
+    return markdown(table.fillna("").reset_index(), words=1)
+
+
+def totals(op: pk.Op, cases: Sequence[Case] | None = None) -> pd.DataFrame:
+    """The last rung's summary, on `cases` or on all that were recorded."""
+    assert op.recorded
+    table = pk.load(op.recorded).summary()
+    if cases is None:
+        return table
+    wanted = pd.DataFrame(
+        [(describe(case), dtype) for case, dtype in op.points(cases)], columns=["case", "dtype"]
+    )
+    return wanted.merge(table)
+
+
+def by_case(op: pk.Op) -> str:
+    columns = [
+        "case",
+        "dtype",
+        "device_us",
+        "peer_us",
+        "limit_us",
+        "speedup",
+        "vs_best_peer",
+        "share_of_limit",
+    ]
+    return markdown(readable(totals(op, op.cases)[columns]), words=2)
+
+
+def groups() -> str:
+    sets = {
+        "lerp, the cases above": totals(lerp.OP, lerp.OP.cases),
+        "lerp, other broadcasts": totals(lerp.OP, lerp.FURTHER[0][0]),
+        "expand_as, the cases above": totals(expand_as.OP, expand_as.OP.cases),
+        "expand_as, seeded random patterns": totals(expand_as.OP, expand_as.PATTERNS),
+    }
+    rows = [
+        (name, len(each), statistics.geometric_mean(each.vs_best_peer), each.vs_best_peer.min())
+        for name, each in sets.items()
+    ]
+    return markdown(
+        readable(pd.DataFrame(rows, columns=["set", "cases", "vs_best_peer_mean", "vs_best_peer_worst"])), 1
+    )
+
+
+def large_expansions() -> str:
+    table = totals(expand_as.OP)
+    sizes = [math.prod(json.loads(case.partition("other=")[2])) for case in table.case]
+    large = table[
+        [n * getattr(torch, dtype).itemsize >= 20e6 for n, dtype in zip(sizes, table["dtype"], strict=True)]
+    ]
+    short = large[large.share_of_limit < 0.85][
+        ["case", "dtype", "device_us", "vs_best_peer", "share_of_limit"]
+    ]
+    reached = f"{len(large) - len(short)} of the {len(large)} recorded expansions of 20 MB or more reach 85% of the limit."
+    return f"{reached} The others:\n\n{markdown(readable(short), words=2)}" if len(short) else reached
+
+
+def host() -> str:
+    rows = []
+    for op in (lerp.OP, expand_as.OP):
+        assert op.recorded
+        medians = pk.load(op.recorded).df.groupby(["variant", "phase"]).host_us.median()
+        for label, name in [("perfkit", list(op.variants)[-1]), *((peer, peer) for peer in op.peers or ())]:
+            rows.append((op.name, label, medians[name, "forward"], medians[name, "backward"]))
+    return markdown(readable(pd.DataFrame(rows, columns=["op", "by", "forward_us", "backward_us"])), words=2)
+
+
+def updated_page() -> str:
+    """The page, with a new table between each `<!-- name -->` and its `<!-- end -->`."""
+    tables = {"timers": timers(), "lerp": by_case(lerp.OP), "expand_as": by_case(expand_as.OP)}
+    tables |= {"groups": groups(), "large": large_expansions(), "host": host()}
+    return re.sub(
+        r"<!-- (\w+) -->.*?<!-- end -->",
+        lambda match: f"<!-- {match[1]} -->\n\n{tables[match[1]]}\n\n<!-- end -->",
+        PAGE.read_text(encoding="utf-8"),
+        flags=re.DOTALL,
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(updated_page(), encoding="utf-8")
+    model = pk.load(ROOT / "data" / "lerp" / "results.json").select("the model's case", "float32")
+    model.plot().savefig(ROOT / "docs" / "lerp.png")
