@@ -86,7 +86,8 @@ def large_expansions() -> str:
     short = large[large.share_of_limit < 0.85][
         ["case", "dtype", "device_us", "vs_best_peer", "share_of_limit"]
     ]
-    reached = f"{len(large) - len(short)} of the {len(large)} recorded expansions of 20 MB or more reach 85% of the limit."
+    count = f"{len(large) - len(short)} of the {len(large)}"
+    reached = f"{count} recorded expansions of 20 MB or more reach 85% of the limit."
     return f"{reached} The others:\n\n{markdown(readable(short), words=2)}" if len(short) else reached
 
 

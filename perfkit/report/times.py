@@ -159,7 +159,7 @@ def plot_gain_map(
             axes.annotate(
                 text,
                 (xs[column], ys[row]),
-                (0, -21),
+                (0, 15),
                 textcoords="offset points",
                 ha="center",
                 color=colour,

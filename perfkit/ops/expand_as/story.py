@@ -58,7 +58,10 @@ def gain_map(results: Results) -> Plot:
     }
     gains = table.pivot(index="outputs", columns="terms in each sum", values="gain")
     return plot_gain_map(
-        gains, marks, title, f"Last rung over first, forward plus backward. {results.provenance}"
+        gains,
+        marks,
+        title,
+        f"Last rung over first, forward plus backward, {results.rows[0].dtype}. {results.provenance}",
     )
 
 
