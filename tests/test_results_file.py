@@ -1,6 +1,5 @@
 """Saving and loading results, and the recorded ones that ship."""
 
-import getpass
 import json
 import os
 import warnings
@@ -39,7 +38,7 @@ def test_a_round_trip_keeps_everything_and_nothing_private(tmp_path):
     text = path.read_text(encoding="utf-8")
     json.loads(text, parse_constant=pytest.fail)
     assert str(Path.cwd()) not in text
-    assert getpass.getuser() not in text
+    assert str(Path.home()) not in text
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
