@@ -8,9 +8,9 @@ from typing import Any
 import ipywidgets as widgets
 from IPython.display import DisplayHandle, display
 
-from perfkit.cases import FLOAT_DTYPES, Case, arguments, as_text, describe, dtype_name, parse_value
+from perfkit.cases import FLOAT_DTYPES, Case, arguments, as_text, describe, parse_value
+from perfkit.checking.result import PLAIN_TEXT
 from perfkit.op import Op
-from perfkit.report.tables import PLAIN_TEXT
 from perfkit.results import Results
 from perfkit.sweep import Sweep, plan
 
@@ -84,7 +84,7 @@ class Explorer:
         case, dtype = self._presets[self.preset.value]
         self._filling = True
         for key, field in self.fields.items():
-            field.value = as_text(case[key]) if key in case else ""
+            field.value = _field_text(case, key)
         self.dtype.value = dtype
         self._filling = False
 
@@ -131,10 +131,10 @@ class Explorer:
         self.cancel.disabled = True
 
     def _case(self) -> Case:
-        case = dict(arguments(self._presets[self.preset.value][0]))
+        case = arguments(self._presets[self.preset.value][0])
         for key, field in self.fields.items():
             # An untouched field keeps the preset's own value, which may be of a kind that cannot be typed.
-            if field.value != (as_text(case[key]) if key in case else ""):
+            if field.value != _field_text(case, key):
                 try:
                     case[key] = parse_value(field.value, self._examples[key])
                 except ValueError as error:
@@ -143,6 +143,10 @@ class Explorer:
 
     def _say(self, *lines: str) -> None:
         self.status.value = f'<div class="{PLAIN_TEXT}">{"<br>".join(map(html.escape, lines))}</div>'
+
+
+def _field_text(case: Case, key: str) -> str:
+    return as_text(case[key]) if key in case else ""
 
 
 def _presets(start: Sweep) -> dict[str, tuple[Case, str]]:
@@ -161,5 +165,5 @@ def _presets(start: Sweep) -> dict[str, tuple[Case, str]]:
     presets = {}
     for case, dtype in start.op.points([{**case, "dtype": dtype} for case, dtype in points]):
         label = f"{case['label']}: " if case.get("label") else ""
-        presets[f"{label}{describe(case)}, {dtype_name(dtype)}"] = (case, dtype)
+        presets[f"{label}{describe(case)}, {dtype}"] = (case, dtype)
     return presets

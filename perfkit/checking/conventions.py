@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from perfkit.checking.budget import Expected
-from perfkit.checking.calls import Call, Function, backward, forward
+from perfkit.checking.calls import Arguments, Call, Function, backward, forward
 from perfkit.checking.oracle import Oracle
 from perfkit.checking.scoring import in_budgets, mismatches, score
 from perfkit.checking.settings import poisoned_memory
@@ -19,6 +19,7 @@ from perfkit.checking.tensors import Noise, Tensors, finite, memory, replicas, r
 SLACK = 2.0
 
 MUTATES = "Work on a copy, or list its position in inplace=(...)."
+MUTATES_LEAF = f"It mutates an input that requires grad. {MUTATES}"
 
 Findings = tuple[list[str], list[str]]  # failures, warnings
 
@@ -34,6 +35,12 @@ def mutations(given: Tensors, original: Tensors, allowed: Iterable[str] = ()) ->
             or not same_bits(unexpanded(tensor.data), unexpanded(original[name]))
         )
     ]
+
+
+def mutated_inputs(given: Tensors, arguments: Arguments) -> list[str]:
+    """A failure for each of the replicas in `given` that was written to without being declared in-place."""
+    names = mutations(given, arguments.tensors, arguments.inplace)
+    return [f"{name}: the function mutates this input. {MUTATES}" for name in names]
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from perfkit.checking.calls import (
     take_apart,
     writes_to_leaf,
 )
-from perfkit.checking.conventions import MUTATES, mutations
+from perfkit.checking.conventions import MUTATES_LEAF, mutated_inputs
 from perfkit.checking.result import Check
 from perfkit.checking.settings import recording
 from perfkit.checking.tensors import (
@@ -74,9 +74,7 @@ def gradcheck(fn: Function, args: Sequence[Any], *, inplace: Iterable[int] = (),
     except RuntimeError as error:
         if not writes_to_leaf(error):
             raise
-        return Check(
-            [f"It mutates an input that requires grad. {MUTATES}"], [], pd.DataFrame(columns=COLUMNS)
-        )
+        return Check([MUTATES_LEAF], [], pd.DataFrame(columns=COLUMNS))
     outputs = {name: output.detach() for name, output in call.outputs.items() if output.requires_grad}
     if not outputs:
         failure = "No output requires grad: the function has no backward, or the graph is cut."
@@ -86,8 +84,7 @@ def gradcheck(fn: Function, args: Sequence[Any], *, inplace: Iterable[int] = (),
     centre = replicas(outputs)
     backward(call, _upstream(centre, noise))
     failures, warnings, rows = call.failures, call.warnings, []
-    for name in mutations(tensors, arguments.tensors, arguments.inplace):
-        failures.append(f"{name}: the function mutates this input. {MUTATES}")
+    failures += mutated_inputs(tensors, arguments)
     for name in arguments.wants_grad:
         tensor, label = arguments.tensors[name], f"grad {name}"
         found = _Line(fn, arguments, name, centre, noise).examine()

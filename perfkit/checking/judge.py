@@ -18,7 +18,7 @@ from perfkit.checking.calls import (
     take_apart,
     writes_to_leaf,
 )
-from perfkit.checking.conventions import MUTATES, Conventions, mutations
+from perfkit.checking.conventions import MUTATES_LEAF, Conventions, mutated_inputs, mutations
 from perfkit.checking.diagnosis import diagnose
 from perfkit.checking.oracle import consult
 from perfkit.checking.result import Check, Picture, draw
@@ -92,15 +92,12 @@ class Judge:
         except RuntimeError as error:
             if not writes_to_leaf(error):
                 raise
-            return self._verdict([f"It mutates an input that requires grad. {MUTATES}"])
+            return self._verdict([MUTATES_LEAF])
         if failures := mismatches(call.outputs, self.expected):
             return self._verdict(failures)
         backward(call, upstream)
 
-        misuse = [
-            f"{name}: the function mutates this input. {MUTATES}"
-            for name in mutations(tensors, arguments.tensors, arguments.inplace)
-        ] + [
+        misuse = mutated_inputs(tensors, arguments) + [
             f"{name}: the backward mutates its upstream gradient, which other nodes may share."
             for name in mutations(upstream, oracle.upstream)
         ]

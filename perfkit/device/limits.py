@@ -42,7 +42,7 @@ class Limits(BaseModel, frozen=True):
         shares = [writes / (reads + writes) for reads, writes in MIXES.values()]
         beyond = max(1.0, total / self.total_bytes[-1])
         times = [np.interp(total, self.total_bytes, self.stream_us[mix]) * beyond for mix in MIXES]
-        memory_us = float(np.interp(traffic.written_bytes / max(total, 1), shares, times))
+        memory_us = float(np.interp(traffic.written_bytes / total, shares, times))
         rate = self.tflops.get("tf32" if dtype == "float32" and _tf32_allowed() else dtype)
         return max(memory_us, traffic.flops / rate / 1e6 if rate else 0.0)
 

@@ -7,11 +7,10 @@ from typing import Any
 
 import pandas as pd
 
+from perfkit.checking.result import PLAIN_TEXT
 from perfkit.results import Results
 from perfkit.results.rows import POINT
 
-# JupyterLab typesets what lies between two dollar signs, except inside these classes.
-PLAIN_TEXT = "mathjax_ignore tex2jax_ignore"
 _HEADINGS = {"speedup": "vs baseline", "vs_best_peer": "vs best peer", "share_of_limit": "share of limit"}
 
 

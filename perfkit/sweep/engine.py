@@ -20,7 +20,7 @@ from perfkit.op import Op
 from perfkit.results import Results, Row, load
 from perfkit.sweep.passes import time_passes, traffic
 from perfkit.timing import TimingWarning, limits
-from perfkit.timing.result import Cache
+from perfkit.timing.result import Cache, require_cache
 
 
 def sweep(
@@ -184,8 +184,7 @@ def plan(
     """Validate a request for `sweep`, before anything runs."""
     if not isinstance(op, Op):
         raise TypeError(f"A sweep takes a pk.Op, not a {type(op).__name__}.")
-    if cache not in ("cold", "warm"):
-        raise ValueError(f'cache is "cold" or "warm", not {cache!r}.')
+    require_cache(cache)
     emulated = emulating()
     if variants is None:
         variants = list(op.variants if emulated else op.functions)

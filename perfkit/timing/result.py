@@ -97,6 +97,11 @@ class Timing:
         return lines + [f"Warning: {warning}" for warning in self.warnings]
 
 
+def require_cache(cache: str) -> None:
+    if cache not in ("cold", "warm"):
+        raise ValueError(f'cache is "cold" or "warm", not {cache!r}.')
+
+
 def relative_spread(samples: Sequence[float]) -> float:
     """A standard deviation that one stray sample cannot move (from the median deviation), over the median."""
     middle = statistics.median(samples)

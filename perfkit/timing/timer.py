@@ -14,7 +14,15 @@ from perfkit.kernel import emulated_launches
 from perfkit.timing import clocks
 from perfkit.timing.bench import Bench
 from perfkit.timing.records import LostRecordsError, Record, busy_us, kernel_list
-from perfkit.timing.result import Cache, KernelTime, Method, Timing, TimingWarning, relative_spread
+from perfkit.timing.result import (
+    Cache,
+    KernelTime,
+    Method,
+    Timing,
+    TimingWarning,
+    relative_spread,
+    require_cache,
+)
 
 _STEADY_SHARE, _STEADY_US = 0.005, 0.02  # the standard error of the median that is good enough
 _FIRST_BATCH_S = 0.008
@@ -40,8 +48,7 @@ def measure(
     """
     if not callable(fn):
         raise TypeError(f"measure takes a function, as in measure(lambda: f(x)), not a {type(fn).__name__}.")
-    if cache not in ("cold", "warm"):
-        raise ValueError(f'cache is "cold" or "warm", not {cache!r}.')
+    require_cache(cache)
     if not 0 < budget_s < math.inf:
         raise ValueError(f"budget_s is a positive number of seconds, not {budget_s!r}.")
     bench = Bench(default_device(device), cache, setup)
