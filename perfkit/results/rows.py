@@ -25,6 +25,7 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     status: Literal["ok", "wrong", "crashed", "skipped", "not recorded"]
     message: str = ""
     error_over_budget: float | None = None
+    errors: dict[str, float] = {}  # relative L2 error against float64, for each output and gradient
     timings: dict[str, Timing] = {}  # "forward", and "backward" where there are gradients
     limit_us: dict[str, float] = {}  # likewise
 
@@ -67,7 +68,7 @@ def kernel_table(rows: Sequence[Row]) -> pd.DataFrame:
 
 
 def _lines(row: Row) -> Iterator[dict[str, Any]]:
-    shared = row.model_dump(exclude={"timings", "limit_us"}) | {"case": describe(row.case)}
+    shared = row.model_dump(exclude={"timings", "limit_us", "errors"}) | {"case": describe(row.case)}
     for phase, timing in row.timings.items():
         fields = ("device_us", "wall_us", "host_us", "noise", "peak_bytes", "method")
         yield (

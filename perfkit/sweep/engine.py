@@ -150,6 +150,7 @@ class Sweep:
             # A peer's calling convention is not ours to judge, and trying it would recompile torch.compile.
             check = judge.check(fn, conventions=name in self.op.variants)
             found = {"status": "ok" if check else "wrong", "error_over_budget": check.worst}
+            found["errors"] = dict(zip(check.df.tensor, check.df.error, strict=True))
             found["message"] = " ".join(check.failures + check.warnings)
             if not self.emulated:
                 found["timings"] = time_passes(fn, args, self.op, self.cache, self.device)
