@@ -66,6 +66,28 @@ def test_any_strides(device, dims, data):
     assert torch.equal(torch.autograd.grad(out, x, upstream)[0], upstream.sum_to_size(x.shape))
 
 
+@pytest.mark.parametrize(
+    ("x", "other", "dtype"),
+    [
+        ([5, 1, 3, 1, 25], [5, 7, 3, 19, 25], torch.float16),  # slabs that start at every alignment
+        ([1, 807], [43, 807], torch.float32),  # several tiles, and a last vector that is cut short
+        ([3, 1, 286], [3, 41, 286], torch.bfloat16),  # a period of four rows
+        ([1, 3], [20011, 3], torch.float64),  # rows shorter than a tile, summed in two launches
+    ],
+)
+@pytest.mark.parametrize("reverse", [False, True])
+def test_odd_rows_of_a_large_tensor(device, x, other, dtype, reverse):
+    if device == "cuda":  # large is relative to the GPU
+        x, other = [1 if reverse else 41, *x], [41, *other]
+    x = torch.randint(-3, 4, [*x, 2], device=device).to(dtype)[..., 1].requires_grad_()
+    upstream = torch.randint(-1, 2, other, device=device).to(dtype)
+    with pk.emulate(reverse=reverse):
+        out = expand_as(x, upstream)
+        (grad,) = torch.autograd.grad(out, x, upstream)
+    assert torch.equal(out, x.expand(other))
+    assert torch.equal(grad, upstream.double().sum_to_size(x.shape).to(dtype))
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_halves_are_summed_in_float32(device, dtype):
     x, other = inputs([1], [4096], device, dtype)

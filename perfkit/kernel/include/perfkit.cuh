@@ -51,4 +51,12 @@ template <int LANES = 32, int APART = 1, typename A> __device__ A warp_sum(A val
   return value;
 }
 
+// The sum of COUNT terms, a power of two, that lie STRIDE apart. In pairs, so that the additions overlap.
+template <int COUNT, int STRIDE, typename A> __device__ A add_up(const A* terms) {
+  if constexpr (COUNT == 1)
+    return terms[0];
+  else
+    return add_up<COUNT / 2, STRIDE>(terms) + add_up<COUNT / 2, STRIDE>(terms + COUNT / 2 * STRIDE);
+}
+
 }  // namespace pk

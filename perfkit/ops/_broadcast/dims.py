@@ -87,3 +87,9 @@ def merge(
         else:
             dims.append(dim)
     return dims or [Dim(1, (1,) * len(strides), False)]
+
+
+def magic(divisor: int) -> tuple[int, int]:
+    """The multiplier and shift for Size::divide (Granlund and Montgomery, 1994)."""
+    shift = (divisor - 1).bit_length()
+    return 2**32 * (2**shift - divisor) // divisor + 1, shift

@@ -8,10 +8,10 @@
 //   ACC     float or double                            STRIDES  each 0, 1, or 2 for any other
 // and KEEPERS, LANES, CLUSTER and SPLIT from the Tiling in rule.py.
 #pragma once
+#include "size.cuh"
 
 namespace broadcast {
 
-using Index = INDEX;
 using Acc = ACC;
 
 enum Role {
@@ -43,16 +43,6 @@ constexpr int KEEP = COLUMNS ? WIDTH : 1;  // sums that one thread carries for e
 // Offset 0 serves all dense operands. Each input with strides of its own has another.
 constexpr int TRACKS = 1 + count_roles(OPERANDS, WIDE, GATHER);
 struct Offsets { Index at[TRACKS]; };
-
-struct Size {
-  Index count, magic, shift;
-
-  // A GPU has no instruction for integer division. A multiply and a shift do it for i < 2^31.
-  __device__ Index divide(Index i) const {
-    if constexpr (sizeof(Index) == 4) return (__umulhi(i, magic) + i) >> shift;
-    return i / count;
-  }
-};
 
 // The summed dimensions come first, then the kept ones; each group from the innermost outwards.
 // What is always read comes first, because a small kernel waits for each cache line of its arguments.

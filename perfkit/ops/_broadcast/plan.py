@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from perfkit.kernel import Target
-from perfkit.ops._broadcast.dims import Dim, dense_strides, merge, spread_strides
+from perfkit.kernel import Kernel, Target
+from perfkit.ops._broadcast.dims import Dim, dense_strides, magic, merge, spread_strides
 from perfkit.ops._broadcast.rule import Problem, Rule
 
 
@@ -28,6 +28,7 @@ class Launch:
     defines: dict[str, Any]
     grid: tuple[int, int]  # the second is the number of partial sums that each output is left in
     block: int
+    kernel: Kernel | None = None  # in place of the formula's own
 
 
 def plan_launch(
@@ -97,7 +98,7 @@ def _layout(dims: Sequence[Dim], tracks: Sequence[int], width: int, small: bool)
         dims = [dims[0]._replace(size=row // width * width), *dims[1:]]
     summed, kept = ([dim for dim in dims if dim.summed == wanted] for wanted in (True, False))
     strides = [dim.strides[track] for dim in summed + kept for track in tracks]
-    sizes = [n for dim in summed + kept for n in (dim.size, *(_magic(dim.size) if small else (0, 0)))]
+    sizes = [n for dim in summed + kept for n in (dim.size, *(magic(dim.size) if small else (0, 0)))]
     fields = [math.prod(dim.size for dim in kept)]
     fields += [math.prod(dim.size for dim in summed), *strides, row, *sizes] if summed else sizes + strides
     return struct.pack(f"{len(fields)}{'I' if small else 'Q'}", *fields), strides
@@ -113,9 +114,3 @@ def _role(dims: Sequence[Dim], track: int, operand: Input, width: int) -> str:
     if aligned and inner == 1 and all(each % width == 0 for each in (dims[0].size, *outer)):
         return "WIDE"
     return "GATHER"
-
-
-def _magic(divisor: int) -> tuple[int, int]:
-    """The multiplier and shift for Size::divide (Granlund and Montgomery, 1994)."""
-    shift = (divisor - 1).bit_length()
-    return 2**32 * (2**shift - divisor) // divisor + 1, shift

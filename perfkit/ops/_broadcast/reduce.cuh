@@ -69,14 +69,6 @@ __device__ void accumulate(const Layout& layout, Offsets base, Index first, Inde
     if (edge_loaded) apply_single(formula, loose, operands...);
 }
 
-// In pairs, so that the additions do not wait on each other.
-template <int COUNT, int STRIDE> __device__ Acc add_up(const Acc* terms) {
-  if constexpr (COUNT == 1)
-    return terms[0];
-  else
-    return add_up<COUNT / 2, STRIDE>(terms) + add_up<COUNT / 2, STRIDE>(terms + COUNT / 2 * STRIDE);
-}
-
 // Calls `action(operand, s)` for the s-th operand that is a sum.
 template <int I, typename T, typename F> __device__ void if_sum(Operand<I, T>& operand, F action) {
   if constexpr (Operand<I, T>::role == SUM) action(operand, count_roles(I, SUM, SUM));
@@ -136,7 +128,7 @@ __device__ void reduce(const Layout& layout, F& formula, Operands&... operands) 
     };
     for (unsigned v = thread; v < VALUES; v += KEEPERS * LANES)
       each_sum([&](auto& out, int s) {
-        Acc total = add_up<WARPS, VALUES>(&scratch[s][0][v]);
+        Acc total = pk::add_up<WARPS, VALUES>(&scratch[s][0][v]);
         if constexpr (CLUSTER > 1)
           inbox.send(s * VALUES + v, total);
         else
@@ -148,7 +140,7 @@ __device__ void reduce(const Layout& layout, F& formula, Operands&... operands) 
       if (!inbox.received()) return;
       for (unsigned v = thread; v < VALUES; v += KEEPERS * LANES)
         each_sum([&](auto& out, int s) {
-          finish(out, v, add_up<CLUSTER, SUMS * VALUES>(&inbox.from[0][s * VALUES + v]));
+          finish(out, v, pk::add_up<CLUSTER, SUMS * VALUES>(&inbox.from[0][s * VALUES + v]));
         });
     }
   }

@@ -72,7 +72,7 @@ def choose(problem: Problem) -> Tiling:
 def _elementwise(problem: Problem) -> Tiling:
     multiprocessors = problem.target.multiprocessors
     # A tiny tensor is done sooner by many threads with little to do than by few with vectors.
-    width = min(problem.widths()[0], _power(problem.kept / (128 * multiprocessors)))
+    width = min(problem.widths()[0], power(problem.kept / (128 * multiprocessors)))
     return Tiling(width, unroll=1 if problem.kept < 1024 * multiprocessors * width else 2, keepers=256)
 
 
@@ -89,16 +89,16 @@ def _summing(problem: Problem) -> Tiling:
     unroll = 4 if problem.loads == 1 else 2
     depth = unroll if kept * terms > 256 * multiprocessors else 2
     threads = multiprocessors * (384 if problem.stores else 768)
-    sharers = min(_power(terms / depth), _power(threads / kept))  # of each sum, in all blocks
+    sharers = min(power(terms / depth), power(threads / kept))  # of each sum, in all blocks
 
     if problem.columns:
         # Wide tiles read long runs of memory, and narrow ones make more blocks.
-        keepers = widest = min(_power(kept), 32, 256 // (width * problem.itemsize))
+        keepers = widest = min(power(kept), 32, 256 // (width * problem.itemsize))
         while keepers > 4 and -(-kept // keepers) * 8 < 0.95 * multiprocessors:
             keepers //= 2
         lanes = min(sharers, 512 // keepers)
     else:
-        sharers = max(sharers, min(32, _power(terms / 8)))  # so that a warp's loads are side by side
+        sharers = max(sharers, min(32, power(terms / 8)))  # so that a warp's loads are side by side
         keepers = widest = 1
         lanes = sharers if sharers <= 512 else min(sharers // most_in_cluster, 1024)
     keepers = max(keepers, 128 // lanes)
@@ -114,9 +114,9 @@ def _summing(problem: Problem) -> Tiling:
     each = terms / (lanes * cluster * splits)
     if problem.loads == 1 and (each <= 8 or width * problem.itemsize <= 4):
         unroll = 8
-    return Tiling(width, min(_power(each), unroll), keepers, lanes, cluster, splits)
+    return Tiling(width, min(power(each), unroll), keepers, lanes, cluster, splits)
 
 
-def _power(at_least: float) -> int:
+def power(at_least: float) -> int:
     """The smallest power of two that is `at_least`."""
     return 1 << max(0, math.ceil(at_least) - 1).bit_length()

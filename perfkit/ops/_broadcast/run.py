@@ -11,6 +11,7 @@ import torch
 
 from perfkit.kernel import Kernel, Target, target
 from perfkit.ops._broadcast.dims import dense_strides, summed_axes
+from perfkit.ops._broadcast.odd_rows import plan_odd_rows
 from perfkit.ops._broadcast.plan import Input, Launch, plan_launch
 from perfkit.ops._broadcast.rule import Rule, choose
 
@@ -85,7 +86,8 @@ def _fill(
         for place, total in split_sums:
             written[place] = lead.new_empty((splits, total.numel()), dtype=launch.defines["ACC"])
         args = formula.arrange(*inputs, *written, *scalars, launch.layout)
-        formula.kernel(*args, grid=launch.grid, block=launch.block, defines=launch.defines)
+        kernel = launch.kernel or formula.kernel
+        kernel(*args, grid=launch.grid, block=launch.block, defines=launch.defines)
         for place, total in split_sums:
             flat = Output((total.numel(),), total.dtype)
             _fill(COPY, (splits, *flat.shape), (0, 1), [written[place]], (flat,), [total], (), choose)
@@ -118,6 +120,8 @@ def _plan(
         ]
         read = {position for place in sums + stores for position in formula.reads[place]}
         used = [Input(*each) if each and position in read else None for position, each in enumerate(inputs)]
-        launches.append((plan_launch(shape, order, used, roles, summed, gpu, rule), sums))
+        copied = used[0] if formula is COPY and rule is choose else None
+        odd = plan_odd_rows(shape, order, copied, summed, gpu) if copied else None
+        launches.append((odd or plan_launch(shape, order, used, roles, summed, gpu, rule), sums))
         stores = []
     return launches

@@ -30,11 +30,11 @@ def fused_lerp(x: Tensor, y: Tensor, weight: Tensor | float) -> Tensor:
     # A 0-dimensional weight may have any float dtype, unless it is what sets the result's.
     own_dtype = w is not None and w.dim() == 0 and w.is_floating_point() and x.dim() + y.dim() > 0
     tensors = (x, y) if w is None or own_dtype else (x, y, w)
-    if any(tensor.dtype != x.dtype for tensor in tensors) and torch.is_autocast_enabled(x.device.type):
+    if any(tensor.dtype != x.dtype for tensor in tensors):
+        if not torch.is_autocast_enabled(x.device.type):
+            return torch.lerp(x, y, weight)  # which promotes, or refuses in its own words
         dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
         x, y, w = x.to(dtype), y.to(dtype), w if w is None or own_dtype else w.to(dtype)
-    elif any(tensor.dtype != x.dtype for tensor in tensors):
-        return torch.lerp(x, y, weight)  # which promotes, or refuses in its own words
     if y.device != x.device or (w is not None and w.device != x.device):
         return torch.lerp(x, y, weight)  # likewise, for a 0-dimensional tensor on the CPU
     if torch.compiler.is_compiling():
