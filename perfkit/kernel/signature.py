@@ -72,13 +72,13 @@ class Signature:
             raise TypeError(
                 f"{self.name} takes {len(self.parameters)} arguments ({listed}), but got {len(args)}."
             )
-        given = {name: _spell(value) for name, value in defines.items()}
+        given = {name: spell(value) for name, value in defines.items()}
         names = self.aliases | given
         for parameter, arg in zip(self.parameters, args, strict=True):
             if parameter.pointer and parameter.type in self.template and isinstance(arg, torch.Tensor):
                 if arg.dtype not in _TYPES:
                     raise self.refusal(parameter, "a tensor of real numbers", arg)
-                names.setdefault(parameter.type, _spell(arg.dtype))
+                names.setdefault(parameter.type, spell(arg.dtype))
         for name, default in self.template.items():
             if not names.setdefault(name, names.get(default, default)):
                 raise TypeError(
@@ -107,7 +107,7 @@ class Signature:
             elif dtype is None:
                 claims.append(("> POINTER", f"perfkit read {said} as a pointer. {_MISREAD}"))
             else:
-                spelled = _spell(dtype) + "*" * parameter.pointer
+                spelled = spell(dtype) + "*" * parameter.pointer
                 claims.append((f"== kind<{spelled}>", f"perfkit read {said} as {spelled}. {_MISREAD}"))
         claims.append(("== 0", f"perfkit read only {len(args)} parameters. {_MISREAD}"))
         lines = (
@@ -206,7 +206,8 @@ def _resolve(spelling: str, names: Mapping[str, str], vectors: bool) -> torch.dt
     return _DTYPES.get(spelling) or (_DTYPES.get(re.sub(r"[234]$", "", spelling)) if vectors else None)
 
 
-def _spell(value: Any) -> str:
+def spell(value: Any) -> str:
+    """A dtype, a number or a name, as C++ has it."""
     if isinstance(value, torch.dtype):
         return _TYPES[value][1]
     return str(int(value) if isinstance(value, bool) else value)

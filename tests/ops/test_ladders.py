@@ -14,7 +14,11 @@ from perfkit.ops import expand_as, lerp
 OPS = pytest.mark.parametrize("op", [lerp.OP, expand_as.OP], ids=lambda op: op.name)
 LONG_SUMS = {
     "lerp": [{"x": [2, 1], "y": [2, 9001], "weight": 0.5}, {"x": [3, 1], "y": [3, 8], "weight": [8]}],
-    "expand_as": [{"x": [2, 1], "other": [2, 9001]}, {"x": [1, 3, 1], "other": [40, 3, 2]}, {"x": [1, 33], "other": [1001, 33]}],
+    "expand_as": [
+        {"x": [2, 1], "other": [2, 9001]},
+        {"x": [1, 3, 1], "other": [40, 3, 2]},
+        {"x": [1, 33], "other": [1001, 33]},
+    ],
 }
 
 
@@ -61,4 +65,6 @@ def test_nvrtc_compiles_every_kernel(arch, monkeypatch, both_passes):
         pk.timing.calibrate._stream(*torch.zeros(2, 64, dtype=torch.uint32), 96, 2, 1, 32, 2, None)
 
     sources = "".join(path.read_text() for path in Path(pk.__file__).parent.rglob("*.cu"))
-    assert compiled == set(re.findall(r"__global__ void (?:PK_\w+ |__launch_bounds__\(.*?\) )?(\w+)", sources))
+    assert compiled == set(
+        re.findall(r"__global__ void (?:PK_\w+ |__launch_bounds__\(.*?\) )?(\w+)", sources)
+    )

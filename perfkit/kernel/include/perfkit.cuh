@@ -39,6 +39,33 @@ template <typename T> using Acc = typename Accumulator<T>::type;
 // N elements that are loaded or stored by one instruction. The address must be a multiple of their size.
 template <typename T, int N> struct alignas(sizeof(T) * N) Vec { T at[N]; };
 
+template <int BYTES> struct Word { using type = uint4; };
+template <> struct Word<8> { using type = uint2; };
+template <> struct Word<4> { using type = unsigned; };
+template <> struct Word<2> { using type = unsigned short; };
+
+// Loading raw words keeps it one instruction, and leaves the unpacking until the value is used.
+template <typename V, typename T> __device__ V load_as(const T* address) {
+  auto word = __ldg(reinterpret_cast<const typename Word<sizeof(V)>::type*>(address));
+  V value;
+  memcpy(&value, &word, sizeof(V));
+  return value;
+}
+
+// To global memory. The compiler may split a plain assignment into narrow stores.
+template <typename V, typename T> __device__ void store_as(T* address, const V& value) {
+  typename Word<sizeof(V)>::type word;
+  memcpy(&word, &value, sizeof(V));
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(V) == 16)
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w) : "memory");
+  else if constexpr (sizeof(V) == 8)
+    asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(word.x), "r"(word.y) : "memory");
+  else
+#endif
+    *reinterpret_cast<decltype(word)*>(address) = word;
+}
+
 // This thread's place in a one-dimensional grid, and the grid's size. 64 bits, so that neither wraps.
 __device__ inline long long thread_index() { return (long long)blockIdx.x * blockDim.x + threadIdx.x; }
 __device__ inline long long thread_count() { return (long long)gridDim.x * blockDim.x; }

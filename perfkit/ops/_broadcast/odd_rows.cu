@@ -22,38 +22,43 @@ template <int RANK> struct Dims {
 
 // A slab is a run of equal rows in the output.
 struct Slabs {
-  Index threads, length, step;  // of the launch; of a slab; from one column of the input to the next
-  Size row, period, chunks;     // a period is counted in vectors, and a chunk is UNROLL periods
-  Dims<OUTER> input;            // from a slab to its row in the input
+  Index threads, count, length, step;  // of the launch; of the slabs; of one; between the input's columns
+  Size row, cycle, chunks;             // a cycle is some periods, in vectors, and a chunk is UNROLL cycles
+  Dims<OUTER> input;                   // from a slab to its row in the input
 };
 
 template <typename T> __global__ void __launch_bounds__(THREADS) expand_odd_rows(const T* in, T* out, Slabs slabs) {
   Index slab = blockIdx.x * THREADS + threadIdx.x;
   if (slab >= slabs.threads) return;
-  Index phase = slabs.period.peel(slab), chunk = slabs.chunks.peel(slab);
-  Index start = slab * slabs.length, head = start % WIDTH;
+  Index phase = slabs.cycle.peel(slab), chunk = slabs.chunks.peel(slab);
+  Index start = slab * slabs.length, head = start % ALIGN;  // so that a warp's stores fill whole sectors
 
   pk::Vec<T, WIDTH> held;
-  const T* row = in + slabs.input.offset(slab);
-  Index ahead = phase * WIDTH + WIDTH * slabs.row.count - head, column = slabs.row.peel(ahead);
+  auto fill = [&](Index slab, Index column, int from) {
+    const T* row = in + slabs.input.offset(slab);
 #pragma unroll
-  for (int e = 0; e < WIDTH; e++) {
-    held.at[e] = row[column * slabs.step];
-    column = column + 1 == slabs.row.count ? 0 : column + 1;
-  }
+    for (int e = 0; e < WIDTH; e++) {
+      if (e >= from) held.at[e] = __ldg(row + column * slabs.step);
+      column = column + 1 == slabs.row.count ? 0 : column + 1;
+    }
+  };
+  Index ahead = phase * WIDTH + ALIGN * slabs.row.count - head, column = slabs.row.peel(ahead);
+  fill(slab, column, 0);
 
+  // A vector is stored by the slab in which it begins. `first` wraps round for one that begins before.
+  Index inside = 0;  // of the vector that runs over the slab's end, if it is this thread's
 #pragma unroll
   for (int u = 0; u < UNROLL; u++) {
-    // From the slab's start. It wraps round for a vector that begins in the slab before.
-    Index first = ((chunk * UNROLL + u) * slabs.period.count + phase) * WIDTH - head, last = first + WIDTH - 1;
-    if (first < slabs.length && last < slabs.length) {
-      *reinterpret_cast<pk::Vec<T, WIDTH>*>(out + (start + first)) = held;
-    } else if (first < slabs.length || last < slabs.length) {
-#pragma unroll
-      for (int e = 0; e < WIDTH; e++)
-        if (first + e < slabs.length) out[start + first + e] = held.at[e];
-    }
+    Index first = ((chunk * UNROLL + u) * slabs.cycle.count + phase) * WIDTH - head;
+    if (first <= slabs.length - WIDTH) pk::store_as(out + (start + first), held);
+    else if (first < slabs.length) inside = slabs.length - first;
   }
+  if (!inside) return;
+  T* last = out + (start + slabs.length - inside);
+  if (slab + 1 < slabs.count) return fill(slab + 1, column, inside), pk::store_as(last, held);
+#pragma unroll
+  for (int e = 0; e < WIDTH; e++)
+    if (e < inside) last[e] = held.at[e];
 }
 
 // The input is dense, and a slab is a run of its rows that go into one sum. Strides are counted in rows.

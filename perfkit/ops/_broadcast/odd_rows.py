@@ -22,7 +22,9 @@ def plan_odd_rows(
     shape: tuple[int, ...], order: tuple[int, ...], x: Input, summed: tuple[int, ...], target: Target
 ) -> Launch | None:
     """A launch for `out = x`, if the tensor is large and its innermost rows are odd and repeated."""
-    dims = merge(shape, order, [dense_strides(shape, order), spread_strides(x.shape, x.strides, len(shape))], summed)
+    dims = merge(
+        shape, order, [dense_strides(shape, order), spread_strides(x.shape, x.strides, len(shape))], summed
+    )
     width, elements = 16 // x.dtype.itemsize, math.prod(shape)
     period = width // math.gcd(dims[0].size, width)
     reach = sum((dim.size - 1) * dim.strides[1] for dim in dims)
@@ -39,15 +41,24 @@ def plan_odd_rows(
 def _expand(dims: Sequence[Dim], defines: dict[str, Any]) -> Launch:
     row, repeats, *outer = dims
     width, length = defines["WIDTH"], row.size * repeats.size
-    vectors = row.size * defines["PERIOD"] // width  # in a period
-    vectors *= -(-TUNE.get("span", 16) // vectors)  # so that neighbouring threads store side by side
-    periods = -(-(length + width - 1) // (vectors * width))
-    chunks = -(-periods // TUNE.get("stores", 8))
-    threads = math.prod(dim.size for dim in outer) * chunks * vectors
-    fields = [threads, length, row.strides[1], *_sizes(row.size, vectors, chunks)]
+    aligned = TUNE.get("align", 2)  # vectors
+    reach = -(-(length + aligned * width - 1) // (aligned * width)) * aligned  # vectors that may touch a slab
+    cycle = math.lcm(row.size * defines["PERIOD"] // width, aligned)
+    cycle = min(
+        reach, cycle * -(-TUNE.get("span", 32) // cycle)
+    )  # so that neighbouring threads store side by side
+    periods = -(-reach // cycle)
+    chunks, slabs = -(-periods // TUNE.get("stores", 4)), math.prod(dim.size for dim in outer)
+    threads = slabs * chunks * cycle
+    fields = [threads, slabs, length, row.strides[1], *_sizes(row.size, cycle, chunks)]
     fields += _dims([(dim.size, dim.strides[1]) for dim in outer])
     block = TUNE.get("block", 256)
-    defines |= {"OUTER": len(outer) or 1, "UNROLL": -(-periods // chunks), "THREADS": block}
+    defines |= {
+        "OUTER": len(outer) or 1,
+        "UNROLL": -(-periods // chunks),
+        "THREADS": block,
+        "ALIGN": aligned * width,
+    }
     defines |= {"SUMMED": 1, "CLUSTER": 1, "LANES": 1, "TILE": 1}
     return Launch(struct.pack(f"{len(fields)}I", *fields), defines, (-(-threads // block), 1), block, _EXPAND)
 
@@ -55,28 +66,39 @@ def _expand(dims: Sequence[Dim], defines: dict[str, Any]) -> Launch:
 def _sum(dims: Sequence[Dim], defines: dict[str, Any], target: Target) -> Launch:
     row, rows, *outer = dims
     width, period, multiprocessors = defines["WIDTH"], defines["PERIOD"], target.multiprocessors
-    kept, summed = ([(d.size, d.strides[0] // row.size) for d in outer if d.summed == s] for s in (False, True))
+    kept, summed = (
+        [(d.size, d.strides[0] // row.size) for d in outer if d.summed == s] for s in (False, True)
+    )
     sums, periods = math.prod(size for size, _ in kept), -(-rows.size // period)
     terms = periods * math.prod(size for size, _ in summed)
     most_in_cluster = 8 if target.arch >= 90 else 1
 
     # Wide tiles waste less on the vectors at their ends, and narrow ones make more blocks.
     narrowest = -(-row.size // (TUNE.get("narrowest", 11) * width))
-    tiles = max(-(-row.size // (TUNE.get("widest", 31) * width)), min(narrowest, multiprocessors // (8 * sums)))
+    tiles = max(
+        -(-row.size // (TUNE.get("widest", 31) * width)), min(narrowest, multiprocessors // (8 * sums))
+    )
     tile = -(-row.size // tiles)
     tiles, vectors = -(-row.size // tile), (tile + 2 * width - 2) // width
 
-    sharers = power(min(terms * period / 4, multiprocessors * TUNE.get("threads", 768) / (sums * tiles * vectors)))
+    sharers = power(
+        min(terms * period / 4, multiprocessors * TUNE.get("threads", 768) / (sums * tiles * vectors))
+    )
     lanes = max(period, power(32 / vectors), min(sharers, power(TUNE.get("block", 512) / 2 / vectors), 128))
+    if sharers > most_in_cluster * lanes and 2 * lanes * vectors <= 1024 and lanes < 128:
+        lanes *= 2
     cluster, splits = min(most_in_cluster, max(1, sharers // lanes)), 1
     if sharers > TUNE.get("patience", 2) * lanes * cluster:
-        cluster, splits = 1, min(sharers // lanes, -(-multiprocessors * 1024 // (sums * tiles * vectors * lanes)))
+        cluster, splits = (
+            1,
+            min(sharers // lanes, -(-multiprocessors * 1024 // (sums * tiles * vectors * lanes))),
+        )
 
     fields = [math.prod(dim.size for dim in dims), sums * row.size, row.size, rows.size, terms]
     fields += _sizes(tiles, periods) + _dims(kept) + _dims(summed)
     unroll = min(TUNE.get("unroll", 4), power(terms * period / (lanes * cluster * splits)))
     defines |= {"OUTER": len(kept) or 1, "SUMMED": len(summed) or 1, "UNROLL": unroll, "TILE": tile}
-    defines |= {"THREADS": lanes * vectors, "LANES": lanes, "CLUSTER": cluster}
+    defines |= {"THREADS": lanes * vectors, "LANES": lanes, "CLUSTER": cluster, "ALIGN": 1}
     defines["ACC"] = torch.float64 if width == 2 else torch.float32
     layout = struct.pack(f"{len(fields)}I", *fields)
     return Launch(layout, defines, (sums * tiles * cluster, splits), lanes * vectors, _SUM)

@@ -93,19 +93,6 @@ struct Slot {
   Index in_row;
 };
 
-template <int BYTES> struct Word { using type = uint4; };
-template <> struct Word<8> { using type = uint2; };
-template <> struct Word<4> { using type = unsigned; };
-template <> struct Word<2> { using type = unsigned short; };
-
-// Loading raw words keeps it one instruction, and leaves the unpacking until the value is used.
-template <typename V, typename T> __device__ V load_as(const T* address) {
-  auto word = __ldg(reinterpret_cast<const typename Word<sizeof(V)>::type*>(address));
-  V value;
-  memcpy(&value, &word, sizeof(V));
-  return value;
-}
-
 // The I-th operand. A kernel's formula reads and writes `value`, one element at a time.
 template <int I, typename T> struct Operand {
   static constexpr Role role = role_of(I);
@@ -123,16 +110,16 @@ template <int I, typename T> struct Operand {
 
   __device__ void load(int u, const Slot& slot, const Offsets& step) {
     Index first = slot.first.at[track], last = slot.last.at[track];
-    if constexpr (role == DENSE || role == WIDE) held[u] = load_as<Vec>(data + first);
+    if constexpr (role == DENSE || role == WIDE) held[u] = pk::load_as<Vec>(data + first);
     if constexpr (role == REPEAT) {
-      ends[u][0] = load_as<T>(data + first);
-      if (RAGGED && SUMMED == 0) ends[u][1] = load_as<T>(data + last);
+      ends[u][0] = pk::load_as<T>(data + first);
+      if (RAGGED && SUMMED == 0) ends[u][1] = pk::load_as<T>(data + last);
     }
     if constexpr (role == GATHER) {
 #pragma unroll
       for (Index e = 0; e < WIDTH; e++) {
         Index offset = e < slot.in_row ? first + e * step.at[track] : last - (WIDTH - 1 - e) * step.at[track];
-        held[u].at[e] = load_as<T>(data + offset);
+        held[u].at[e] = pk::load_as<T>(data + offset);
       }
     }
   }
@@ -155,7 +142,7 @@ template <int I, typename T> struct Operand {
 
   // The same steps for one element that no aligned vector covers.
   __device__ void load_single(const Offsets& where) {
-    if constexpr (input) single = load_as<T>(data + where.at[track]);
+    if constexpr (input) single = pk::load_as<T>(data + where.at[track]);
   }
 
   __device__ void take_single() {

@@ -1,0 +1,134 @@
+"""The backward pass on channels-last x: cuBLAS, a kernel over the columns' gradients, and cuBLAS again."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch._prims_common import alert_not_deterministic
+
+from perfkit.ops.deform_conv.columns import (
+    TUNE,
+    Staged,
+    batches,
+    by_group,
+    by_run,
+    dense,
+    empty_as,
+    gather,
+    new_columns,
+    stage_x,
+)
+from perfkit.ops.deform_conv.geometry import Geometry, Layer
+from perfkit.ops.deform_conv.layout import copy_all
+
+
+class Scatter(NamedTuple):
+    """What a kernel over the columns' gradients is given. A gradient that is None is not wanted."""
+
+    g: Geometry
+    layer: Layer
+    x: Tensor
+    packed: bytes
+    columns: Tensor
+    grad_x: Tensor | None  # zeros to add to
+    grad_offset: Tensor | None
+    grad_mask: Tensor | None
+    wants_columns: bool  # written over their gradients
+
+
+def new_grads(layer: Layer, wanted: Sequence[bool]) -> list[Tensor | None]:
+    """Each in its input's dtype. Those of x and the weight are channels-last if they are."""
+    return [
+        None
+        if not want or like is None
+        else empty_as(like, like.shape, like.dtype)
+        if name in ("x", "weight")
+        else like.new_empty(like.shape)
+        for name, like, want in zip(Layer._fields, layer, wanted, strict=True)
+    ]
+
+
+def backward(
+    g: Geometry, layer: Layer, grad: Tensor, wanted: Sequence[bool], scatter: Callable[[Scatter], None]
+) -> list[Tensor | None]:
+    """The gradients that are `wanted`, in the order of a Layer."""
+    grads = grad_x, grad_offset, grad_weight, grad_bias, grad_mask = new_grads(layer, wanted)
+    if grad.numel() == 0:
+        return [None if each is None else each.zero_() for each in grads]
+    if grad_x is not None:
+        alert_not_deterministic("perfkit's deform_conv2d (the gradient of its input)")
+    if grad_bias is not None:
+        grad_bias.copy_(grad.sum((0, 2, 3), dtype=g.accumulator))
+
+    weight_sum = None
+    for part, sizes, tensors in batches(g, layer):
+        points = [None if each is None else each[part] for each in (grad_offset, grad_mask)]
+        x_sum, weight_part = _sums(
+            sizes, tensors, grad[part], grad_x is not None, grad_weight is not None, points, scatter
+        )
+        weight_sum = weight_part if weight_sum is None else weight_sum.add_(weight_part)
+        x_copy = weight_copy = None
+        if grad_x is not None:
+            x_copy = by_group(grad_x[part], g.offset_groups), x_sum
+        if grad_weight is not None and weight_sum is not None and (part.stop or g.images) >= g.images:
+            to = by_run(grad_weight, g.run)
+            weight_copy = to, weight_sum.view(to.shape)
+        copy_all(x_copy, weight_copy)
+    return grads
+
+
+def _sums(
+    g: Geometry,
+    layer: Layer,
+    grad: Tensor,
+    wants_x: bool,
+    wants_weight: bool,
+    points: Sequence[Tensor | None],
+    scatter: Callable[[Scatter], None],
+) -> tuple[Tensor | None, Tensor | None]:
+    """The gradients of x and the weight, in float32 or better and in the kernels' layouts. Fills `points`."""
+    wants_points = any(each is not None for each in points)
+    scatters = wants_x or wants_points
+    if not scatters and not wants_weight:
+        return None, None
+    (x, x_copy), packed = (
+        stage_x(g, layer)
+        if wants_points or wants_weight
+        else (Staged(grad.new_empty(0), None), g.pack(layer))
+    )
+    weight, weight_copy = dense(by_run(layer.weight, g.run), g.dtype) if scatters else (None, None)
+    by_pixel, grad_copy = dense(by_group(grad, g.weight_groups).transpose(0, 1), g.dtype)
+    x_sum = (
+        grad.new_empty((g.images, g.offset_groups, *g.size, g.group), dtype=g.accumulator)
+        if wants_x
+        else None
+    )
+    copy_all(x_copy, weight_copy, grad_copy, None if x_sum is None else (x_sum, None))
+
+    by_pixel, columns = by_pixel.view(g.weight_groups, g.images * g.area, -1), new_columns(g, grad)
+    if weight is None:
+        gather(g, layer, x, packed, columns)
+    else:
+        torch.bmm(by_pixel, weight.view(g.weight_groups, by_pixel.shape[2], -1), out=columns)
+        scatter(Scatter(g, layer, x, packed, columns, x_sum, points[0], points[1], wants_weight))
+    del x, x_copy, weight, weight_copy  # so that the last product is not the peak
+    return x_sum, _wide_product(by_pixel.transpose(1, 2), columns, g.accumulator) if wants_weight else None
+
+
+def _wide_product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+    """Asking for float32 also stops cuBLAS from adding the parts of this long sum in half precision."""
+    if how := TUNE.get("gw"):
+        kw = {} if a.dtype == dtype else {"out_dtype": dtype}
+        if how == "half":
+            return torch.bmm(a, b).to(dtype)
+        if how == "swap":
+            return torch.bmm(b.transpose(1, 2), a.transpose(1, 2), **kw).transpose(1, 2).contiguous()
+        how = max(n for n in range(1, how + 1) if b.shape[1] % n == 0)
+        return torch.bmm(
+            a[0].T.view(how, -1, a.shape[1]).transpose(1, 2), b.view(how, -1, b.shape[2]), **kw
+        ).sum(0)
+    out = a.new_empty((a.shape[0], a.shape[1], b.shape[2]), dtype=dtype)
+    if a.dtype == dtype or a.is_cpu:
+        return torch.bmm(a.to(dtype), b.to(dtype), out=out)
+    return torch.bmm(a, b, out_dtype=dtype, out=out)

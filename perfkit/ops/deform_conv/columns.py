@@ -1,0 +1,113 @@
+"""The buffers that the channels-last kernels share: x, the weight and the columns, and the kernel that fills those."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from perfkit.kernel import Kernel, target
+from perfkit.ops._broadcast.rule import power
+from perfkit.ops.deform_conv.geometry import Geometry, Layer
+from perfkit.ops.deform_conv.layout import Copy
+
+MOST_COLUMN_BYTES = 2**30  # a larger batch is taken in parts
+_GATHER = Kernel(Path(__file__).with_name("gather.cu"), "gather_columns")
+TUNE: dict[str, Any] = {}
+
+
+class Staged(NamedTuple):
+    """A tensor as a kernel wants it, once `copy` has been made."""
+
+    tensor: Tensor
+    copy: Copy | None
+
+
+def batches(g: Geometry, layer: Layer) -> Iterator[tuple[slice, Geometry, Layer]]:
+    """Parts of the batch, of at least one image, whose columns are within the limit."""
+    largest = max(g.area * g.taps, g.size[0] * g.size[1]) * max(g.channels, g.outs) * g.dtype.itemsize
+    step = max(1, MOST_COLUMN_BYTES // largest)
+    if step >= g.images:
+        yield slice(None), g, layer
+        return
+    for first in range(0, g.images, step):
+        part = slice(first, first + step)
+        yield part, g._replace(images=min(step, g.images - first)), layer.images(part)
+
+
+def is_channels_last(x: Tensor) -> bool:
+    return not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last)
+
+
+def empty_as(x: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Channels-last if `x` is, as a convolution's results are."""
+    layout = torch.channels_last if is_channels_last(x) else torch.contiguous_format
+    return torch.empty(shape, dtype=dtype, device=x.device, memory_format=layout)
+
+
+def by_group(x: Tensor, groups: int) -> Tensor:
+    """A view as [image, group, row, column, channel of the group]."""
+    images, channels, height, width = x.shape
+    return x.view(images, groups, channels // groups, height, width).permute(0, 1, 3, 4, 2)
+
+
+def by_run(weight: Tensor, run: int) -> Tensor:
+    """A view as [out, channel / run, kernel row, kernel column, channel % run], which is the columns' order."""
+    return by_group(weight, weight.shape[1] // run)
+
+
+def dense(view: Tensor, dtype: torch.dtype) -> Staged:
+    if view.dtype == dtype and view.is_contiguous() and view.data_ptr() % 16 == 0:
+        return Staged(view, None)
+    tensor = view.new_empty(view.shape, dtype=dtype)
+    return Staged(tensor, (tensor, view))
+
+
+def stage_x(g: Geometry, layer: Layer) -> tuple[Staged, bytes]:
+    """x with each group's channels last, and the Geometry struct that describes it."""
+    pixels = g.size[0] * g.size[1]
+    if is_channels_last(layer.x) and layer.x.dtype == g.dtype and layer.x.data_ptr() % 16 == 0:
+        return Staged(layer.x, None), g.pack(layer, (pixels * g.channels, g.group, g.channels))
+    strides = (pixels * g.channels, pixels * g.group, g.group)
+    return dense(by_group(layer.x, g.offset_groups), g.dtype), g.pack(layer, strides)
+
+
+def new_columns(g: Geometry, like: Tensor) -> Tensor:
+    """Empty columns, as the matrices [weight group, pixel, term]."""
+    shape = (g.images * g.area, g.weight_groups, g.channels * g.taps // g.weight_groups)
+    return like.new_empty(shape, dtype=g.dtype).transpose(0, 1)
+
+
+def gather(g: Geometry, layer: Layer, x: Tensor, packed: bytes, columns: Tensor) -> None:
+    """Fill `columns` with the samples."""
+    width = math.gcd(g.run, 16 // g.dtype.itemsize)
+    lanes, threads = min(TUNE.get("g_lanes", 8), power(g.run // width)), TUNE.get("g_threads", 256)
+    pieces = (
+        math.gcd(TUNE.get("g_pieces", 4), g.run // (lanes * width)) if g.run % (lanes * width) == 0 else 1
+    )
+    batch = (
+        1
+        if pieces > 1 and not TUNE.get("g_batch")
+        else TUNE.get("g_batch") or next(n for n in (3, 4, 2, 1) if g.taps % n == 0)
+    )
+    blocks = (
+        -(-g.images * g.area * lanes // threads)
+        * (g.channels // g.run)
+        * -(-g.run // (lanes * width * pieces))
+    )
+    few = blocks < TUNE.get("g_few", 4) * target(x.device).multiprocessors
+    defines = {
+        "RUN": g.run,
+        "WIDTH": width,
+        "LANES": lanes,
+        "THREADS": threads,
+        "BATCH": batch,
+        "PIECES": pieces,
+    }
+    defines["STRIP"] = TUNE.get("g_strip") or (8 if lanes >= 8 else 16)
+    grid = (blocks, min(g.taps // batch, 64) if few else 1)
+    _GATHER(
+        x, layer.offset, layer.mask, columns, packed, grid=grid, block=threads, defines=g.defines | defines
+    )

@@ -1,0 +1,79 @@
+"""The first two rungs' passes: im2col and col2im on NCHW tensors, around matrix products."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from perfkit.kernel import Kernel
+from perfkit.ops.deform_conv.geometry import Geometry, Layer
+
+_THREADS = 256
+
+
+class Direct:
+    """The kernels of direct.cuh as one rung's file builds them. With `widens`, they compute in float32 or better."""
+
+    def __init__(self, filename: str, widens: bool) -> None:
+        self._widens = widens
+        self._im2col, self._atomics, self._points = (
+            Kernel(Path(__file__).with_name(filename), name)
+            for name in ("im2col", "col2im_atomics", "col2im_points")
+        )
+
+    def forward(self, g: Geometry, layer: Layer) -> Tensor:
+        out = (self._matrices(g, layer.weight) @ self._columns(g, layer)).view(g.outs, g.images, *g.out_size)
+        out = out.transpose(0, 1).contiguous()
+        return out if layer.bias is None else out.add_(layer.bias.view(-1, 1, 1))
+
+    def backward(
+        self, g: Geometry, layer: Layer, grad: Tensor, wanted: Sequence[bool]
+    ) -> list[Tensor | None]:
+        x, offset, weight, _, mask = layer
+        by_out = grad.transpose(0, 1).reshape(g.weight_groups, g.outs // g.weight_groups, g.images * g.area)
+        grad_columns = self._matrices(g, weight).transpose(1, 2) @ by_out
+
+        grad_x = x.new_zeros(x.shape, dtype=self._real(g))
+        self._launch(self._atomics, g, layer, g.channels * g.taps, offset, mask, grad_columns, grad_x)
+        grad_offset, grad_mask = (
+            offset.new_empty(offset.shape),
+            None if mask is None else mask.new_empty(mask.shape),
+        )
+        points = g.offset_groups * g.taps
+        self._launch(
+            self._points, g, layer, points, x.contiguous(), offset, mask, grad_columns, grad_offset, grad_mask
+        )
+        del grad_columns
+        grad_weight = (by_out @ self._columns(g, layer).transpose(1, 2)).view(weight.shape)
+        grads = [
+            grad_x.to(x.dtype),
+            grad_offset,
+            grad_weight,
+            grad.sum((0, 2, 3)) if wanted[3] else None,
+            grad_mask,
+        ]
+        return [each if want else None for each, want in zip(grads, wanted, strict=True)]
+
+    def _columns(self, g: Geometry, layer: Layer) -> Tensor:
+        columns = layer.x.new_empty(
+            g.weight_groups, g.channels // g.weight_groups * g.taps, g.images * g.area
+        )
+        self._launch(
+            self._im2col, g, layer, g.channels, layer.x.contiguous(), layer.offset, layer.mask, columns
+        )
+        return columns
+
+    def _launch(self, kernel: Kernel, g: Geometry, layer: Layer, rows: int, *tensors: Any) -> None:
+        blocks = -(-rows * g.images * g.area // _THREADS)
+        kernel(
+            *tensors, g.pack(layer), grid=blocks, block=_THREADS, defines=g.defines | {"Real": self._real(g)}
+        )
+
+    def _real(self, g: Geometry) -> torch.dtype:
+        return g.accumulator if self._widens else g.dtype
+
+    @staticmethod
+    def _matrices(g: Geometry, weight: Tensor) -> Tensor:
+        return weight.reshape(g.weight_groups, g.outs // g.weight_groups, -1)

@@ -1,0 +1,107 @@
+"""The rungs' kernels over the columns' gradients, and how to launch each."""
+
+import functools
+import math
+import struct
+from pathlib import Path
+from typing import Any
+
+from perfkit.kernel import Kernel, Target, target
+from perfkit.ops._broadcast.rule import power
+from perfkit.ops.deform_conv.backward import Scatter
+from perfkit.ops.deform_conv.columns import TUNE, gather
+from perfkit.ops.deform_conv.geometry import Geometry
+
+_HERE = Path(__file__).parent
+_ATOMICS = Kernel(_HERE / "v2_channels_last.cu", "scatter_atomics")
+_POINTS = Kernel(_HERE / "v2_channels_last.cu", "point_grads")
+_FUSED = Kernel(_HERE / "v3_fused_backward.cu", "fused_atomics")
+_SORTED = Kernel(_HERE / "v4_sorted_scatter.cu", "sorted_scatter")
+
+
+def in_three_kernels(job: Scatter) -> None:
+    if job.grad_x is not None:
+        _by_sample(_ATOMICS, job)
+    if _wants(job)["WANTS_POINTS"]:
+        _by_sample(_POINTS, job)
+    if job.wants_columns:
+        gather(job.g, job.layer, job.x, job.packed, job.columns)
+
+
+def fused(job: Scatter) -> None:
+    _by_sample(_FUSED, job)
+
+
+def by_cell(job: Scatter) -> None:
+    tiles, launch, defines = _plan(job.g, target(job.x.device), tuple(TUNE.items()))
+    _SORTED(*_arguments(job), tiles, **launch, defines=defines | _wants(job))
+
+
+def _by_sample(kernel: Kernel, job: Scatter) -> None:
+    g, width = job.g, _width(job.g)
+    lanes = min(32, power(g.group / width))
+    blocks = -(-g.images * g.area * lanes // 256) * g.offset_groups * g.taps
+    defines = g.defines | _wants(job) | {"RUN": g.run, "WIDTH": width, "LANES": lanes}
+    kernel(*_arguments(job), grid=blocks, block=256, defines=defines)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(g: Geometry, gpu: Target, tune: Any) -> tuple[bytes, dict[str, Any], dict[str, Any]]:
+    width, threads = _width(g), TUNE.get("threads", 256)
+    vectors = g.group // width
+    pieces = min(TUNE.get("pieces", 2), max(1, vectors // 2))
+    lanes = min(TUNE.get("lanes", 16), power(vectors / pieces))
+
+    # A larger tile saves more atomics, as long as there are enough tiles, and its samples fit in shared memory.
+    taps = -(-g.taps // -(-g.taps // 32))
+    most = min(threads, 1 << (4608 // (taps * g.accumulator.itemsize)).bit_length() - 1)
+    plenty = g.images * g.area * g.offset_groups / (2 * gpu.multiprocessors)
+    pixels = TUNE.get("pixels") or min(most, max(16, power(plenty / 1.5)))
+    height, across = _tile(g, pixels)
+    counts = -(-g.out_size[0] // height), -(-g.out_size[1] // across)
+
+    defines = {"RUN": g.run, "WIDTH": width, "LANES": lanes, "PIECES": pieces, "THREADS": threads}
+    defines |= {
+        "PIXELS": pixels,
+        "TILE_TAPS": taps,
+        "BATCH": TUNE.get("batch", 4),
+        "ROLL": TUNE.get("roll", 1),
+    }
+    defines["RESIDENT"] = TUNE.get("resident", 512 // threads)
+    launch = {
+        "grid": (g.images * math.prod(counts) * g.offset_groups, -(-g.taps // taps)),
+        "block": threads,
+        "shared_bytes": pixels * taps * (12 + 8 * g.accumulator.itemsize) + 4 * 1025 + 128,
+    }
+    return struct.pack("4i", height, across, *counts), launch, g.defines | defines
+
+
+def _tile(g: Geometry, pixels: int) -> tuple[int, int]:
+    """The height and width, within `pixels`, whose tiles with the cells around them cover the least."""
+    rows, columns = g.out_size
+    tallest = max(
+        1, 2**31 // (columns * g.channels // g.run * g.taps)
+    )  # a tile's columns are found with 32 bits
+
+    def cover(tile: tuple[int, int]) -> int:
+        down, across = -(-rows // tile[0]), -(-columns // tile[1])
+        return (rows + 4 * down) * (columns + 5 * across)
+
+    widths = range(1, min(pixels, columns, max(4, 22 // g.stride[1])) + 1)
+    height, width = min(((min(pixels // width, rows, tallest), width) for width in widths), key=cover)
+    return -(-rows // -(-rows // height)), width
+
+
+def _width(g: Geometry) -> int:
+    """As many channels as one atomic adds."""
+    return math.gcd(g.run, 16 // g.accumulator.itemsize)
+
+
+def _wants(job: Scatter) -> dict[str, bool]:
+    points = job.grad_offset is not None or job.grad_mask is not None
+    return {"WANTS_INPUT": job.grad_x is not None, "WANTS_POINTS": points, "WANTS_COLUMNS": job.wants_columns}
+
+
+def _arguments(job: Scatter) -> tuple[Any, ...]:
+    grads = job.grad_x, job.grad_offset, job.grad_mask
+    return job.x, job.layer.offset, job.layer.mask, job.columns, *grads, job.packed

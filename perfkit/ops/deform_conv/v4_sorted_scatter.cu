@@ -1,0 +1,262 @@
+// Sort a tile's samples by the cell, between four pixels, that each falls in. Threads then walk along the sorted
+// list with a cell's pixels and their gradients in registers, and send atomics only when they leave a pixel behind.
+// Any order gives the right result, so large offsets cost only speed.
+//   PIXELS, TILE_TAPS  the most that a block takes       PIECES  vectors that a thread takes of each sample
+#include "vectors.cuh"
+
+constexpr int SAMPLES = PIXELS * TILE_TAPS, EACH = (SAMPLES + THREADS - 1) / THREADS;
+constexpr int SPAN = LANES * WIDTH, SLAB = SPAN * PIECES;  // channels of one walk
+constexpr int SIDE = 32, BINS = SIDE * SIDE;  // cells a multiple of SIDE apart share a bin; one more bin is "outside"
+
+struct Tiles { int height, width, down, across; };
+
+// A cell has a side in an even column and one in an odd column, so a step along a row changes only one of them.
+// A side is 4 × its lower pixel, plus 1 if the upper pixel is inside and 2 if that lower one is.
+struct alignas(8) Sides { unsigned at[2]; };
+
+// The corners are in the order of their sides: (upper, even), (upper, odd), (lower, even), (lower, odd).
+template <typename Acc> struct Sorted {
+  pk::Vec<Acc, 4> weights[SAMPLES], dots[SAMPLES];
+  Sides sides[SAMPLES];
+  unsigned columns[SAMPLES];  // from the tile's first, in runs
+  int bins[BINS + 1], warps[THREADS / 32];
+};
+
+// Turns each bin's count into the sum of those before it.
+template <typename Acc> __device__ void count_before(Sorted<Acc>& sorted) {
+  constexpr int MINE = BINS / THREADS;
+  int *bins = sorted.bins + threadIdx.x * MINE, lane = threadIdx.x % 32, warp = threadIdx.x / 32, own = 0;
+#pragma unroll
+  for (int b = 0; b < MINE; b++) own += bins[b];
+  int sum = own;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    int before = __shfl_up_sync(0xffffffff, sum, distance);
+    if (lane >= distance) sum += before;
+  }
+  if (lane == 31) sorted.warps[warp] = sum;
+  __syncthreads();
+  sum -= own;
+#pragma unroll
+  for (int w = 0; w < THREADS / 32 - 1; w++) sum += w < warp ? sorted.warps[w] : 0;
+#pragma unroll
+  for (int b = 0; b < MINE; b++) {
+    int count = bins[b];
+    bins[b] = sum, sum += count;
+  }
+  if (threadIdx.x == THREADS - 1) sorted.bins[BINS] = sum;
+  __syncthreads();
+}
+
+// Adds the lanes' `dots` to the i-th sample's. Lanes first trade halves, so that four sums cost little more than one.
+template <typename Acc> __device__ void add_dots(Acc (&dots)[4], Sorted<Acc>& sorted, int i, bool real) {
+  constexpr int KEPT = LANES >= 4 ? 1 : 4 / LANES;
+  int lane = threadIdx.x % LANES, first = 0;
+#pragma unroll
+  for (int half = 2, distance = 1; half >= KEPT; half /= 2, distance *= 2) {
+    bool upper = lane & distance;
+    first += upper ? half : 0;
+#pragma unroll
+    for (int c = 0; c < half; c++)
+      dots[c] = (upper ? dots[c + half] : dots[c]) + __shfl_xor_sync(0xffffffff, upper ? dots[c] : dots[c + half], distance);
+  }
+  if constexpr (LANES > 4) dots[0] = pk::warp_sum<LANES / 4, 4>(dots[0]);
+#pragma unroll
+  for (int c = 0; c < KEPT; c++)
+    if (real && lane < 4) sorted.dots[i].at[first + c] = GROUP > SLAB ? sorted.dots[i].at[first + c] + dots[c] : dots[c];
+}
+
+// The cell that a thread is in: for its channels, the four pixels, and their gradients so far.
+template <typename T> struct Cell {
+  using Acc = pk::Acc<T>;
+  const Geometry& g;
+  const T* x;  // both at this thread's first channel
+  Acc* grad_x;
+  unsigned first_channel;
+  Sides sides = {};
+  Loaded<T> pixels[4][PIECES];
+  Vector<Acc> grads[4][PIECES] = {};
+
+  __device__ bool has(int piece) const { return GROUP % SLAB == 0 || first_channel + piece * SPAN < GROUP; }
+
+  __device__ void leave(int side) {
+#pragma unroll
+    for (int lower = 0; lower < 2 && WANTS_INPUT; lower++) {
+      Acc* to = at(grad_x, (sides.at[side] / 4 - (lower ? 0 : g.width)) * GROUP);
+      if (sides.at[side] >> lower & 1) {
+#pragma unroll
+        for (int p = 0; p < PIECES; p++)
+          if (has(p)) add_atomically(to + p * SPAN, grads[2 * lower + side][p]);
+      }
+#pragma unroll
+      for (int p = 0; p < PIECES; p++) grads[2 * lower + side][p] = {};
+    }
+  }
+
+  __device__ void enter(Sides next) {
+#pragma unroll
+    for (int side = 0; side < 2; side++) {
+      if (next.at[side] == sides.at[side]) continue;
+#pragma unroll
+      for (int lower = 0; lower < 2 && (WANTS_POINTS || WANTS_COLUMNS); lower++) {
+        const T* from = at(x, (next.at[side] / 4 - (lower ? 0 : g.width)) * g.x_pixel);
+        from = or_zeros(next.at[side] >> lower & 1, from);
+#pragma unroll
+        for (int p = 0; p < PIECES; p++)
+          if (has(p)) pixels[2 * lower + side][p].load(from + p * SPAN);
+      }
+      leave(side);
+      sides.at[side] = next.at[side];
+    }
+  }
+
+  // Returns the sample itself.
+  __device__ Vector<T> take(int piece, const pk::Vec<Acc, 4>& weights, const Vector<Acc>& grad, Acc (&dots)[4]) {
+    Vector<Acc> sample = {};
+#pragma unroll
+    for (int c = 0; c < 4; c++) {
+      Vector<Acc> values = pixels[c][piece].values();
+#pragma unroll
+      for (int e = 0; e < WIDTH; e++) {
+        grads[c][piece].at[e] += weights.at[c] * grad.at[e];
+        sample.at[e] += weights.at[c] * values.at[e];
+        dots[c] += grad.at[e] * values.at[e];
+      }
+    }
+    return narrowed<T>(sample);
+  }
+};
+
+// Each LANES threads take an equal share of the list, however the samples crowd.
+template <typename T>
+__device__ void walk(Cell<T> cell, Sorted<pk::Acc<T>>& sorted, int count, T* columns, unsigned channel) {
+  int share = (count + THREADS / LANES - 1) / (THREADS / LANES);
+  int begin = threadIdx.x / LANES * share, end = min(begin + share, count);
+  auto column = [&](int i, int piece) {
+    auto* runs = reinterpret_cast<T(*)[RUN]>(columns + in_columns(channel + (RUN == GROUP ? 0 : piece * SPAN), 0));
+    return *at(runs, sorted.columns[i]) + (RUN == GROUP ? piece * SPAN : 0);
+  };
+  // The gradients come from far away, so each is asked for BATCH samples before its turn.
+  Loaded<T> grads[BATCH][PIECES];
+  auto ask = [&](int i, int b) {
+#pragma unroll
+    for (int p = 0; p < PIECES; p++)
+      if (i < end && cell.has(p)) grads[b][p] = load_to_overwrite(column(i, p));
+  };
+#pragma unroll
+  for (int b = 0; b < BATCH; b++) ask(begin + b, b);
+
+#pragma unroll 1
+  for (int step = 0; step < share; step += BATCH) {
+#pragma unroll
+    for (int b = 0; b < BATCH; b++) {
+      int i = begin + step + b;
+      pk::Acc<T> dots[4] = {};
+      if (i < end) {
+        cell.enter(sorted.sides[i]);
+        pk::Vec<pk::Acc<T>, 4> weights = sorted.weights[i];
+        Vector<T> samples[PIECES];
+#pragma unroll
+        for (int p = 0; p < PIECES; p++) samples[p] = cell.take(p, weights, grads[b][p].values(), dots);
+        T* first = column(i, 0);
+#pragma unroll
+        for (int p = 0; p < PIECES; p++)
+          if (WANTS_COLUMNS && cell.has(p)) pk::store_as(RUN == GROUP ? first + p * SPAN : column(i, p), samples[p]);
+#if ROLL
+        ask(i + BATCH, b);
+#endif
+      }
+      if (WANTS_POINTS) add_dots(dots, sorted, i, i < end);
+    }
+#if !ROLL
+#pragma unroll
+    for (int b = 0; b < BATCH; b++) ask(begin + step + BATCH + b, b);
+#endif
+  }
+  cell.leave(0), cell.leave(1);
+}
+
+// `columns` holds the columns' gradients, and the columns are written over them.
+template <typename T, typename Offset, typename Mask = Offset>
+__global__ void __launch_bounds__(THREADS, RESIDENT) sorted_scatter(const T* x, const Offset* offset, const Mask* mask,
+                                                          T* columns, pk::Acc<T>* grad_x, Offset* grad_offset,
+                                                          Mask* grad_mask, Geometry g, Tiles tiles) {
+  using Acc = pk::Acc<T>;
+  extern __shared__ __align__(32) char memory[];
+  Sorted<Acc>& sorted = *reinterpret_cast<Sorted<Acc>*>(memory);
+
+  unsigned group = blockIdx.x % g.groups(), tile = blockIdx.x / g.groups(), row = tile / tiles.across;
+  Pixel corner = {int(row / tiles.down), int(row % tiles.down) * tiles.height, int(tile % tiles.across) * tiles.width};
+  int height = min(tiles.height, g.out_height - corner.y), width = min(tiles.width, g.out_width - corner.x);
+  int first_tap = blockIdx.y * TILE_TAPS, taps = min(TILE_TAPS, TAPS - first_tap);
+
+  // For the sort, and for the results, a thread takes a few taps of one pixel.
+  int spot = threadIdx.x % PIXELS;
+  bool has_pixel = spot < height * width;
+  Pixel pixel = has_pixel ? Pixel{corner.image, corner.y + spot / width, corner.x + spot % width} : corner;
+  Deformation<Offset, Mask> deformation(g, offset, mask, pixel);
+  auto in_tile = [&](int j) { return int(threadIdx.x / PIXELS) + j * (THREADS / PIXELS); };
+  auto tap = [&](int j) { return first_tap + min(in_tile(j), taps - 1); };
+  auto real = [&](int j) { return has_pixel && in_tile(j) < taps; };
+  auto read_all = [&](Sample<Acc>(&samples)[EACH]) {
+#pragma unroll
+    for (int j = 0; j < EACH; j++)
+      samples[j] = deformation.template place<Acc>(g, tap(j), deformation.read(g, group, tap(j)));
+  };
+
+  Sample<Acc> samples[EACH];
+  read_all(samples);
+  for (int b = threadIdx.x; b <= BINS; b += THREADS) sorted.bins[b] = 0;
+  __syncthreads();
+
+  int places[EACH], bins[EACH];
+#pragma unroll
+  for (int j = 0; j < EACH; j++) {
+    Sample<Acc> s = samples[j];
+    bool touches = unsigned(s.y + 1) <= g.height && unsigned(s.x + 1) <= g.width;
+    bins[j] = touches ? (s.y & (SIDE - 1)) * SIDE + (s.x & (SIDE - 1)) : BINS;
+    places[j] = real(j) ? atomicAdd(&sorted.bins[bins[j]], 1) : 0;
+  }
+  __syncthreads();
+  count_before(sorted);
+
+  unsigned runs = (pixel.in_image(g) - corner.in_image(g)) * (g.channels / RUN * TAPS);
+#pragma unroll
+  for (int j = 0; j < EACH; j++) {
+    if (!real(j)) continue;
+    Sample<Acc> s = samples[j];
+    places[j] += sorted.bins[bins[j]];
+    Sides sides;
+    pk::Vec<Acc, 4> weights;
+#pragma unroll
+    for (int side = 0; side < 2; side++) {
+      int right = (s.x ^ side) & 1;
+      unsigned inside = g.holds(s.y, s.x + right) + 2 * g.holds(s.y + 1, s.x + right);
+      sides.at[side] = inside ? corner_pixel(g, s, 2 + right) * 4 + inside : 0;
+      weights.at[side] = s.weight(right) * s.mask, weights.at[2 + side] = s.weight(2 + right) * s.mask;
+    }
+    sorted.sides[places[j]] = sides, sorted.weights[places[j]] = weights, sorted.columns[places[j]] = runs + tap(j);
+    if (GROUP > SLAB) sorted.dots[places[j]] = {};
+  }
+  __syncthreads();
+
+#pragma unroll 1
+  for (unsigned slab = 0; slab < GROUP; slab += SLAB) {
+    unsigned first = slab + threadIdx.x % LANES * WIDTH;
+    Cell<T> cell = {g, x + corner.image * g.x_image + group * g.x_group + first,
+                    WANTS_INPUT ? plane_of(grad_x, g, corner.image, group) + first : nullptr, first};
+    walk(cell, sorted, height * width * taps, columns + corner.in_batch(g) * g.channels * TAPS, group * GROUP + first);
+  }
+
+  if constexpr (WANTS_POINTS) {
+    read_all(samples);  // again, since keeping them through the walk would take its registers
+    __syncthreads();
+#pragma unroll
+    for (int j = 0; j < EACH; j++) {
+      if (!real(j)) continue;
+      pk::Vec<Acc, 4> dots = sorted.dots[places[j]];
+      if (samples[j].x & 1) dots = {dots.at[1], dots.at[0], dots.at[3], dots.at[2]};
+      write_point_grads(g, pixel, group, tap(j), samples[j], dots.at, grad_offset, grad_mask);
+    }
+  }
+}
