@@ -59,7 +59,10 @@ def parse_shape(text: str) -> list[int]:
     match = _SHAPE.fullmatch(text.strip())
     if not text.strip() or match is None:
         raise ValueError(f"{text!r} is not a shape. Type whole numbers, as in 16,3,224,224 or 16x3x224x224.")
-    return [int(size) for size in re.findall(r"\d+", match[1] or "")]
+    sizes = re.findall(r"\d+", match[1] or "")
+    if re.search(r"\d,0\d\d\b", text):
+        raise ValueError(f"{text!r} is not a shape. Leave out thousands separators: 4096, not 4,096.")
+    return [int(size) for size in sizes]
 
 
 def parse_value(text: str, examples: Sequence[Any]) -> Any:

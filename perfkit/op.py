@@ -1,8 +1,10 @@
 """`Op`: all that an investigation says about the operation it studies."""
 
 import contextlib
+import functools
 import hashlib
 import inspect
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import Any
 
 import torch
 
-from perfkit.cases import Case, arguments, describe, dtype_name
+from perfkit.cases import Case, arguments, describe, dtype_name, stored
 from perfkit.checking.judge import Budget, describe_override
 
 Function = Callable[..., Any]
@@ -34,7 +36,8 @@ class Op:
             They count towards its limit, beside the upstream gradient and the gradients written.
         small_cases: stand in for `cases` in the emulator, and wherever else those would be too slow.
         sources: files and folders whose hash is saved with results. By default, the variants' own text.
-        recorded: a results file to show where there is no GPU.
+        recorded: a results file to show where there is no GPU. For `results.json`, those with a warm cache are
+            in `results-warm.json` beside it.
     """
 
     name: str
@@ -74,6 +77,25 @@ class Op:
         peers = {"reference": self.reference} if self.peers is None else self.peers
         return {**self.variants, **{name: fn for name, fn in peers.items() if name not in self.variants}}
 
+    @functools.cached_property
+    def defaults(self) -> dict[str, Any]:
+        """What `inputs` takes for the keys that a case omits."""
+        parameters = inspect.signature(self.inputs).parameters.values()
+        given = {each.name: each.default for each in parameters if each.default is not each.empty}
+        return {key: value for key, value in arguments(given).items() if key != "device"}
+
+    def identity(self, case: Case) -> str:
+        """The same for cases that differ only in their keys' order, in omitted defaults, or as 1 and 1.0 do."""
+        plain = json.dumps(stored({**self.defaults, **case}))
+        return json.dumps(json.loads(plain, parse_float=_whole_if_possible), sort_keys=True)
+
+    def recording(self, cache: str) -> Path | None:
+        """The file in which results with this cache are recorded. It need not exist."""
+        if not self.recorded:
+            return None
+        path = Path(self.recorded)
+        return path if cache == "cold" else path.with_stem(f"{path.stem}-{cache}")
+
     def points(
         self, cases: Sequence[Case], dtypes: Sequence[torch.dtype | str] | None = None
     ) -> list[tuple[Case, str]]:
@@ -108,3 +130,7 @@ class Op:
             with contextlib.suppress(OSError, TypeError):  # built-in functions have no text
                 digest.update(inspect.getsource(fn).encode())
         return digest.hexdigest()[:16]
+
+
+def _whole_if_possible(text: str) -> float:
+    return int(value) if (value := float(text)).is_integer() else value

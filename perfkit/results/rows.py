@@ -8,6 +8,7 @@ import pandas as pd
 from pydantic import BaseModel
 
 from perfkit.cases import describe
+from perfkit.device import Traffic
 from perfkit.timing import Timing
 
 POINT = ["case", "dtype"]
@@ -28,6 +29,7 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     errors: dict[str, float] = {}  # relative L2 error against float64, for each output and gradient
     timings: dict[str, Timing] = {}  # "forward", and "backward" where there are gradients
     limit_us: dict[str, float] = {}  # likewise
+    traffic: dict[str, Traffic] = {}  # likewise: the bytes and FLOPs behind that limit
 
 
 def long_table(rows: Sequence[Row], baseline: str) -> pd.DataFrame:
@@ -68,7 +70,7 @@ def kernel_table(rows: Sequence[Row]) -> pd.DataFrame:
 
 
 def _lines(row: Row) -> Iterator[dict[str, Any]]:
-    shared = row.model_dump(exclude={"timings", "limit_us", "errors"}) | {"case": describe(row.case)}
+    shared = row.model_dump(exclude={"timings", "limit_us", "errors", "traffic"}) | {"case": describe(row.case)}
     for phase, timing in row.timings.items():
         fields = ("device_us", "wall_us", "host_us", "noise", "peak_bytes", "method")
         yield (

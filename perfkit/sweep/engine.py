@@ -1,6 +1,7 @@
 """The one sweep engine: a generator of rows. The blocking call, the widgets and the CLI only drive it."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from perfkit.checking.judge import describe_override
 from perfkit.checking.settings import recording, seeded
 from perfkit.device import Limits, default_device, describe
 from perfkit.kernel import KernelError, NoGPUError, emulating
-from perfkit.op import Op
+from perfkit.op import Function, Op
 from perfkit.results import Results, Row, load
 from perfkit.sweep.passes import time_passes, traffic
 from perfkit.timing import TimingWarning, limits
@@ -45,6 +46,14 @@ def sweep(
     return run.results()
 
 
+# Rows that need no measuring, by the identity of their case, their dtype, variant and cache.
+Known = dict[tuple[str, str, str, Cache], Row]
+
+
+class _Cancelled(BaseException):
+    """Not an Exception, so that nothing on its way out takes it for a variant's crash."""
+
+
 @dataclass
 class Sweep:
     """A sweep that is ready to run. `results` holds whatever `steps` has yielded so far."""
@@ -56,30 +65,59 @@ class Sweep:
     device: torch.device
     recorded: Results | None
     emulated: bool
+    known: Known = field(default_factory=dict)  # read, and added to
     limits: Limits | None = None
-    rows: list[Row] = field(default_factory=list)
+    cancelled: bool = False
+    _found: dict[tuple[int, int], Row] = field(default_factory=dict)  # by the places of point and name
 
     def __len__(self) -> int:
         return len(self.points) * len(self.names)
 
+    @property
+    def rows(self) -> list[Row]:
+        """In the order of the plan, whatever the order that they came in."""
+        return [self._found[place] for place in sorted(self._found)]
+
+    def cancel(self) -> None:
+        """End `steps` before the next call of a variant or the reference. Any thread may call this."""
+        self.cancelled = True
+
+    def to_measure(self) -> dict[int, list[str]]:
+        """For each point, by its place, the names that are not yet known there."""
+        missing = {
+            place: [name for name, key in self._keys(*point).items() if key not in self.known]
+            for place, point in enumerate([] if self.recorded else self.points)
+        }
+        return {place: names for place, names in missing.items() if names}
+
     def steps(self) -> Iterator[Row]:
+        """First the rows that need no measuring, and then the others."""
         if self.device.type == "cuda":
             try:
                 self.limits = limits(self.device, cache=self.cache)
             except KernelError as error:
                 warnings.warn(f"No share of the limit is shown. {error}", TimingWarning, stacklevel=2)
-        for case, dtype in self.points:
-            for row in self._replay(case, dtype) if self.recorded else self._run(case, dtype):
-                self.rows.append(row)
-                yield row
+        to_measure = self.to_measure()
+        for place, point in enumerate(self.points):
+            for row in self._replay(*point):
+                yield self._keep(place, row)
+        with contextlib.suppress(_Cancelled):
+            for place, names in to_measure.items():
+                keys = self._keys(*self.points[place])
+                for row in self._run(*self.points[place], names):
+                    # A crash is tried again, since its cause, such as a lack of memory, may have passed.
+                    if row.timings:
+                        self.known[keys[row.variant]] = row
+                    yield self._keep(place, row)
 
     def results(self) -> Results:
         baseline = next((name for name in self.names if name in self.op.variants), self.names[0])
         if self.recorded:
             stale = self.recorded.source_hash != self.op.source_hash()
-            return self.recorded.model_copy(
-                update={"rows": list(self.rows), "baseline": baseline, "stale": stale}
-            )
+            update = {"rows": self.rows, "baseline": baseline, "stale": stale}
+            if self.recorded.cache != self.cache:
+                update |= {"cache": self.cache, "limits": None}
+            return self.recorded.model_copy(update=update)
         return Results(
             op=self.op.name,
             baseline=baseline,
@@ -104,47 +142,55 @@ class Sweep:
         }
         return Row.model_validate(identity | {"role": role} | found)
 
-    def _replay(self, case: Case, dtype: str) -> Iterator[Row]:
-        assert self.recorded is not None
-        wanted = (stored(case), dtype, self.cache)
-        rows = {
-            row.variant: row
-            for row in self.recorded.rows
-            if (row.case, row.dtype, self.recorded.cache) == wanted
-        }
-        for name in self.names:
-            missing = self._row(case, dtype, name, status="not recorded", message="Measuring it needs a GPU.")
-            yield (
-                rows[name].model_copy(update={"label": missing.label or rows[name].label})
-                if name in rows
-                else missing
-            )
+    def _keep(self, place: int, row: Row) -> Row:
+        self._found[place, self.names.index(row.variant)] = row
+        return row
 
-    def _run(self, case: Case, dtype: str) -> Iterator[Row]:
-        op = self.op
+    def _keys(self, case: Case, dtype: str) -> dict[str, tuple[str, str, str, Cache]]:
+        identity = self.op.identity(case)
+        return {name: (identity, dtype, name, self.cache) for name in self.names}
+
+    def _replay(self, case: Case, dtype: str) -> Iterator[Row]:
+        for name, key in self._keys(case, dtype).items():
+            if row := self.known.get(key):
+                yield row.model_copy(update={"case": stored(case), "label": str(case.get("label") or row.label)})
+            elif self.recorded:
+                yield self._row(case, dtype, name, status="not recorded", message="Measuring it needs a GPU.")
+
+    def _run(self, case: Case, dtype: str, names: Sequence[str]) -> Iterator[Row]:
+        op, failure = self.op, ""
         try:
             with self._isolated():
-                args = op.inputs(**arguments(case), dtype=getattr(torch, dtype), device=self.device)
+                make = self._cancellable(op.inputs)
+                args = make(**arguments(case), dtype=getattr(torch, dtype), device=self.device)
                 args = tuple(args) if isinstance(args, tuple | list) else (args,)
                 _require_dtype(args, dtype)
-                judge = Judge(op.reference, args, op.inplace, op.budget)
+                judge = Judge(self._cancellable(op.reference), args, op.inplace, op.budget)
                 work = traffic(op, args) if self.limits else {}
         except Exception as error:
-            message = (
-                f"The inputs, or the reference (which is also run in float64), failed. {_explain(error)}"
-            )
-            yield from (
-                self._row(case, dtype, name, status="crashed", message=message) for name in self.names
-            )
+            failure = f"The inputs, or the reference (which is also run in float64), failed. {_explain(error)}"
+        if failure:
+            yield from (self._row(case, dtype, name, status="crashed", message=failure) for name in names)
             return
         limit_us = {phase: self.limits.floor_us(each, dtype) for phase, each in work.items() if self.limits}
-        for name in self.names:
+        for name in names:
             with self._isolated():
                 found = self._examine(name, args, judge)
-            yield self._row(case, dtype, name, limit_us=limit_us, **found)
+            yield self._row(case, dtype, name, limit_us=limit_us, traffic=work, **found)
+
+    def _cancellable(self, fn: Function) -> Function:
+        """A row calls its function dozens of times, which is too long to wait for when that is slow."""
+
+        @functools.wraps(fn, updated=())
+        def unless_cancelled(*args: Any, **keys: Any) -> Any:
+            if self.cancelled:
+                raise _Cancelled
+            return fn(*args, **keys)
+
+        return unless_cancelled
 
     def _examine(self, name: str, args: Sequence[Any], judge: Judge) -> dict[str, Any]:
-        fn = self.op.functions[name]
+        fn = self._cancellable(self.op.functions[name])
         found: dict[str, Any] = {}
         try:
             # A peer's calling convention is not ours to judge, and trying it would recompile torch.compile.
@@ -181,8 +227,9 @@ def plan(
     variants: Sequence[str] | None = None,
     cache: Cache = "cold",
     device: torch.device | str | None = None,
+    known: Known | None = None,
 ) -> Sweep:
-    """Validate a request for `sweep`, before anything runs."""
+    """Validate a request for `sweep`, before anything runs. Sweeps that share `known` measure no row twice."""
     if not isinstance(op, Op):
         raise TypeError(f"A sweep takes a pk.Op, not a {type(op).__name__}.")
     require_cache(cache)
@@ -196,8 +243,12 @@ def plan(
         cases = (emulated and op.small_cases) or op.cases
     points = op.points(cases, dtypes)
     place = default_device("cpu" if emulated else device)
-    recorded = load(op.recorded) if op.recorded and not (device or emulated or place.type == "cuda") else None
-    return Sweep(op, points, names, cache, place, recorded, emulated)
+    recorded = None
+    if op.recorded and not (device or emulated or place.type == "cuda"):
+        path = op.recording(cache)
+        recorded = load(path if path and path.exists() else op.recorded)
+        known = {(op.identity(row.case), row.dtype, row.variant, recorded.cache): row for row in recorded.rows}
+    return Sweep(op, points, names, cache, place, recorded, emulated, {} if known is None or emulated else known)
 
 
 def _require_dtype(args: Sequence[Any], dtype: str) -> None:
