@@ -1,7 +1,16 @@
 """Figures and tables from results. The only room that imports matplotlib."""
 
 from perfkit.report.hardware import plot_limits, plot_multiprocessors
+from perfkit.report.style import export_figure
 from perfkit.report.tables import readable
 from perfkit.report.times import plot_gain_map, plot_kernels, plot_results
 
-__all__ = ["plot_gain_map", "plot_kernels", "plot_limits", "plot_multiprocessors", "plot_results", "readable"]
+__all__ = [
+    "export_figure",
+    "plot_gain_map",
+    "plot_kernels",
+    "plot_limits",
+    "plot_multiprocessors",
+    "plot_results",
+    "readable",
+]

@@ -1,9 +1,16 @@
 """The one look that every figure shares."""
 
 import io
+import os
+import re
+from pathlib import Path
+from typing import Any
 
+import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+from perfkit.report.folder import write_export
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, SKY, ORANGE, RED, GREEN, PINK = "#0072B2", "#56B4E9", "#E69F00", "#D55E00", "#009E73", "#CC79A7"
@@ -19,10 +26,41 @@ class Plot(Figure):
         if caption:
             self.supxlabel(literal(caption), x=0.01, ha="left", fontsize=8, color="#555555", wrap=True)
 
+    def export(self, folder: str | os.PathLike[str], name: str | None = None) -> Path:
+        """Write NAME.png and NAME.svg in `folder`, and return it. By default the name is made from the title."""
+        return export_figure(self, folder, name)
+
     def _repr_png_(self) -> bytes:
-        png = io.BytesIO()
-        self.savefig(png, format="png")
-        return png.getvalue()
+        return _rendered(self, format="png")
+
+
+def export_figure(figure: Figure, folder: str | os.PathLike[str], name: str | None = None) -> Path:
+    """`Plot.export`, for any matplotlib figure."""
+    if not isinstance(figure, Figure):
+        raise TypeError(f"Give a matplotlib Figure, such as axes.figure, not a {type(figure).__name__}.")
+    if name is None:
+        title = figure.get_suptitle() or " ".join(axes.get_title() for axes in figure.axes)
+        name = "-".join(re.findall(r"\w+", title.lower()))[:60].strip("-") or "figure"
+    elif not re.fullmatch(r"\w[\w .-]*", name):
+        raise ValueError(
+            f"{name!r} is not a name for a figure. Use letters, digits, spaces, dots and dashes."
+        )
+    return write_export(folder, images(figure, name), f"figure {name}")
+
+
+def images(figure: Figure, name: str) -> dict[str, bytes]:
+    """The files of a figure, by name. The same figure gives the same bytes, so they can be kept in git."""
+    with matplotlib.rc_context({"svg.hashsalt": "perfkit"}):
+        return {
+            f"{name}.png": _rendered(figure, format="png", dpi=200),
+            f"{name}.svg": _rendered(figure, format="svg", metadata={"Date": None}),
+        }
+
+
+def _rendered(figure: Figure, **options: Any) -> bytes:
+    image = io.BytesIO()
+    figure.savefig(image, **options)
+    return image.getvalue()
 
 
 def literal(text: str) -> str:

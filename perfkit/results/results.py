@@ -14,7 +14,7 @@ from perfkit.results.rows import POINT, Row, kernel_table, long_table
 from perfkit.timing.result import Cache
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from perfkit.report.style import Plot
 
 FORMAT, VERSION = "perfkit-results", 1
 
@@ -96,13 +96,13 @@ class Results(BaseModel, frozen=True):
             ["label", *POINT, "status", "best_peer", *times, "speedup", "vs_best_peer", "share_of_limit"]
         ]
 
-    def plot(self) -> "Figure":
+    def plot(self) -> "Plot":
         """Total time beside the limit: by variant for one case, and by case for several."""
         from perfkit.report import plot_results
 
         return plot_results(self)
 
-    def plot_kernels(self, variant: str | None = None) -> "Figure":
+    def plot_kernels(self, variant: str | None = None) -> "Plot":
         """The kernel list of one variant (by default the baseline), for results that hold one case."""
         from perfkit.report import plot_kernels
 
@@ -112,6 +112,12 @@ class Results(BaseModel, frozen=True):
         """Write one JSON file, atomically. `load` reads it."""
         write_atomically(Path(path), self.model_dump_json() + "\n")
         return Path(path)
+
+    def export(self, folder: str | os.PathLike[str]) -> Path:
+        """Write report.md, figures, CSV and results.json in `folder`, and return it."""
+        from perfkit.report.export import export_results
+
+        return export_results(self, folder)
 
     def __repr__(self) -> str:
         from perfkit.report.tables import results_text
