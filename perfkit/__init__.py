@@ -1,6 +1,7 @@
 """Is a GPU kernel right, how fast is it, and how far is it from the limit?"""
 
 from perfkit.checking import Check, check, gradcheck, tolerance
+from perfkit.compare import Comparison, compare
 from perfkit.explore import explore
 from perfkit.kernel import CompileError, Kernel, KernelError, emulate
 from perfkit.op import Op
@@ -10,6 +11,7 @@ from perfkit.timing import Timing, TimingWarning, limits, measure
 
 __all__ = [
     "Check",
+    "Comparison",
     "CompileError",
     "Kernel",
     "KernelError",
@@ -18,6 +20,7 @@ __all__ = [
     "Timing",
     "TimingWarning",
     "check",
+    "compare",
     "emulate",
     "explore",
     "gradcheck",

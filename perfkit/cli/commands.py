@@ -5,6 +5,7 @@ import os
 import pkgutil
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,14 +17,17 @@ import typer
 from perfkit import ops
 from perfkit.cases import FLOAT_DTYPES
 from perfkit.cli.notebooks import copy_notebooks
+from perfkit.compare import Comparison, compare
 from perfkit.kernel import emulate
 from perfkit.op import Op
+from perfkit.results import Results
 from perfkit.sweep import plan, sweep
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 _OPS = [module.name for module in pkgutil.iter_modules(ops.__path__) if not module.name.startswith("_")]
+_OUT = "A folder for report.md, its figures, CSV and results.json."
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -50,7 +54,7 @@ def run(
     dtype: Annotated[
         list[str] | None, typer.Option(help="One or more dtypes, in place of the cases' own.")
     ] = None,
-    out: Annotated[Path | None, typer.Option(help="A folder for results.json.")] = None,
+    out: Annotated[Path | None, typer.Option(help=_OUT)] = None,
 ) -> None:
     """Check and time each variant of OP.
 
@@ -70,12 +74,56 @@ def run(
     results = sweep(chosen, dtypes=dtypes)
     print(results)
     if out:
-        print(f"\nSaved {results.save(out / 'results.json')}")
+        _export(results, out)
     if not torch.cuda.is_available():
         with emulate():
             results = sweep(chosen, dtypes=dtypes)
         print(f"\nThere is no GPU here, so the kernels as they are now were run on small cases.\n{results}")
     raise typer.Exit(0 if results.passed else 1)
+
+
+@app.command("compare")
+def compare_results(
+    before: Annotated[Path, typer.Argument(help="A results file, or a folder that --out wrote.")],
+    after: Annotated[
+        Path | None, typer.Argument(help="Likewise. Without it, two variants of BEFORE.")
+    ] = None,
+    variants: Annotated[
+        tuple[str, str] | None, typer.Option(help="Two variants to compare: before, then after.")
+    ] = None,
+    float16: Annotated[bool, typer.Option("--float16", help="Also require float16 to beat float32.")] = False,
+    out: Annotated[Path | None, typer.Option(help=_OUT)] = None,
+) -> None:
+    """Judge each case of AFTER against BEFORE.
+
+    The status is 1 if any is over 5% slower, less accurate, wrong or missing.
+    """
+    with _bad_input():
+        if after is None and variants is None:
+            raise ValueError(
+                "Give two results, BEFORE and AFTER, or one and --variants with two of its names."
+            )
+        if (
+            out
+            and after
+            and (out / "results.json").resolve() in (before.resolve(), (before / "results.json").resolve())
+        ):
+            raise ValueError(
+                f"--out {out} would put AFTER's results in the place of BEFORE's. Give another folder."
+            )
+        comparison = compare(before, after, variants=variants, float16=float16)
+    print(comparison)
+    if out:
+        _export(comparison, out)
+    raise typer.Exit(0 if comparison.passed else 1)
+
+
+def _export(found: Results | Comparison, folder: Path) -> None:
+    with _bad_input(), warnings.catch_warnings(record=True) as caught:
+        found.export(folder)
+    for message in dict.fromkeys(str(warning.message) for warning in caught):
+        print(f"perfkit: {message}", file=sys.stderr)
+    print(f"\nSaved {folder / 'report.md'}, with its figures, CSV and results.json")
 
 
 def _find(name: str) -> Op:

@@ -3,16 +3,48 @@
 import os
 from pathlib import Path
 
+import pandas as pd
+
+from perfkit.compare import Comparison, compare
+from perfkit.report.description import description
 from perfkit.report.folder import write_export
 from perfkit.report.style import images
-from perfkit.results import Results
+from perfkit.results.private import publishable, without_paths
 
 
-def export_results(results: Results, folder: str | os.PathLike[str]) -> Path:
-    files = {
-        "results.json": f"{results.model_dump_json()}\n".encode(),
-        "results.csv": results.df.to_csv(index=False).encode(),
-        **images(results.plot(), "times"),
-        "report.md": f"```\n{results}\n```\n".encode(),
+def export(comparison: Comparison, folder: str | os.PathLike[str]) -> Path:
+    """Everything is made before anything is written, so that an error leaves the folder as it was."""
+    public = _published(comparison)
+    files = {"results.json": public.after.as_json().encode()}
+    if public.before is not public.after:
+        files["results-before.json"] = public.before.as_json().encode()
+    files |= {
+        "results.csv": _csv(public.after.df),
+        "comparison.csv": _csv(public.df),
+        **images(public.after.plot(), "times"),
+        **images(public.plot(), "speedups"),
+        "report.md": description(public).encode(),
     }
     return write_export(folder, files, "report")
+
+
+def _published(comparison: Comparison) -> Comparison:
+    """The same comparison, of results that say nothing of this machine."""
+    before, after = comparison.before, comparison.after
+    return compare(
+        publishable(before),
+        None if after is before else publishable(after),
+        variants=without_paths(comparison.variants) if comparison.named else None,
+        float16=comparison.float16,
+    )
+
+
+def _csv(table: pd.DataFrame) -> bytes:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+
+    def inert(cell: object) -> object:
+        return (
+            f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+        )
+
+    return str(table.map(inert).to_csv(index=False, lineterminator="\r\n")).encode()

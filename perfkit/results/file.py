@@ -1,6 +1,7 @@
 """Read a results file."""
 
 import json
+import math
 import os
 from pathlib import Path
 
@@ -10,7 +11,9 @@ from perfkit.results.results import FORMAT, VERSION, Results
 
 
 def load(path: str | os.PathLike[str]) -> Results:
-    """The results that `Results.save` wrote. The error for any other file names the cause."""
+    """The results that `Results.save` wrote, or an export's folder. Any other file's error names the cause."""
+    if Path(path).is_dir():
+        path = Path(path) / "results.json"
     try:
         content = json.loads(Path(path).read_bytes())
     except (ValueError, RecursionError) as error:
@@ -23,9 +26,16 @@ def load(path: str | os.PathLike[str]) -> Results:
             "Upgrade perfkit."
         )
     try:
-        return Results.model_validate(content)
+        results = Results.model_validate(content)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         raise ValueError(
             f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}."
         ) from None
+    for position, row in enumerate(results.rows):
+        for phase, timing in row.timings.items():
+            if not all(0 <= sample < math.inf for sample in timing.samples):
+                raise ValueError(
+                    f"{path} is damaged at rows.{position}.timings.{phase}: a time is negative or not finite."
+                )
+    return results

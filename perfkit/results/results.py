@@ -34,7 +34,7 @@ class Results(BaseModel, frozen=True):
     limits: Limits | None = None
     rows: list[Row]
     origin: Literal["measured now", "recorded"] = Field("recorded", exclude=True)
-    stale: bool = Field(False, exclude=True)  # the sources have changed since
+    stale: bool = False  # a recording, whose sources had changed when it was shown
 
     @property
     def df(self) -> pd.DataFrame:
@@ -110,14 +110,17 @@ class Results(BaseModel, frozen=True):
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write one JSON file, atomically. `load` reads it."""
-        write_atomically(Path(path), self.model_dump_json() + "\n")
+        write_atomically(Path(path), self.as_json())
         return Path(path)
+
+    def as_json(self) -> str:
+        return self.model_dump_json() + "\n"
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Write report.md, figures, CSV and results.json in `folder`, and return it."""
-        from perfkit.report.export import export_results
+        from perfkit.compare import compare
 
-        return export_results(self, folder)
+        return compare(self).export(folder)
 
     def __repr__(self) -> str:
         from perfkit.report.tables import results_text

@@ -1,0 +1,33 @@
+"""Whether a variant that is still within its error budget has lost accuracy."""
+
+import torch
+
+from perfkit.results import Row
+
+# Correct kernels use up to about 0.45 of the budget, and a new order of summation moves a small share freely.
+_SHARE_GROWTH, _LEAST_SHARE = 1.5, 0.25
+# The error of a tensor with few elements is a matter of luck, so alone it has to grow much more.
+_ERROR_GROWTH, _ERROR_GROWTH_ALONE = 1.5, 10.0
+
+
+def accuracy_loss(before: Row, after: Row, overridden: bool) -> str | None:
+    """What was lost, in words. Where a budget is `overridden`, its share says nothing about the error."""
+    was, now = before.error_over_budget or 0.0, after.error_over_budget or 0.0
+    share_grew = before.error_over_budget is not None and now > max(_SHARE_GROWTH * was, _LEAST_SHARE)
+    tensors = [name for name in after.errors if name in before.errors]
+    if not tensors:  # a file that does not hold each tensor's error
+        return f"its error went from {was:.2g} to {now:.2g} of the budget" if share_grew else None
+
+    rounding = _one_rounding(after.dtype)
+    for name in tensors:
+        old, new = before.errors[name], after.errors[name]
+        grew = new > max(_ERROR_GROWTH * old, rounding)
+        if (grew and (share_grew or overridden)) or new > _ERROR_GROWTH_ALONE * max(old, rounding):
+            return f"the error of {name} went from {old:.1e} to {new:.1e}"
+    return None
+
+
+def _one_rounding(dtype: str) -> float:
+    """The most relative error that a perfect kernel can have."""
+    found = getattr(torch, dtype, None)
+    return torch.finfo(found).eps / 2 if isinstance(found, torch.dtype) and found.is_floating_point else 0.0

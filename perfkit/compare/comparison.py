@@ -1,0 +1,243 @@
+"""`compare`, and the `Comparison` that it returns."""
+
+import json
+import os
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from perfkit.cases import describe
+from perfkit.compare.conditions import conditions, doubts, mismatches
+from perfkit.compare.pairs import VERDICTS, Pair, judge, require_float16_gain
+from perfkit.results import Results, Row, load
+from perfkit.results.private import without_paths
+
+if TYPE_CHECKING:
+    from perfkit.report.style import Plot
+
+Source = Results | str | os.PathLike[str]
+Key = tuple[str, str, str]  # case, dtype, variant
+
+
+def compare(
+    before: Source,
+    after: Source | None = None,
+    *,
+    variants: Sequence[str] | None = None,
+    float16: bool = False,
+) -> "Comparison":
+    """Judge each case, and pass if none is over 5% slower, less accurate, wrong or missing.
+
+    Args:
+        before, after: results, their files, or the folders that they were exported to. Each variant is held
+            against itself. With `before` alone, its last variant is held against its baseline.
+        variants: two names, of peers too, to hold against each other instead: before, then after.
+        float16: also require that each case is faster in float16 than in float32.
+    """
+    old = _results(before)
+    new = old if after is None else _results(after)
+    if after is not None and new is old:
+        new = old.model_copy()
+    olds, news = by_key(old), by_key(new)
+    if old.op != new.op and not olds.keys() & news.keys() and not variants:
+        raise ValueError(
+            f"Before is a sweep of {old.op} and after is one of {new.op}, with no case in common."
+        )
+
+    names = _named(variants, old, new) if variants is not None else _default(new) if old is new else None
+    matched = _by_names(olds, news, *names) if names else _by_variant(olds, news)
+    if names and variants is None:  # the report of a whole sweep must not pass over any wrong variant
+        broken = [row for row in new.rows if row.role == "variant" and row.status in ("wrong", "crashed")]
+        matched += [(None, row, True) for row in broken if row.variant != names[1]]
+    overridden = bool(old.budget_override or new.budget_override)
+    pairs = [judge(*match, overridden) for match in matched]
+    if float16:
+        pairs = [require_float16_gain(pair, *single_and_half(news, pair.row)) for pair in pairs]
+    pairs.sort(key=_worst_first)
+    return Comparison(old, new, names, variants is not None, float16, pairs)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison:
+    """True if the gate is passed, so `assert pk.compare(...)` works."""
+
+    before: Results
+    after: Results  # the same object as `before`, for two variants of one sweep
+    variants: tuple[str | None, str] | None
+    named: bool  # whether the caller chose those
+    float16: bool
+    pairs: list[Pair]  # the worst first
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    @property
+    def failures(self) -> list[str]:
+        """A sentence for each reason that the gate is not passed, the worst first."""
+        return self._void() + [
+            f"{pair.name}: {pair.row.variant} is {kind}: {details.rstrip('. ')}."
+            for pair in self.pairs
+            if pair.fails
+            for kind, details in pair.faults.items()
+        ]
+
+    @property
+    def warnings(self) -> list[str]:
+        """Sentences on why the two sides may not be comparable."""
+        return [*mismatches(self.before, self.after).values(), *doubts(self.before, self.after)]
+
+    @property
+    def differences(self) -> pd.DataFrame:
+        """A line for each thing in the environment that differs."""
+        sides = {"before": conditions(self.before), "after": conditions(self.after)}
+        table = pd.DataFrame(sides).fillna("").rename_axis("what").reset_index()
+        return table[table.before != table.after].reset_index(drop=True)
+
+    @property
+    def subject(self) -> str:
+        first, second = self.variants or ("before", "after")
+        return f"{self.after.op}: {second}" + (f" against {first}" if first else "")
+
+    @property
+    def headline(self) -> str:
+        """The verdict in a line. A mean is given only where there is no failure for it to hide."""
+        if void := self._void():
+            return f"Failed: {void[0][0].lower()}{void[0][1:]}"
+        gated = [pair for pair in self.pairs if pair.gated]
+        counts = Counter(kind for pair in gated for kind in pair.faults or [pair.verdict])
+        tally = ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
+        line = f"{'Passed' if self.passed else 'Failed'}: of {len(gated):,} case{'s' * (len(gated) != 1)}, {tally}."
+        gains = [gain for pair in gated if (gain := pair.changes["total"].speedup) > 0]
+        if not any(pair.after and pair.after.timings for pair in gated):
+            line += " Nothing was timed."
+        elif self.passed and len(gains) == 1:
+            line += f" The speed-up is {gains[0]:,.2f}×."
+        elif self.passed and gains:
+            mean = statistics.geometric_mean(gains)
+            line += f" Speed-ups are {min(gains):,.2f}× to {max(gains):,.2f}× (geometric mean {mean:,.2f}×)."
+        if unlike := mismatches(self.before, self.after):
+            line += f" The two sides have different {' and '.join(unlike)}."
+        return line
+
+    @property
+    def df(self) -> pd.DataFrame:
+        """Long form, the worst first: a line for each case, dtype, variant and phase."""
+        columns = ["case", "dtype", "label", "variant", "role", "phase", "before_us", "after_us", "noise_us"]
+        columns += ["speedup", "verdict", "case_verdict", "passed", "faults"]
+        lines = [
+            (
+                *(describe(pair.row.case), pair.row.dtype, pair.row.label, pair.row.variant, pair.row.role),
+                *(phase, each.before_us, each.after_us, each.noise_us, each.speedup, each.verdict),
+                *(pair.verdict, not pair.fails, ", ".join(pair.faults)),
+            )
+            for pair in self.pairs
+            for phase, each in pair.changes.items()
+        ]
+        return pd.DataFrame(lines, columns=columns)
+
+    def plot(self) -> "Plot":
+        """Each case's speed-up with its noise, the worst first."""
+        from perfkit.report.changes import plot_comparison
+
+        return plot_comparison(self)
+
+    def export(self, folder: str | os.PathLike[str]) -> Path:
+        """Write report.md, figures, CSV and the results of both sides in `folder`, and return it."""
+        from perfkit.report.export import export
+
+        return export(self, folder)
+
+    def __repr__(self) -> str:
+        from perfkit.report.changes import comparison_text
+
+        return comparison_text(self)
+
+    def _repr_html_(self) -> str:
+        from perfkit.report.changes import comparison_html
+
+        return comparison_html(self)
+
+    def _void(self) -> list[str]:
+        """Why there is no evidence at all, which must not pass for there being no regression."""
+        if self.after.stale and not self.before.stale:
+            return ["After is a recording from before its sources changed. Measure it on a GPU."]
+        if not any(pair.gated and (pair.faults or pair.row.status == "ok") for pair in self.pairs):
+            return ["No case was checked or timed."]
+        return []
+
+
+def by_key(results: Results) -> dict[Key, Row]:
+    rows: dict[Key, Row] = {}
+    for row in results.rows:
+        if rows.setdefault(key(row), row) is not row:
+            raise ValueError(
+                f"The results of {results.op} have two rows for {row.variant} on {describe(row.case)} "
+                f"in {row.dtype}. Keep one."
+            )
+    return rows
+
+
+def key(row: Row) -> Key:
+    """An exported case, which has lost its paths, still matches the one that it was made from."""
+    return json.dumps(without_paths(row.case), sort_keys=True), row.dtype, row.variant
+
+
+def single_and_half(rows: dict[Key, Row], row: Row) -> tuple[Row | None, Row | None]:
+    """The float32 and float16 rows of `row`'s case and variant."""
+    case = key(row)[0]
+    return rows.get((case, "float32", row.variant)), rows.get((case, "float16", row.variant))
+
+
+def _results(source: Source) -> Results:
+    if not isinstance(source, Results | str | os.PathLike):
+        raise TypeError(f"compare takes results, or the path of saved ones, not a {type(source).__name__}.")
+    return source if isinstance(source, Results) else load(source)
+
+
+def _named(variants: Sequence[str], before: Results, after: Results) -> tuple[str, str]:
+    if isinstance(variants, str) or len(variants) != 2:
+        raise ValueError(f"variants is two names, before and then after, not {variants!r}.")
+    for name, results in zip(variants, (before, after), strict=True):
+        known = dict.fromkeys(row.variant for row in results.rows)
+        if name not in known:
+            raise ValueError(f"There is no variant {name!r} in these results. They have: {', '.join(known)}.")
+    return variants[0], variants[1]
+
+
+def _default(results: Results) -> tuple[str | None, str]:
+    """The baseline and the last variant. One that is its own baseline is held against the first peer."""
+    names = dict.fromkeys(row.variant for row in sorted(results.rows, key=lambda row: row.role == "peer"))
+    ours = dict.fromkeys(row.variant for row in results.rows if row.role == "variant")
+    last = [results.baseline, *(ours or names)][-1]
+    others = [name for name in (results.baseline, *names) if name != last and name in names]
+    return next(iter(others), None), last
+
+
+def _by_names(
+    olds: dict[Key, Row], news: dict[Key, Row], first: str | None, second: str
+) -> list[tuple[Row | None, Row | None, bool]]:
+    points = dict.fromkeys(
+        each[:2] for rows, name in ((news, second), (olds, first)) for each in rows if each[2] == name
+    )
+    return [
+        (olds.get((*point, first)) if first is not None else None, news.get((*point, second)), True)
+        for point in points
+    ]
+
+
+def _by_variant(olds: dict[Key, Row], news: dict[Key, Row]) -> list[tuple[Row | None, Row | None, bool]]:
+    ours = {row.variant for rows in (olds, news) for row in rows.values() if row.role == "variant"}
+    return [(olds.get(each), news.get(each), each[2] in ours or not ours) for each in news | olds]
+
+
+def _worst_first(pair: Pair) -> tuple[bool, bool, int, float]:
+    return not pair.gated, not pair.faults, VERDICTS.index(pair.verdict), -pair.slowdown

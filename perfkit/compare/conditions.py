@@ -1,0 +1,60 @@
+"""The conditions that two results were measured under, and where those spoil a comparison."""
+
+from perfkit.compare.noise import DRIFT
+from perfkit.results import Results
+
+
+def conditions(results: Results) -> dict[str, str]:
+    environment = results.environment
+    methods = {timing.method for row in results.rows for timing in row.timings.values()}
+    found = {
+        "op": results.op,
+        "GPU": environment.gpu or ("none (emulator)" if results.emulated else "none"),
+        "compute capability": environment.capability,
+        "multiprocessors": environment.multiprocessors,
+        "driver": environment.driver,
+        **environment.versions,
+        "L2 cache": results.cache if environment.gpu else None,
+        "timer": " and ".join(sorted(methods)),
+        "error budget": results.budget_override or "default",
+        "source hash": results.source_hash,
+        "date": environment.date,
+    }
+    return {name: str(value) for name, value in found.items() if value}
+
+
+def mismatches(before: Results, after: Results) -> dict[str, str]:
+    """Each difference that moves the numbers by itself: a few words for it, and a sentence."""
+    old, new = conditions(before), conditions(after)
+    spoilers = {
+        "GPU": ("GPUs", "The speed-ups compare the machines as well as the code."),
+        "multiprocessors": ("GPUs", "The speed-ups compare the machines as well as the code."),
+        "L2 cache": ("cache modes", "A warm cache alone makes a small case faster."),
+        "timer": ("timers", "Only CUPTI leaves out the host's time."),
+        "error budget": ("error budgets", "What passes one check may fail the other."),
+    }
+    found: dict[str, str] = {}
+    for name, (what, effect) in spoilers.items():
+        if name in old and name in new and old[name] != new[name]:
+            found.setdefault(
+                what, f"Different {what}: {name} is {old[name]} before, and {new[name]} after. {effect}"
+            )
+    return found
+
+
+def doubts(before: Results, after: Results) -> list[str]:
+    """What else limits the verdict."""
+    found = []
+    timings = [[timing for row in side.rows for timing in row.timings.values()] for side in (before, after)]
+    if before is not after and timings[0] and timings[0] == timings[1]:
+        found.append(
+            "Both sides hold the very same measurements, so this says nothing about a change. "
+            "With no GPU, perfkit run saves the recorded results."
+        )
+    methods = {timing.method for side in timings for timing in side}
+    for method, what in (("wall", "wall times on the CPU"), ("events", "times from CUDA events")):
+        if method in methods:
+            found.append(
+                f"There are {what}, in which only a change of over {DRIFT[method][0]:.0%} can be told."
+            )
+    return found

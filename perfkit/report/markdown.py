@@ -1,0 +1,116 @@
+"""Markdown for GitHub: text that stays text, and a page that fits in a pull request's description."""
+
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from tabulate import tabulate
+
+# A description holds 65,536 characters. The rest is for its author's own words.
+LIMIT = 62_000
+_FAIR_SHARE = 2_500  # what each section gets before any gets more
+_MOST_ITEMS = 1_500  # more than can ever fit
+
+_PLAIN_WORD = re.compile(r"(?!.*(?:www\.|GH-))\(?[+-]?[^\W_]+(?:[-_.,'/+][^\W_]+)*[%×]?\)?[.,;:]?")
+
+
+def clipped(words: str, most: int) -> str:
+    """One line of printable characters. A long one loses its middle, since names often differ at the end."""
+    line = " ".join("".join(each if each.isprintable() else " " for each in words).split())
+    return line if len(line) <= most else f"{line[: most * 2 // 3]}…{line[-(most // 3 - 1) :]}"
+
+
+def text(words: str, most: int = 200) -> str:
+    """`words`, with any that Markdown or GitHub would act on set as code.
+
+    A backslash is not enough: GitHub finds mentions, issue numbers, emoji and formulas after it has removed those.
+    """
+    line = clipped(words, most)
+    if re.match(r"\d+[.)]( |$)", line):  # it would start a list
+        return code(line, most)
+    runs = itertools.groupby(line.split(), lambda word: bool(_PLAIN_WORD.fullmatch(word)))
+    return " ".join(" ".join(run) if plain else code(" ".join(run), most) for plain, run in runs)
+
+
+def code(words: str, most: int = 200) -> str:
+    line = clipped(words, most)
+    ticks, space = _ticks(line, 1), " " * ("`" in line)
+    return f"{ticks}{space}{line}{space}{ticks}" if line else ""
+
+
+def fenced(source: str, language: str) -> str:
+    ticks = _ticks(source, 3)
+    return f"{ticks}{language}\n{source}\n{ticks}"
+
+
+def _ticks(content: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", content))])
+
+
+@dataclass(frozen=True)
+class Section:
+    """A list or a table that can be cut short between two items."""
+
+    title: str
+    items: list[str]
+    total: int  # how many items there are in all
+    rest: str  # the file that has them all
+    head: str = ""
+    note: str = ""
+    folded: bool = False
+
+    def render(self, count: int) -> str:
+        body = "\n".join([self.head, *self.items[:count]]).strip() if count else ""
+        left_out = f"*Left out to fit: the last {self.total - count:,} of {self.total:,}. See {self.rest}.*"
+        parts = "\n\n".join(filter(None, [body, left_out if count < self.total else "", self.note]))
+        if self.folded:
+            return f"<details><summary>{self.title}</summary>\n\n{parts}\n\n</details>"
+        return f"### {self.title}\n\n{parts}"
+
+    def fitting(self, room: int) -> int:
+        """How many items fit in `room` characters."""
+        sizes = itertools.accumulate(len(item) + 1 for item in self.items)
+        return sum(len(self.head) + size + 2 <= room for size in sizes)
+
+
+def bullets(title: str, sentences: Sequence[str], rest: str) -> Section:
+    return Section(title, [f"- {text(each, 500)}" for each in sentences[:_MOST_ITEMS]], len(sentences), rest)
+
+
+def table(
+    title: str,
+    columns: Sequence[str],
+    items: Iterable[Sequence[Sequence[str]]],
+    rest: str,
+    note: str = "",
+    folded: bool = False,
+) -> Section:
+    """Each item is some lines of cells. A column whose heading starts with ">" is set to the right."""
+    groups = list(items)
+    kept = groups[:_MOST_ITEMS]
+    cells = [[cell.replace("|", r"\|") for cell in line] for group in kept for line in group]
+    if not cells:
+        return Section(title, [], 0, rest)
+    align = ["right" if name.startswith(">") else "left" for name in columns]
+    headings = [name.removeprefix(">") for name in columns]
+    padded = tabulate(cells, headings, "pipe", disable_numparse=True, colalign=align)
+    heading, rule, *body = re.sub(" +", " ", padded).split("\n")
+    lines = iter(body)
+    joined = ["\n".join(itertools.islice(lines, len(group))) for group in kept]
+    return Section(title, joined, len(groups), rest, f"{heading}\n{re.sub('-+', '--', rule)}", note, folded)
+
+
+def page(opening: str, sections: Sequence[Section], closing: str) -> str:
+    """Within LIMIT. Each section gets a little room, and then the earlier ones get all that they can use."""
+    sections = [section for section in sections if section.total]
+    spare = LIMIT - len(opening) - len(closing) - sum(len(section.render(0)) + 20 for section in sections)
+    needs = [len(section.head) + sum(len(item) + 1 for item in section.items) + 2 for section in sections]
+    shares = [min(need, _FAIR_SHARE, spare // len(sections)) for need in needs]
+    spare -= sum(shares)
+    parts = []
+    for section, need, share in zip(sections, needs, shares, strict=True):
+        more = min(need - share, spare)
+        spare -= more
+        parts.append(section.render(section.fitting(share + more)))
+    return "\n\n".join([opening, *parts, closing]) + "\n"

@@ -1,0 +1,84 @@
+"""The command, or else the Python, that measures a report's results again."""
+
+import importlib
+import importlib.util
+import shlex
+
+from perfkit.cases import FLOAT_DTYPES, describe
+from perfkit.checking.judge import describe_override
+from perfkit.compare import Comparison
+from perfkit.op import Op
+from perfkit.report.markdown import code, fenced
+from perfkit.results import Results
+
+_LONGEST = 3_000  # characters of cases, or of names, to spell out
+
+
+def rerun(comparison: Comparison) -> str:
+    before, after = comparison.before, comparison.after
+    flags = ["--variants", *map(str, comparison.variants or ())] if comparison.named else []
+    flags += ["--float16"] * comparison.float16
+    if before is after:
+        steps, folders = [_sweep(after, "results.json", "rerun")], ["rerun"]
+    else:
+        steps = ["On the code as it was:", _sweep(before, "results-before.json", "before")]
+        steps += ["On the code as it is:", _sweep(after, "results.json", "after")]
+        folders = ["before", "after"]
+    if flags or before is not after:
+        command = shlex.join(["perfkit", "compare", *folders, *flags, "--out", "comparison"])
+        steps += ["Then:", fenced(command, "sh") if len(command) <= _LONGEST else code(command)]
+    return "\n\n".join(steps)
+
+
+def _sweep(results: Results, file: str, folder: str) -> str:
+    op = _shipped(results)
+    if op and (flags := _flags(op, results)) is not None:
+        return fenced(shlex.join(["perfkit", "run", op.name, *flags, "--out", folder]), "sh")
+
+    cases = {
+        (describe(row.case), row.dtype): row.case
+        | ({"label": row.label} if row.label else {})
+        | {"dtype": row.dtype}
+        for row in results.rows
+    }
+    listed = "[\n" + "".join(f"    {case!r},\n" for case in cases.values()) + "]"
+    names = repr(list(dict.fromkeys(row.variant for row in results.rows)))
+    lines = ["import perfkit as pk", *([f"from perfkit.ops.{op.name} import OP as op"] if op else []), ""]
+    if len(listed) + len(names) > _LONGEST:
+        lines.append(f"rows = pk.load({file!r}).rows  # exported with this report")
+        listed = "[{**row.case, 'label': row.label, 'dtype': row.dtype} for row in rows]"
+        names = "[row.variant for row in rows]"
+    device = "" if results.environment.gpu else ", device='cpu'"
+    call = f"pk.sweep(op, cases, variants=variants, cache={results.cache!r}{device}).export({folder!r})"
+    lines += [f"cases = {listed}", f"variants = {names}"]
+    lines.append(f"with pk.emulate():\n    {call}" if results.emulated else call)
+    source = fenced("\n".join(lines), "python")
+    if op:
+        return source
+    return f"This Op is not one of perfkit's own. Define `op` as the `pk.Op` named {code(results.op)}, and run:\n\n{source}"
+
+
+def _shipped(results: Results) -> Op | None:
+    """The investigation that gave `results`, if it is one of perfkit's. It is found by name, as `perfkit run` does."""
+    module = f"perfkit.ops.{results.op}"
+    if not results.op.isidentifier() or results.op.startswith("_") or not importlib.util.find_spec(module):
+        return None
+    op: Op = importlib.import_module(module).OP
+    try:
+        op.points([row.case for row in results.rows])
+    except ValueError:
+        return None
+    same_budget = results.budget_override == describe_override(op.budget)
+    return op if same_budget and {row.variant for row in results.rows} <= set(op.functions) else None
+
+
+def _flags(op: Op, results: Results) -> list[str] | None:
+    """The flags with which `perfkit run` measures exactly these rows, or None if there are none."""
+    if results.cache != "cold" or not results.environment.gpu:
+        return None
+    rows = {(describe(row.case), row.dtype, row.variant) for row in results.rows}
+    for dtypes in ([], list(dict.fromkeys(row.dtype for row in results.rows if row.dtype in FLOAT_DTYPES))):
+        points = op.points(op.cases, dtypes)
+        if rows == {(describe(case), dtype, name) for case, dtype in points for name in op.functions}:
+            return ["--dtype", *dtypes] if dtypes else []
+    return None

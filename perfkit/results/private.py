@@ -1,0 +1,47 @@
+"""Take this machine out of results that are to be published: its paths, its name and its user's."""
+
+import hashlib
+import os
+import re
+import socket
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from perfkit.results.results import Results
+
+# A slash that starts a word, a compiler's -I or -L, or a file URL. Not one within a word, a ratio or a web address.
+_PATH = re.compile(
+    r"""(?:file://|(?<=-[IL])|(?<![\w)\]/.*<]))/+(?<!://)(?=[^\W\d]|\.\w)[^\s'"`:;,()<>\[\]{}|]+"""
+)
+
+
+def publishable(results: Results) -> Results:
+    """Paths go from every field. Names go from messages, since elsewhere such a word is the author's choice."""
+    content = without_paths(results.model_dump(exclude={"limits"}))
+    names = _private_names()
+    for row in content["rows"]:
+        row["message"] = names.sub("[name]", row["message"])
+    return Results.model_validate(content | {"limits": results.limits, "origin": results.origin})
+
+
+def without_paths(value: Any) -> Any:
+    """`value`, with each absolute path in its strings cut to a file name and a tag that tells paths apart."""
+    if isinstance(value, dict):
+        return {without_paths(name): without_paths(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [without_paths(each) for each in value]
+    return _PATH.sub(_shortened, value) if isinstance(value, str) and "/" in value else value
+
+
+def _shortened(match: re.Match[str]) -> str:
+    path = PurePosixPath(match[0])
+    tag = f"[path-{hashlib.sha256(match[0].encode()).hexdigest()[:6]}]"
+    is_file = path.suffix and path.parent.name != "home"
+    return f"{tag}/{_private_names().sub('[name]', path.name)}" if is_file else tag
+
+
+def _private_names() -> re.Pattern[str]:
+    host = socket.gethostname()
+    names = {host, host.partition(".")[0], Path.home().name, os.environ.get("USER", "")} - {""}
+    words = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    return re.compile(rf"(?<![^\W_])(?:{words})(?![^\W_])")
