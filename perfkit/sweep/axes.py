@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from perfkit.cases import Case, arguments, describe, stored
+from perfkit.cases import Case, describe, stored
 
 MOST_VALUES, MOST_CASES, LARGEST = 200, 2000, 2**40
 LETTERS = "nm"  # stand for the first and the second axis in a pattern
@@ -50,8 +50,8 @@ def numbers(case: Case) -> dict[str, Any]:
 
 
 def moved(case: Case, slots: Collection[str], value: Any) -> dict[str, Any]:
-    """The arguments of `case`, with `value` in each of `slots`."""
-    result = arguments(case)
+    """`case` with `value` in each of `slots`, and so without its label."""
+    result = {key: each for key, each in case.items() if key != "label"}
     for slot in slots:
         key, _, dim = slot.removesuffix("]").partition("[")
         if dim:

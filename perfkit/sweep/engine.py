@@ -153,7 +153,9 @@ class Sweep:
     def _replay(self, case: Case, dtype: str) -> Iterator[Row]:
         for name, key in self._keys(case, dtype).items():
             if row := self.known.get(key):
-                yield row.model_copy(update={"case": stored(case), "label": str(case.get("label") or row.label)})
+                yield row.model_copy(
+                    update={"case": stored(case), "label": str(case.get("label") or row.label)}
+                )
             elif self.recorded:
                 yield self._row(case, dtype, name, status="not recorded", message="Measuring it needs a GPU.")
 
@@ -168,7 +170,9 @@ class Sweep:
                 judge = Judge(self._cancellable(op.reference), args, op.inplace, op.budget)
                 work = traffic(op, args) if self.limits else {}
         except Exception as error:
-            failure = f"The inputs, or the reference (which is also run in float64), failed. {_explain(error)}"
+            failure = (
+                f"The inputs, or the reference (which is also run in float64), failed. {_explain(error)}"
+            )
         if failure:
             yield from (self._row(case, dtype, name, status="crashed", message=failure) for name in names)
             return
@@ -247,8 +251,12 @@ def plan(
     if op.recorded and not (device or emulated or place.type == "cuda"):
         path = op.recording(cache)
         recorded = load(path if path and path.exists() else op.recorded)
-        known = {(op.identity(row.case), row.dtype, row.variant, recorded.cache): row for row in recorded.rows}
-    return Sweep(op, points, names, cache, place, recorded, emulated, {} if known is None or emulated else known)
+        known = {
+            (op.identity(row.case), row.dtype, row.variant, recorded.cache): row for row in recorded.rows
+        }
+    return Sweep(
+        op, points, names, cache, place, recorded, emulated, {} if known is None or emulated else known
+    )
 
 
 def _require_dtype(args: Sequence[Any], dtype: str) -> None:

@@ -12,6 +12,7 @@ from perfkit.op import Op
 from perfkit.ops._peers import torch_peers
 from perfkit.ops._sources import timed_sources
 from perfkit.ops.expand_as.ladder import RUNGS
+from perfkit.sweep.axes import Axis, doubling, grid, with_odd
 
 
 def make_inputs(
@@ -76,8 +77,18 @@ OP = Op(
 
 # What the notebook sweeps beyond the Op's cases, or asks its reader to try.
 _FIRST, *_, _LAST = RUNGS
+_QUICK = [_FIRST, _LAST, "torch eager"]
 _TO_TRY = [{"x": x, "other": [16, 807, 807]} for x in ([1, 807, 1], [1, 1, 807])]
 FURTHER = [
     (PATTERNS, [_LAST, "torch eager", "torch.compile"]),
-    ([*GRID, *_TO_TRY], [_FIRST, _LAST, "torch eager"]),
+    ([*GRID, *_TO_TRY], _QUICK),
 ]
+
+# For the explorer: two published cases, one by the length of its sums and one by their number.
+_ROWS, _PLANES = {"x": [1785, 1], "other": [1785, 128]}, {"x": [32, 1, 1], "other": [32, 256, 256]}
+_LENGTH, _BATCH = Axis(("other[1]",), with_odd(doubling(64, 2048))), ("other[0]", "x[0]")
+FURTHER += [
+    ([*grid(_ROWS, _LENGTH), *grid({**_ROWS, "dtype": "float16"}, _LENGTH)], _QUICK),
+    (grid(_PLANES, Axis(_BATCH, with_odd(doubling(2, 64)))), _QUICK),
+]
+WARM = [(grid(_PLANES, Axis(_BATCH, doubling(2, 128))), _QUICK)]

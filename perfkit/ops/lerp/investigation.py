@@ -12,6 +12,7 @@ from perfkit.op import Op
 from perfkit.ops._peers import torch_peers
 from perfkit.ops._sources import timed_sources
 from perfkit.ops.lerp.ladder import RUNGS
+from perfkit.sweep.axes import Axis, doubling, grid, with_odd
 
 
 def make_inputs(
@@ -75,3 +76,13 @@ OP = Op(
 _FIRST, *_, _LAST = RUNGS
 _TO_TRY = [{**_MODEL, "x": x, "dtype": "float32"} for x in ([16, 3, 224, 224], [3, 1, 1], [3, 224, 1])]
 FURTHER = [([*PATTERNS, *_TO_TRY], [_FIRST, _LAST, "torch eager", "torch.compile"])]
+
+# For the explorer: the model's case by batch size, in both dtypes, and one x for each row, by rows and length.
+_QUICK = [_FIRST, _LAST, "torch eager"]
+_BATCH, _BATCHES = ("y[0]", "x[0]"), doubling(2, 64)
+_PER_ROW = {"x": [4, 1], "y": [4, 32], "weight": 0.5, "dtype": "float32"}
+FURTHER += [
+    (grid(_MODEL, Axis(_BATCH, with_odd(_BATCHES))), _QUICK),
+    (grid(_PER_ROW, Axis(("y[1]",), (32, 256, 2048, 16384)), Axis(_BATCH, (4, 32, 256, 2048))), _QUICK),
+]
+WARM = [(grid({**_MODEL, "dtype": "float32"}, Axis(_BATCH, _BATCHES)), _QUICK)]

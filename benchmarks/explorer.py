@@ -1,0 +1,148 @@
+"""Drive the explorer's panel on lerp: its speed, Cancel, and a case too large for memory. Needs a GPU.
+
+    python -m benchmarks.explorer FOLDER
+
+FOLDER gets views.png, a contact sheet of every view.
+"""
+
+import asyncio
+import io
+import threading
+import time
+from pathlib import Path
+
+import pandas as pd
+import torch
+import typer
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.display import display
+from IPython.utils.capture import capture_output
+from PIL import Image
+
+import perfkit as pk
+from perfkit.explore import Explorer
+from perfkit.ops.lerp import OP
+
+VARIANTS = ["v0 original", "v6 fused backward", "torch eager"]
+Line = tuple[str, str, bool]
+
+
+async def finished(explorer: Explorer) -> None:
+    await asyncio.sleep(0)
+    while explorer.running:
+        await asyncio.sleep(0.002)
+
+
+def set_axis(explorer: Explorer, place: int, slot: str, *values: int) -> None:
+    axis = explorer.form.axes[place]
+    axis.slot.value = slot
+    axis.listed.value, axis.spacing.value = " ".join(map(str, values)), "listed"
+
+
+async def speed(explorer: Explorer) -> list[Line]:
+    set_axis(explorer, 0, "y[0]", *range(1, 21))
+    await finished(explorer)
+    for case in explorer.form.read().cases:  # compiles the kernels
+        for name in VARIANTS:
+            OP.functions[name](*(args := OP.inputs(**case, dtype=torch.float32, device="cuda"))).backward(
+                args[1]
+            )
+
+    began, before = time.perf_counter(), explorer.figure
+    explorer.again.click()
+    while explorer.running and (explorer.figure is before or len(explorer.results.rows) < len(VARIANTS)):
+        await asyncio.sleep(0.002)
+    first_s = time.perf_counter() - began
+    await finished(explorer)
+    whole_s = time.perf_counter() - began
+    complete = sum(row.status == "ok" and len(row.timings) == 2 for row in explorer.results.rows)
+
+    began = time.perf_counter()
+    explorer.run.click()
+    await finished(explorer)
+    again_s = time.perf_counter() - began
+    return [
+        ("first point, within 2 s", f"{first_s:.2f} s", first_s <= 2),
+        (
+            "20 shapes × 3 variants, within 15 s",
+            f"{whole_s:.2f} s, {complete} rows",
+            whole_s <= 15 and complete == 60,
+        ),
+        ("the same again, from memory", f"{again_s:.2f} s", again_s < whole_s / 4),
+    ]
+
+
+async def cancel(explorer: Explorer, name: str, on_a_thread: bool) -> Line:
+    """Click 0.5 s into a sweep. JupyterLab delivers clicks on a thread, and other front ends on the loop."""
+    heard: list[float] = []
+
+    def listen(_: object) -> None:
+        if "Cancelled" in explorer.status.value:
+            heard.append(time.perf_counter())
+
+    explorer.again.click()
+    explorer.status.observe(listen, "value")
+    clicked = time.perf_counter() + 0.5
+    if on_a_thread:
+        threading.Timer(0.5, explorer.cancel.click).start()
+    else:
+        asyncio.get_running_loop().call_later(0.5, explorer.cancel.click)
+    await finished(explorer)
+    explorer.status.unobserve(listen, "value")
+    return (
+        (name, f"{heard[0] - clicked:.2f} s", heard[0] - clicked <= 1) if heard else (name, "unheard", False)
+    )
+
+
+async def out_of_memory(explorer: Explorer) -> Line:
+    set_axis(explorer, 0, "y[0]", 2, 16, 2**24)
+    set_axis(explorer, 1, "y[3]", 32, 224)
+    explorer.run.click()
+    await finished(explorer)
+    statuses = [row.status for row in explorer.results.rows[:: len(VARIANTS)]]
+    passed = statuses == ["ok", "ok", "crashed"] * 2 and "out of memory" in explorer.status.value
+    return "out of memory shows, and the sweep goes on", " ".join(statuses), passed
+
+
+async def picture(explorer: Explorer, view: str) -> Image.Image:
+    explorer.views.view.value = view
+    await asyncio.sleep(0)
+    return Image.open(io.BytesIO(explorer.figure._repr_png_()))
+
+
+async def session(folder: Path) -> list[Line]:
+    explorer = pk.explore(OP, OP.cases[2:3], variants=VARIANTS, device="cuda")  # starts the profiler
+    display(explorer)
+    lines = await speed(explorer)
+    pictures = [await picture(explorer, view) for view in explorer.views.view.options if view != "heat map"]
+    explorer.views.view.value = "time"
+    lines.append(await cancel(explorer, "Cancel, heard between rows", on_a_thread=False))
+    lines.append(await out_of_memory(explorer))
+    pictures += [await picture(explorer, view) for view in ("heat map", "time")]
+
+    # The original then sums 2.4 million terms in one thread.
+    explorer.form.axes[1].slot.index = 0
+    set_axis(explorer, 0, "y[3]", 224, 256, 288)
+    explorer.fields["x"].value = "1,1,1,1"
+    lines.append(await cancel(explorer, "Cancel, within a slow kernel's row", on_a_thread=True))
+
+    width, height = (max(side) for side in zip(*(each.size for each in pictures), strict=True))
+    sheet = Image.new("RGB", (2 * width, len(pictures) // 2 * height), "white")
+    for place, each in enumerate(pictures):
+        sheet.paste(each, (place % 2 * width, place // 2 * height))
+    folder.mkdir(parents=True, exist_ok=True)
+    sheet.save(folder / "views.png")
+    return lines
+
+
+def main(folder: Path) -> None:
+    InteractiveShell.instance()  # so that figures are rendered, as they are for a notebook
+    with capture_output():
+        lines = asyncio.run(session(folder))
+    print(torch.cuda.get_device_name())
+    print(pd.DataFrame(lines, columns=["what", "found", "met"]).to_markdown(index=False))
+    raise typer.Exit(0 if all(met for *_, met in lines) else 1)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,48 @@
+"""The pieces that the panel's rows are made of."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import ipywidgets as widgets
+
+
+def row(label: str, *children: widgets.Widget) -> widgets.HBox:
+    """A label in the left margin, and controls that wrap beside it."""
+    controls = widgets.Box(children).add_class("pk-controls")
+    return widgets.HBox([widgets.Label(label).add_class("pk-margin"), controls])
+
+
+def text(description: str, width_em: float, **options: Any) -> widgets.Text:
+    """A field that reports on Enter, or when it is left."""
+    width = f"{width_em + 0.6 * len(description):.1f}em"
+    return widgets.Text(description=description, continuous_update=False, layout={"width": width}, **options)
+
+
+def dropdown(description: str, options: Iterable[Any] = (), **more: Any) -> widgets.Dropdown:
+    return widgets.Dropdown(description=description, options=list(options), layout={"width": "auto"}, **more)
+
+
+def toggles(names: Iterable[str]) -> dict[str, widgets.ToggleButton]:
+    """Any number of these may be on."""
+    return {name: widgets.ToggleButton(description=name, layout={"width": "auto"}) for name in names}
+
+
+def choice(options: Iterable[str]) -> widgets.ToggleButtons:
+    """Exactly one of these is on."""
+    return widgets.ToggleButtons(options=list(options), style={"button_width": "auto"})
+
+
+def button(description: str, **options: Any) -> widgets.Button:
+    return widgets.Button(description=description, layout={"width": "auto"}, **options)
+
+
+def show(widget: widgets.Widget, visible: object) -> None:
+    widget.layout.display = None if visible else "none"
+
+
+def offer(widget: widgets.Dropdown, options: Iterable[Any], default: Any) -> None:
+    """Change the options, and keep the choice if it is still among them."""
+    options, before = tuple(options), widget.value
+    if options != widget.options:
+        widget.options = options
+        widget.value = before if before in options else default

@@ -1,0 +1,152 @@
+"""The controls that say what to measure."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from perfkit.cases import FLOAT_DTYPES, Case, arguments, as_text, parse_value
+from perfkit.explore.controls import choice, dropdown, row, show, text, toggles
+from perfkit.explore.presets import Request, presets, recorded_values
+from perfkit.explore.ranges import AxisControls
+from perfkit.sweep import Sweep
+
+
+class Form:
+    """Calls `on_change` once for each thing that the user does, however many controls that moves."""
+
+    def __init__(self, start: Sweep, on_change: Callable[[], None]) -> None:
+        self._start, self._on_change, self._adjusting = start, on_change, False
+        self._presets = presets(start)
+        self._defaults = {
+            key: value
+            for key, value in start.op.defaults.items()
+            if isinstance(value, int | float | str | list | tuple)
+        }
+        self._examples: dict[str, list[Any]] = {}
+        for case in [*(each.case for each in self._presets.values()), *start.op.cases, self._defaults]:
+            for key, value in arguments(case).items():
+                self._examples.setdefault(key, []).append(value)
+
+        self.preset = dropdown("", self._presets).add_class("pk-wide")
+        self.fields = {
+            key: text(key, min(14, 3 + 0.6 * max(len(as_text(each)) for each in examples)))
+            for key, examples in self._examples.items()
+        }
+        for key, value in self._defaults.items():
+            self.fields[key].placeholder = as_text(value)
+        self.axes = [AxisControls("sweep"), AxisControls("and")]
+        dtypes = dict.fromkeys(
+            [*FLOAT_DTYPES, *(name for each in self._presets.values() for name in each.dtypes)]
+        )
+        self.dtype, self.more_dtypes = dropdown("", dtypes), toggles(dtypes)
+        for name, toggle in self.more_dtypes.items():
+            toggle.description = f"+ {name}"
+        self.variants = toggles(dict.fromkeys([*start.names, *start.op.functions]))
+        self.cache = choice(["cold", "warm"])
+        cache = row("L2 cache", self.cache)
+        show(cache, start.recorded or start.device.type == "cuda")
+        self.rows = [
+            row("preset", self.preset),
+            row("case", *self.fields.values()),
+            *(axis.row for axis in self.axes),
+            row("dtype", self.dtype, *self.more_dtypes.values(), cache),
+            row("variants", *self.variants.values()),
+        ]
+
+        self._fill(replace(self._presets[self.preset.value], variants=tuple(start.names)))
+        self._arrange()
+        ranges = [control for axis in self.axes for control in axis.controls]
+        others = [*self.fields.values(), self.dtype, *self.more_dtypes.values(), *self.variants.values()]
+        for control in (self.preset, *ranges, *others, self.cache):
+            control.observe(self._changed, "value")
+
+    def read(self) -> Request:
+        """Raises ValueError, which names the control at fault."""
+        case = self._case()
+        axes = tuple(axis.read(self._whole(case)) for axis in self.axes if axis.active)
+        dtypes = [self.dtype.value, *(name for name, toggle in self.more_dtypes.items() if toggle.value)]
+        variants = tuple(name for name, toggle in self.variants.items() if toggle.value)
+        if not variants:
+            raise ValueError("No variant is switched on. Choose at least one.")
+        case = self._whole(case) if axes else case
+        return Request(case, axes, tuple(dict.fromkeys(dtypes)), variants, self.cache.value)
+
+    def _changed(self, change: Any) -> None:
+        if self._adjusting:
+            return
+        with self._quietly():
+            if change.owner is self.preset:
+                self._fill(self._presets[self.preset.value])
+            for axis in self.axes:
+                if change.owner is axis.slot and axis.active:
+                    self._suggest(axis)
+            self._arrange()
+        self._on_change()
+
+    @contextlib.contextmanager
+    def _quietly(self) -> Iterator[None]:
+        self._adjusting = True
+        try:
+            yield
+        finally:
+            self._adjusting = False
+
+    def _fill(self, preset: Request) -> None:
+        for key, field in self.fields.items():
+            field.value = _field_text(preset.case, key)
+        for place, axis in enumerate(self.axes):
+            axis.fill(self._whole(preset.case), preset.axes[place] if place < len(preset.axes) else None)
+        self.dtype.value = preset.dtypes[0]
+        for name, toggle in self.more_dtypes.items():
+            toggle.value = name in preset.dtypes[1:]
+        for name, toggle in self.variants.items():
+            toggle.value = name in preset.variants if preset.variants else toggle.value
+        self.cache.value = preset.cache or self.cache.value
+
+    def _suggest(self, controls: AxisControls) -> None:
+        """A range for a newly chosen slot: what was recorded along it, if that is all there is to show."""
+        with contextlib.suppress(ValueError, KeyError):  # a field is at fault, and `read` will say so
+            case = self._whole(self._case())
+            axis = controls.suggest(case)
+            if len(values := recorded_values(self._start, case, axis.slots)) > 1:
+                axis = replace(axis, values=tuple(values))
+            controls.fill(case, axis)
+
+    def _arrange(self) -> None:
+        with contextlib.suppress(ValueError):  # likewise
+            for axis in self.axes:
+                axis.fit(self._whole(self._case()))
+        show(self.axes[1].row, any(axis.active for axis in self.axes))
+        for name, toggle in self.more_dtypes.items():
+            show(toggle, name != self.dtype.value)
+        self.more_dtypes[self.dtype.value].value = False
+
+    def _whole(self, case: Case) -> Case:
+        """With the defaults written out, so that an axis can move them."""
+        return arguments(case) | {key: value for key, value in self._defaults.items() if key not in case}
+
+    def _case(self) -> Case:
+        preset = self._presets[self.preset.value].case
+        # An untouched field keeps the preset's own value, which may be of a kind that cannot be typed.
+        typed = {
+            key: field.value for key, field in self.fields.items() if field.value != _field_text(preset, key)
+        }
+        case = arguments(preset) if typed else dict(preset)
+        for key, words in typed.items():
+            if not words.strip() and key in self._start.op.defaults:
+                case.pop(key, None)
+                continue
+            try:
+                value = parse_value(words, self._examples[key])
+            except ValueError as error:
+                raise ValueError(f"{key}: {error}") from None
+            as_tuple = isinstance(value, list) and any(
+                isinstance(each, tuple) for each in self._examples[key]
+            )
+            case[key] = tuple(value) if as_tuple else value
+        return case
+
+
+def _field_text(case: Case, key: str) -> str:
+    return as_text(case[key]) if key in case else ""

@@ -1,0 +1,55 @@
+"""What the panel says about a sweep, as HTML."""
+
+import html
+import textwrap
+from collections import defaultdict
+from collections.abc import Sequence
+
+from perfkit.cases import describe
+from perfkit.results import Results, Row
+
+_MOST_OPEN, _MOST_FOLDED, _LONGEST = 3, 50, 400
+
+
+def line(text: str, kind: str = "plain") -> str:
+    """`kind` is "plain", "notice" or "problem"."""
+    return f'<div class="pk-{kind}">{html.escape(text)}</div>'
+
+
+def failure(error: Exception) -> str:
+    """A ValueError is about the user's input, and reads as a sentence by itself."""
+    return line(str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}", "problem")
+
+
+def account(results: Results) -> str:
+    """Where the numbers came from, and what went wrong with any row."""
+    parts = [line(results.provenance)]
+    if absent := sum(row.status == "not recorded" for row in results.rows):
+        count = "This was" if absent == len(results.rows) else f"{absent} of {len(results.rows)} rows were"
+        advice = "The presets list what was; those with a warm cache end in “warm”."
+        parts.append(line(f"{count} not recorded, and measuring needs a GPU. {advice}", "notice"))
+    problems = _problems([row for row in results.rows if row.status not in ("ok", "not recorded")])
+    parts += problems[:_MOST_OPEN]
+    if more := problems[_MOST_OPEN:]:
+        beyond = [line("The rest are in the results.")] * (len(more) > _MOST_FOLDED)
+        parts += [
+            f"<details><summary>{len(more)} more</summary>",
+            *more[:_MOST_FOLDED],
+            *beyond,
+            "</details>",
+        ]
+    return "".join(parts)
+
+
+def _problems(rows: Sequence[Row]) -> list[str]:
+    """A line for each distinct message, with the first case that had it."""
+    alike: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    for row in rows:
+        alike[row.status, row.message].append(row)
+    lines = []
+    for (status, message), group in alike.items():
+        first, *others = dict.fromkeys(f"{describe(row.case)} {row.dtype}" for row in group)
+        names = ", ".join(dict.fromkeys(row.variant for row in group))
+        where = first + (f" and {len(others)} more" if others else "")
+        lines.append(line(f"{names} at {where}, {status}: {textwrap.shorten(message, _LONGEST)}", "problem"))
+    return lines

@@ -1,0 +1,168 @@
+"""What the preset list offers: the given cases, and the sweeps and cases that recorded results hold."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from perfkit.cases import Case, describe
+from perfkit.results import Results, load
+from perfkit.sweep import Sweep
+from perfkit.sweep.axes import LETTERS, MOST_VALUES, Axis, grid, moved, numbers, pattern
+from perfkit.timing.result import Cache
+
+_MOST_TIED = 4  # slots that move together on one axis
+_FEWEST_ON_A_LINE, _FEWEST_ON_A_SIDE = 4, 3
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to measure. In a preset, None leaves that control as it is."""
+
+    case: Case
+    axes: tuple[Axis, ...]
+    dtypes: tuple[str, ...]
+    variants: tuple[str, ...] | None = None
+    cache: Cache | None = None
+
+    @property
+    def cases(self) -> list[Case]:
+        return grid(self.case, *self.axes)
+
+    def __str__(self) -> str:
+        label = "sweep" if self.axes else self.case.get("label")
+        parts = [pattern(self.case, self.axes)]
+        parts += [
+            f"{letter} = {axis.values[0]:.10g}…{axis.values[-1]:.10g}"
+            for axis, letter in zip(self.axes, LETTERS, strict=False)
+        ]
+        parts += [" + ".join(self.dtypes), *["warm"] * (self.cache == "warm")]
+        return f"{label}: " * bool(label) + ", ".join(parts)
+
+
+def presets(start: Sweep) -> dict[str, Request]:
+    """By their text. With a GPU the recorded sweeps are offered too, to be measured anew."""
+    offered = [Request(case, (), (dtype,)) for case, dtype in start.points]
+    paths = [start.op.recording(cache) for cache in ("cold", "warm")]
+    found = [each for path in paths if path and path.exists() for each in _recorded(load(path), start)]
+    if start.recorded:
+        # So that going back to a given case also goes back to what it was recorded with.
+        offered = [replace(each, variants=tuple(start.names), cache=start.recorded.cache) for each in offered]
+    offered += [each for each in found if each.axes]
+    offered += [each for each in found if start.recorded and not each.axes]
+    distinct: dict[tuple[object, ...], Request] = {}
+    for each in offered:
+        distinct.setdefault((describe(each.case), each.axes, each.dtypes, each.cache), each)
+    return {str(each): each for each in distinct.values()}
+
+
+def recorded_values(start: Sweep, case: Case, slots: Sequence[str]) -> list[float]:
+    """The values at which `case` was recorded, as `slots` move."""
+    op, rows = start.op, start.recorded.rows if start.recorded else []
+    known = {op.identity(row.case): numbers(op.defaults | row.case) for row in rows}
+    values = {each[slots[0]] for each in known.values() if slots[0] in each}
+    return sorted(value for value in values if op.identity(moved(case, slots, value)) in known)
+
+
+def _recorded(results: Results, start: Sweep) -> Iterator[Request]:
+    """The sweeps in `results`, and then each case that is labelled or in none of them."""
+    by_dtype: dict[str, dict[str, Case]] = defaultdict(dict)
+    variants, labels = defaultdict(set), {}
+    for row in results.rows:
+        if row.variant in start.op.functions:
+            text = describe(row.case)
+            by_dtype[row.dtype][text], labels[text] = row.case, labels.get(text) or row.label
+            variants[text, row.dtype].add(row.variant)
+
+    def to_show(texts: frozenset[str], dtype: str) -> tuple[str, ...]:
+        everywhere = set.intersection(*(variants[text, dtype] for text in texts))
+        wanted = [name for name in start.names if name in everywhere]
+        return tuple(wanted or [name for name in start.op.functions if name in everywhere])
+
+    sweeps: dict[tuple[object, ...], Request] = {}
+    singles = []
+    for dtype, cases in by_dtype.items():
+        swept: set[str] = set()
+        for case, axes, texts in _find_sweeps(cases, start.op.defaults):
+            if names := to_show(texts, dtype):
+                key = (pattern(case, axes), axes, names)
+                before = sweeps[key].dtypes if key in sweeps else ()
+                sweeps[key] = Request(case, axes, (*before, dtype), names, results.cache)
+                swept |= texts
+        singles += [
+            Request(
+                {**case, "label": labels[text]},
+                (),
+                (dtype,),
+                to_show(frozenset([text]), dtype),
+                results.cache,
+            )
+            for text, case in cases.items()
+            if labels[text] or text not in swept
+        ]
+    yield from (*sweeps.values(), *singles)
+
+
+class _Found(NamedTuple):
+    case: Case
+    axes: tuple[Axis, ...]
+    texts: frozenset[str]  # of the cases that lie on it
+
+
+def _find_sweeps(cases: dict[str, Case], defaults: Case) -> list[_Found]:
+    """The lines and grids among `cases`, but for those that are part of a larger one."""
+    whole = {
+        text: case | {key: value for key, value in defaults.items() if key not in case}
+        for text, case in cases.items()
+    }
+    lines = {}
+    for slots, rest, members in _lines(whole):
+        lines[f"{slots} {describe(rest)}"] = (slots, rest, members)
+    found = [
+        _Found(
+            whole[members[max(members)]], (Axis(slots, tuple(sorted(members))),), frozenset(members.values())
+        )
+        for slots, _, members in lines.values()
+        if len(members) >= _FEWEST_ON_A_LINE
+    ]
+    # A grid is a line of lines.
+    for up, _, stacked in _lines({name: rest for name, (_, rest, _) in lines.items()}):
+        rows = [lines[name] for name in stacked.values()]
+        counts = Counter(value for _, _, members in rows for value in members)
+        across = Axis(
+            rows[0][0], tuple(sorted(value for value, count in counts.items() if count > 1)) or (0,)
+        )
+        texts = [members[value] for _, _, members in rows for value in across.values if value in members]
+        if len(across.values) >= _FEWEST_ON_A_SIDE:
+            found.append(
+                _Found(whole[texts[-1]], (across, Axis(up, tuple(sorted(stacked)))), frozenset(texts))
+            )
+
+    kept: list[_Found] = []
+    for each in sorted(found, key=lambda each: -len(each.texts)):
+        if not any(each.texts <= other.texts for other in kept):
+            kept.append(each)
+    return sorted(kept, key=lambda each: len(each.axes))
+
+
+def _lines(cases: dict[str, Case]) -> Iterator[tuple[tuple[str, ...], Case, dict[float, str]]]:
+    """Sets of cases that differ in one number: its slots, a case with those blanked, and the names by value."""
+    values = {name: numbers(case) for name, case in cases.items()}
+    ties: dict[tuple[str, ...], None] = {}
+    for each in values.values():
+        for value in dict.fromkeys(each.values()).keys() - {
+            1
+        }:  # any line has a case without a 1 in its slots
+            equal = [slot for slot in each if each[slot] == value]
+            for count in range(1, _MOST_TIED + 1):
+                ties |= dict.fromkeys(itertools.combinations(equal, count))
+    for slots in ties:
+        lines: dict[str, tuple[Case, dict[float, str]]] = {}
+        for name, each in values.items():
+            if slots[0] in each and all(each.get(slot) == each[slots[0]] for slot in slots):
+                rest = moved(cases[name], slots, "blank")
+                lines.setdefault(describe(dict(sorted(rest.items()))), (rest, {}))[1][each[slots[0]]] = name
+        for rest, members in lines.values():
+            if _FEWEST_ON_A_SIDE <= len(members) <= MOST_VALUES:
+                yield slots, rest, members

@@ -1,0 +1,112 @@
+"""The controls of one axis: what moves, and over which values."""
+
+import re
+from collections.abc import Sequence
+
+import ipywidgets as widgets
+
+from perfkit.cases import Case, parse_value
+from perfkit.explore.controls import dropdown, offer, row, show, text
+from perfkit.sweep.axes import Axis, doubling, followers, linear, numbers, with_odd
+
+NOTHING = "nothing"
+
+
+class AxisControls:
+    def __init__(self, label: str) -> None:
+        self.slot = dropdown("", [NOTHING])
+        self.followers = text(
+            "with", 7, placeholder=NOTHING, tooltip="What takes the same values, as in y[0] y[2]"
+        )
+        self.spacing = dropdown("", ["doubling", "linear", "listed"])
+        self.start, self.stop, self.step = text("from", 5), text("to", 6), text("step", 5)
+        self.listed = text("", 22)
+        self.odd = widgets.Checkbox(description="odd sizes between", indent=False, layout={"width": "auto"})
+        self.controls = [self.slot, self.followers, self.spacing, self.start, self.stop, self.step]
+        self.controls += [self.listed, self.odd]
+        self.row = row(label, *self.controls)
+        self._guessed = ""
+
+    @property
+    def active(self) -> bool:
+        return bool(self.slot.value != NOTHING)
+
+    def fit(self, case: Case) -> None:
+        """Offer the slots of `case`, and show the controls that apply."""
+        known = numbers(case)
+        offer(self.slot, [NOTHING, *known], NOTHING)
+        if self.active and self.followers.value == self._guessed:  # and so not the user's own
+            self.followers.value = self._guessed = " ".join(followers(case, self.slot.value))
+        spacing = self.spacing.value if self.active else None
+        for control in (self.followers, self.spacing):
+            show(control, spacing)
+        for control in (self.start, self.stop):
+            show(control, spacing in ("doubling", "linear"))
+        show(self.step, spacing == "linear")
+        show(self.listed, spacing == "listed")
+        show(self.odd, spacing and isinstance(known[self.slot.value], int))
+
+    def suggest(self, case: Case) -> Axis:
+        """An axis round the value that `case` has in the chosen slot."""
+        value = numbers(case)[self.slot.value]
+        if isinstance(value, int) and value >= 0:
+            values = doubling(max(1, value // 16), max(16, value))
+        else:
+            reach = abs(value) or 1
+            values = linear(value - reach, value + reach, reach if isinstance(value, int) else reach / 2)
+        return Axis((self.slot.value, *followers(case, self.slot.value)), values)
+
+    def fill(self, case: Case, axis: Axis | None) -> None:
+        """Show `axis` as the simplest range that gives its values."""
+        offer(self.slot, [NOTHING, *numbers(case)], NOTHING)
+        self.slot.value = axis.slots[0] if axis else NOTHING
+        if axis is None:
+            return
+        self.followers.value, self._guessed = (
+            " ".join(axis.slots[1:]),
+            " ".join(followers(case, axis.slots[0])),
+        )
+        values = axis.values
+        self.start.value, self.stop.value, self.listed.value = (
+            _text(values[:1]),
+            _text(values[-1:]),
+            _text(values),
+        )
+        self.step.value = _text([values[min(1, len(values) - 1)] - values[0] or 1])
+        for self.spacing.value, self.odd.value in [
+            ("doubling", False),
+            ("doubling", True),
+            ("linear", False),
+            ("listed", False),
+        ]:
+            try:
+                if self.read(case) == axis:
+                    break
+            except ValueError:
+                continue
+
+    def read(self, case: Case) -> Axis:
+        slot = self.slot.value
+        examples = [numbers(case)[slot]]
+        try:
+            if self.spacing.value == "listed":
+                values = tuple(sorted({parse_value(each, examples) for each in _words(self.listed.value)}))
+            else:
+                ends = [parse_value(field.value, examples) for field in (self.start, self.stop)]
+                by_doubling = self.spacing.value == "doubling"
+                values = (
+                    doubling(*ends) if by_doubling else linear(*ends, parse_value(self.step.value, examples))
+                )
+            if self.odd.value and isinstance(examples[0], int):
+                values = with_odd(values)
+            return Axis(tuple(dict.fromkeys([slot, *_words(self.followers.value)])), values)
+        except ValueError as error:
+            raise ValueError(f"The range of {slot}: {error}") from None
+
+
+def _words(typed: str) -> list[str]:
+    return re.findall(r"[^\s,;]+", typed)
+
+
+def _text(values: Sequence[float]) -> str:
+    return " ".join(f"{value:.13g}" for value in values)

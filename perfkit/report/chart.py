@@ -1,0 +1,197 @@
+"""What the figures of a sweep over axes share: the quantities, the table behind them, and each variant's look."""
+
+import itertools
+import math
+import textwrap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis as Scale
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from perfkit.report.style import BLUE, GREY, INK, ORANGE, PINK, RED, SKY, Plot, literal
+from perfkit.report.tables import number
+from perfkit.results import Results, Row
+from perfkit.results.rows import POINT
+from perfkit.sweep.axes import LETTERS, Axis, numbers, pattern
+
+WRONG: dict[str, Any] = {"color": RED, "marker": "x", "markersize": 10, "mew": 1.8, "ls": "", "zorder": 5}
+_BETWEEN = (SKY, "#6A51A3", "#8C6D31", "#A6A600", "#1B7F79")
+
+
+@dataclass(frozen=True)
+class Quantity:
+    name: str
+    column: str  # of Chart.table
+    text: Callable[[float], str]
+    sentence: str  # follows a variant's name, and takes a value or a range
+    needs: str
+    par: float | None = None  # the value to hold it against
+
+
+def _ratio(value: float) -> str:
+    return f"{number(value)}×"
+
+
+TIME = Quantity("time", "device_us", number, "takes {} µs", "a variant that ran")
+SPEEDUP = Quantity(
+    "speed-up over the baseline", "speedup", _ratio, "has {} the baseline's speed", "a timed baseline", 1
+)
+VS_PEER = Quantity(
+    "speed-up over the best peer", "vs_best_peer", _ratio, "has {} the best peer's speed", "a timed peer", 1
+)
+SHARE = Quantity(
+    "share of the limit",
+    "share_of_limit",
+    "{:.0%}".format,
+    "reaches {} of the limit",
+    "a right variant, and a GPU's measured limits",
+    1,
+)
+OVER_BUDGET = Quantity(
+    "error ÷ budget", "error_over_budget", "{:.2g}".format, "uses {} of its error budget", "a check", 1
+)
+ERROR = Quantity(
+    "relative error", "error", "{:.2g}".format, "has a relative error of {}", "results that keep each error"
+)
+
+
+@dataclass(frozen=True)
+class Chart:
+    """One phase of the results of a grid with these axes, of which there may be none."""
+
+    results: Results
+    axes: Sequence[Axis] = ()
+    phase: str = "total"
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """A line for each row, timed or not, with its place on the axes in `n` and `m`."""
+        lines, rows = self.results.df, self.results.rows
+        shared = [*POINT, "variant", "role", "status", "error_over_budget"]
+        table = lines[lines.phase == "total"][shared].merge(lines[lines.phase == self.phase], "left", shared)
+        for axis, letter in zip(self.axes, LETTERS, strict=False):
+            table[letter] = [numbers(row.case)[axis.slots[0]] for row in rows]
+        return table.assign(error=[self._error(row) for row in rows])
+
+    @cached_property
+    def looks(self) -> dict[str, dict[str, Any]]:
+        """A colour and a marker for each variant: the first is grey, the last blue, and the peers are warm."""
+        roles = {row.variant: row.role for row in self.results.rows}
+        between = itertools.cycle(zip(_BETWEEN, "<>pPh", strict=True))
+        peers = itertools.cycle(zip((ORANGE, PINK, INK), "D^v", strict=True))
+        looks = {name: next(peers if role == "peer" else between) for name, role in roles.items()}
+        looks |= {self.results.baseline: (GREY, "s"), self.subject: (BLUE, "o")}
+        return {name: {"color": looks[name][0], "marker": looks[name][1]} for name in roles}
+
+    @property
+    def subject(self) -> str:
+        """The variant that a title is about: the last."""
+        rows = self.results.rows
+        return ([row for row in rows if row.role == "variant"] or rows)[-1].variant
+
+    @property
+    def dtypes(self) -> list[str]:
+        return list(self.table["dtype"].unique())
+
+    def label(self, quantity: Quantity) -> str:
+        if quantity is TIME:
+            return f"{'GPU' if self.results.environment.gpu else 'wall'} time, µs"
+        return literal(f"speed-up over {self.results.baseline}") if quantity is SPEEDUP else quantity.name
+
+    def title(self, quantity: Quantity, variant: str | None = None) -> str:
+        variant = variant or self.subject
+        values = self.table[self.table.variant == variant][quantity.column].dropna()
+        if values.empty:
+            return f"{self.results.op}: {quantity.name}"
+        ends = dict.fromkeys(map(quantity.text, (values.min(), values.max())))
+        return f"{variant} {quantity.sentence.format(' to '.join(ends))}"
+
+    def caption(self, quantity: Quantity | None = None) -> str:
+        timed = {phase for row in self.results.rows for phase in row.timings}
+        whole = " plus ".join(sorted(timed, reverse=True))
+        phase = whole if self.phase == "total" or quantity is OVER_BUDGET else self.phase
+        case = textwrap.shorten(pattern(self.results.rows[0].case, self.axes), 300)
+        return (
+            f"{case}; {'; '.join(filter(None, [', '.join(self.dtypes), phase]))}. {self.results.provenance}"
+        )
+
+    def empty(self, name: str, needs: str) -> Plot:
+        """In place of a figure that has nothing to show, why."""
+        rows = self.results.rows
+        if not any(row.timings for row in rows):
+            why = f"Its rows are {' or '.join(self.table.status.unique())}."
+        elif self.phase == "backward" and not any("backward" in row.timings for row in rows):
+            why = "There is no backward pass, since no input requires grad."
+        else:
+            why = f"It needs {needs}."
+        return Plot(f"{self.results.op}: no {name} to show. {why}", 1.1, self.caption())
+
+    def _error(self, row: Row) -> float:
+        chosen = [
+            error
+            for tensor, error in row.errors.items()
+            if self.phase in ("total", "backward" if tensor.startswith("grad ") else "forward")
+        ]
+        return max(chosen, default=math.nan)
+
+
+def finite(values: pd.Series) -> pd.Series:
+    return values.where(values.abs() < math.inf)
+
+
+def fit(axes: Axes, which: str, values: pd.Series, quantity: Quantity, label: str) -> None:
+    """Scale "x" or "y" for `values`: by logarithms if they span decades, and otherwise from zero."""
+    values = finite(values).dropna()
+    positive = [*values[values > 0], *([quantity.par] if quantity.par else [])] or [1]
+    low, high = min(positive), max(positive)
+    scale: Scale = getattr(axes, f"{which}axis")
+    if high <= 12 * low or quantity is SHARE or (quantity is OVER_BUDGET and high < 3):
+        axes.set(**{f"{which}lim": (0, 1.07 * high), f"{which}label": label})
+    else:
+        axes.set(**{f"{which}label": f"{label} (log scale)"})
+        if values.min() > 0:
+            getattr(axes, f"set_{which}scale")("log")
+            axes.set(**{f"{which}lim": (low / 1.4, high * 1.4)})
+            round_ticks(scale, low, high)
+        else:  # an exact result has no error, and a pass that launches nothing takes no time
+            getattr(axes, f"set_{which}scale")("symlog", linthresh=10 ** math.floor(math.log10(low)))
+            axes.set(**{f"{which}lim": (0, high * 1.4)})
+    suffix = "×" if quantity in (SPEEDUP, VS_PEER) else ""
+    plain = "{:.0%}" if quantity is SHARE else "{:.2g}" if quantity is ERROR else "{:,.10g}" + suffix
+    scale.set_major_formatter(FuncFormatter(lambda value, _: plain.format(value)))
+
+
+def round_ticks(scale: Scale, low: float, high: float) -> None:
+    """Plain numbers on a log scale."""
+    scale.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5)))
+    scale.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+    scale.set_minor_formatter(NullFormatter())
+
+
+def mark_values(scale: Scale, values: Sequence[float], places: Sequence[float], most: int) -> None:
+    """Label as many of an axis's own values as there is room for, the round ones first."""
+    room = (max(places) - min(places)) / most
+    chosen: dict[float, float] = {}
+    for value, place in sorted(
+        zip(values, places, strict=True), key=lambda pair: pair[0] % 2 == 1 != pair[0]
+    ):
+        if all(abs(place - other) >= room for other in chosen):
+            chosen[place] = value
+    scale.set_ticks(list(chosen), [f"{value:,.10g}" for value in chosen.values()])
+
+
+def legend(axes: Axes, entries: dict[str, dict[str, Any]]) -> None:
+    """From each entry's look: above the axes, or beside them if it is long."""
+    labels = [literal(textwrap.shorten(name, 44, placeholder="…") or name[:44]) for name in entries]
+    handles = [Line2D([], [], **look) for look in entries.values()]
+    columns = max(1, 100 // (max(map(len, labels)) + 7))
+    place: dict[str, Any] = {"loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": columns, "fontsize": 9}
+    if len(labels) > 2 * columns:
+        place = {"loc": "upper left", "bbox_to_anchor": (1, 1), "fontsize": 8}
+    axes.legend(handles, labels, frameon=False, columnspacing=1.2, borderaxespad=0.2, **place)

@@ -1,0 +1,56 @@
+"""A quantity over two axes."""
+
+import numpy as np
+from matplotlib.colors import LogNorm, Normalize
+from matplotlib.ticker import FuncFormatter, NullFormatter
+
+from perfkit.report.chart import SHARE, SPEEDUP, VS_PEER, Chart, Quantity, finite, mark_values, round_ticks
+from perfkit.report.style import GREY, INK, RED, Plot, literal, tidy
+
+_MOST_LABELLED = 14  # cells along a side that still have room for a number
+
+
+def plot_heat_map(chart: Chart, quantity: Quantity, variant: str) -> Plot:
+    """A cell for each case, for results of one dtype. A cell that was not measured stays blank."""
+    (across, up), table = chart.axes, chart.table[chart.table.variant == variant]
+    values = finite(table[quantity.column])
+    if values.isna().all():
+        return chart.empty(f"{quantity.name} of {variant}", quantity.needs)
+    figure = Plot(chart.title(quantity, variant), 4.6, chart.caption(quantity))
+    axes = tidy(figure.subplots())
+    columns, rows = table.n.map(across.values.index), table.m.map(up.values.index)
+    cells = np.full((len(up.values), len(across.values)), np.nan)
+    cells[rows, columns] = values
+
+    low, high, shades = values.min(), values.max(), "Blues"
+    scale = Normalize(0, max(high, quantity.par or 0) or 1)
+    if quantity in (SPEEDUP, VS_PEER) and low > 0:  # white is a draw, and red a loss
+        reach = max(high, 1 / low, 1.5)
+        scale, shades = (LogNorm(1 / reach, reach), "RdBu") if low < 1 else (LogNorm(1, reach), shades)
+    elif quantity is not SHARE and high > 12 * low > 0:
+        scale = LogNorm(low, high)
+    mesh = axes.pcolormesh(cells, norm=scale, cmap=shades, edgecolors="white", linewidth=0.5)
+    bar = figure.colorbar(mesh, label=chart.label(quantity), pad=0.02)
+    if isinstance(scale, LogNorm):
+        round_ticks(bar.ax.yaxis, scale.vmin or 1, scale.vmax or 1)
+    plain = "{:.0%}" if quantity is SHARE else "{:,.10g}"
+    bar.ax.yaxis.set(major_formatter=FuncFormatter(lambda value, _: plain.format(value)))
+    bar.ax.yaxis.set_minor_formatter(NullFormatter())
+
+    roomy = max(cells.shape) <= _MOST_LABELLED
+    for column, row, value, status in zip(columns, rows, values, table.status, strict=True):
+        failed = status in ("wrong", "crashed")
+        if not (roomy or failed):
+            continue
+        words = [quantity.text(value)] if roomy and not np.isnan(value) else []
+        words += [status.replace(" ", "\n") if roomy else "×"] * (status != "ok")
+        dark = not np.isnan(value) and sum(mesh.cmap(scale(value))[:3]) < 1.55
+        colour = "white" if dark else RED if failed else INK if status == "ok" else GREY
+        size = 9 if max(cells.shape) < 9 and status == "ok" else 7
+        axes.text(
+            column + 0.5, row + 0.5, "\n".join(words), ha="center", va="center", color=colour, size=size
+        ).set_in_layout(False)
+    for scale_of, axis in ((axes.xaxis, across), (axes.yaxis, up)):
+        mark_values(scale_of, axis.values, [place + 0.5 for place in range(len(axis.values))], 12)
+    axes.set(xlabel=literal(f"n = {across.name}"), ylabel=literal(f"m = {up.name}"))
+    return figure

@@ -1,0 +1,87 @@
+"""How fast each case ran, under the roof of what the GPU can do."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from perfkit.device import Limits, Traffic
+from perfkit.report.chart import WRONG, Chart, legend, round_ticks
+from perfkit.report.style import GREEN, INK, Plot, tidy
+from perfkit.report.tables import number
+
+
+def plot_roofline(chart: Chart) -> Plot:
+    """FLOP/s by intensity where there are matrix products. With none, bytes set the roof: bandwidth by size."""
+    limits = chart.results.limits
+    work = [
+        [each for phase, each in row.traffic.items() if chart.phase in (phase, "total")]
+        for row in chart.results.rows
+    ]
+    table = chart.table.assign(
+        work=pd.Series(work, dtype=object),
+        moved=[_moved(passes) for passes in work],
+        flops=[float(sum(each.flops for each in passes)) for passes in work],
+    ).query("device_us > 0 and moved > 0")
+    if limits is None or table.empty:
+        needs = "results that keep each pass's bytes and FLOPs" if limits else "a GPU's measured limits"
+        return chart.empty("roofline", needs)
+
+    arithmetic = (table.flops > 0).all()
+    table["x"] = table.flops / table.moved if arithmetic else table.moved / 1e6
+    table["rate"] = (table.flops if arithmetic else table.moved) / table.device_us / 1e6
+    unit = "TFLOP/s" if arithmetic else "TB/s"
+    right = table[(table.variant == chart.subject) & (table.status == "ok")]
+    title = f"{chart.results.op}: roofline"
+    if len(right):
+        best = right.loc[right.rate.idxmax()]
+        title = f"{chart.subject} peaks at {number(best.rate)} {unit}, {best.share_of_limit:.0%} of its limit"
+    figure = Plot(title, 4.6, chart.caption())
+    axes = tidy(figure.subplots())
+
+    entries: dict[str, Any] = {name: look | {"ls": ""} for name, look in chart.looks.items()}
+    peak_tb_per_s = limits.df.tb_per_s.max()
+    styles = zip(itertools.cycle(("-", "--", ":", "-.")), itertools.cycle(("full", "none", "left", "top")))
+    for (dtype, lines), (dash, fill) in zip(table.groupby("dtype", sort=False), styles, strict=False):
+        for name, points in lines.groupby("variant", sort=False):
+            axes.plot(points.x, points.rate, fillstyle=fill, zorder=3, **entries[name])
+        if len(chart.dtypes) > 1:
+            entries[dtype] = {"color": INK, "marker": "o", "fillstyle": fill, "ls": dash}
+        low, high = table.x.min() / 4, table.x.max() * 4
+        if arithmetic:
+            # A limit shows what rate it was worked out with: float32 may have been allowed TF32's.
+            peak = max(limits.tflops.get(dtype, 0), (lines.flops / lines.limit_us).max() / 1e6)
+            ridge = peak / peak_tb_per_s
+            xs = np.array([min(low, ridge / 4), ridge, max(high, ridge * 4)])
+            roof = np.minimum(peak, xs * peak_tb_per_s)
+        else:
+            xs = np.geomspace(low, high, 60)
+            roof = np.array(
+                [_bandwidth(limits, lines.work[lines.moved.idxmax()], 1e6 * mb, dtype) for mb in xs]
+            )
+        axes.plot(xs, roof, color=GREEN, ls=dash)
+    entries["limit"] = {"color": GREEN}
+    if len(wrong := table[table.status == "wrong"]):
+        entries["wrong"] = WRONG
+        axes.plot(wrong.x, wrong.rate, **WRONG)
+
+    across = "matrix FLOPs for each byte read or written" if arithmetic else "bytes read plus written, MB"
+    axes.set(xscale="log", yscale="log", xlabel=f"{across} (log scale)", ylabel=f"{unit} (log scale)")
+    round_ticks(axes.xaxis, *axes.get_xlim())
+    round_ticks(axes.yaxis, *axes.get_ylim())
+    axes.grid(color="#E6E6E6")
+    legend(axes, entries)
+    return figure
+
+
+def _moved(passes: Sequence[Traffic]) -> int:
+    return sum(each.read_bytes + each.written_bytes for each in passes)
+
+
+def _bandwidth(limits: Limits, passes: Sequence[Traffic], total_bytes: float, dtype: str) -> float:
+    """The most TB/s at another size, for the same mix of reads and writes."""
+    factor = total_bytes / _moved(passes)
+    scaled = [Traffic(round(each.read_bytes * factor), round(each.written_bytes * factor)) for each in passes]
+    return total_bytes / (sum(limits.floor_us(each, dtype) for each in scaled) or np.inf) / 1e6
