@@ -7,7 +7,6 @@ FOLDER gets views.png, a contact sheet of every view.
 
 import asyncio
 import io
-import threading
 import time
 from pathlib import Path
 
@@ -24,13 +23,13 @@ from perfkit.explore import Explorer
 from perfkit.ops.lerp import OP
 
 VARIANTS = ["v0 original", "v6 fused backward", "torch eager"]
+POLL_S = 0.01
 Line = tuple[str, str, bool]
 
 
 async def finished(explorer: Explorer) -> None:
-    await asyncio.sleep(0)
     while explorer.running:
-        await asyncio.sleep(0.002)
+        await asyncio.sleep(POLL_S)
 
 
 def set_axis(explorer: Explorer, place: int, slot: str, *values: int) -> None:
@@ -51,11 +50,14 @@ async def speed(explorer: Explorer) -> list[Line]:
     began, before = time.perf_counter(), explorer.figure
     explorer.again.click()
     while explorer.running and (explorer.figure is before or len(explorer.results.rows) < len(VARIANTS)):
-        await asyncio.sleep(0.002)
+        await asyncio.sleep(POLL_S)
     first_s = time.perf_counter() - began
     await finished(explorer)
     whole_s = time.perf_counter() - began
-    complete = sum(row.status == "ok" and len(row.timings) == 2 for row in explorer.results.rows)
+    complete = sum(
+        row.status == "ok" and [each.method for each in row.timings.values()] == ["cupti"] * 2
+        for row in explorer.results.rows
+    )
 
     began = time.perf_counter()
     explorer.run.click()
@@ -72,26 +74,14 @@ async def speed(explorer: Explorer) -> list[Line]:
     ]
 
 
-async def cancel(explorer: Explorer, name: str, on_a_thread: bool) -> Line:
-    """Click 0.5 s into a sweep. JupyterLab delivers clicks on a thread, and other front ends on the loop."""
-    heard: list[float] = []
-
-    def listen(_: object) -> None:
-        if "Cancelled" in explorer.status.value:
-            heard.append(time.perf_counter())
-
+async def cancel(explorer: Explorer, name: str) -> Line:
+    """From a click half a second into a sweep until the panel has said so and redrawn."""
     explorer.again.click()
-    explorer.status.observe(listen, "value")
     clicked = time.perf_counter() + 0.5
-    if on_a_thread:
-        threading.Timer(0.5, explorer.cancel.click).start()
-    else:
-        asyncio.get_running_loop().call_later(0.5, explorer.cancel.click)
+    asyncio.get_running_loop().call_later(0.5, explorer.cancel.click)
     await finished(explorer)
-    explorer.status.unobserve(listen, "value")
-    return (
-        (name, f"{heard[0] - clicked:.2f} s", heard[0] - clicked <= 1) if heard else (name, "unheard", False)
-    )
+    took_s = time.perf_counter() - clicked
+    return name, f"{took_s:.2f} s", took_s <= 1 and "Cancelled" in explorer.status.value
 
 
 async def out_of_memory(explorer: Explorer) -> Line:
@@ -105,8 +95,11 @@ async def out_of_memory(explorer: Explorer) -> Line:
 
 
 async def picture(explorer: Explorer, view: str) -> Image.Image:
-    explorer.views.view.value = view
-    await asyncio.sleep(0)
+    deadline = time.perf_counter() + 3
+    if view != explorer.views.view.value:
+        before, explorer.views.view.value = explorer.figure, view
+        while explorer.figure is before and time.perf_counter() < deadline:
+            await asyncio.sleep(POLL_S)
     return Image.open(io.BytesIO(explorer.figure._repr_png_()))
 
 
@@ -116,7 +109,7 @@ async def session(folder: Path) -> list[Line]:
     lines = await speed(explorer)
     pictures = [await picture(explorer, view) for view in explorer.views.view.options if view != "heat map"]
     explorer.views.view.value = "time"
-    lines.append(await cancel(explorer, "Cancel, heard between rows", on_a_thread=False))
+    lines.append(await cancel(explorer, "Cancel, within 1 s"))
     lines.append(await out_of_memory(explorer))
     pictures += [await picture(explorer, view) for view in ("heat map", "time")]
 
@@ -124,7 +117,7 @@ async def session(folder: Path) -> list[Line]:
     explorer.form.axes[1].slot.index = 0
     set_axis(explorer, 0, "y[3]", 224, 256, 288)
     explorer.fields["x"].value = "1,1,1,1"
-    lines.append(await cancel(explorer, "Cancel, within a slow kernel's row", on_a_thread=True))
+    lines.append(await cancel(explorer, "Cancel of a slow kernel"))
 
     width, height = (max(side) for side in zip(*(each.size for each in pictures), strict=True))
     sheet = Image.new("RGB", (2 * width, len(pictures) // 2 * height), "white")

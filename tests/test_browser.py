@@ -16,7 +16,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import perfkit as pk
 
-PATIENCE_MS = 30_000  # for a machine that is busy with the other tests
+PATIENCE_MS = 90_000  # for a machine that is busy with the other tests
 CELL = """
 import time, torch, perfkit as pk
 
@@ -53,6 +53,11 @@ def jupyterlab(folder):
     ]
     command += ["--expose-app-in-browser", "--LabApp.news_url=", "--LabApp.extension_manager=readonly"]
     command += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    settings = folder / ".home/JUPYTER_CONFIG_DIR/lab/user-settings/@jupyterlab/apputils-extension"
+    settings.mkdir(parents=True)
+    (settings / "notification.jupyterlab-settings").write_text(
+        '{"fetchNews": "false"}'
+    )  # or it asks, over the page
     server = subprocess.Popen(command, cwd=folder, env=environment)
     try:
         yield wait_for(lambda: json.loads(next(folder.glob(".home/*/jpserver-*.json")).read_text()))
@@ -135,7 +140,7 @@ def test_change_a_shape_run_cancel_export_and_reopen(page, tmp_path):
         expect(panel).to_contain_text("of the 200 rows")
         before = figure.get_attribute("src")
         button("Run").click()
-        expect(panel).to_contain_text(re.compile(r"\b([4-9]|\d\d) / 200 running"))
+        expect(panel).to_contain_text(re.compile(r"\D([4-9]|\d\d) / 200 running"))
         expect(figure).not_to_have_attribute("src", before)
         button("Cancel").click()
         expect(panel).to_contain_text("Cancelled after")

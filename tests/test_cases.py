@@ -23,7 +23,7 @@ def test_a_shape_reads_back_however_it_is_written(shape, spell):
     assert parse_shape(f" {spell(shape)} ") == shape
 
 
-@pytest.mark.parametrize("text", ["", "16,,3", "-1,3", "1.5", "sixteen", "16x", "[[1],[2]]", "1e3"])
+@pytest.mark.parametrize("text", ["", "16,,3", "-1,3", "1.5", "sixteen", "16x", "[[1],[2]]", "1e3", "4,096"])
 def test_what_is_no_shape_is_refused(text):
     with pytest.raises(ValueError, match="is not a shape"):
         parse_shape(text)

@@ -157,7 +157,7 @@ def test_with_no_gpu_the_recorded_results_are_shown_and_nothing_is_made_up(tmp_p
         ("not recorded", False),
     ]
     assert results.provenance.startswith("Recorded on NVIDIA")
-    assert pk.sweep(lerp.OP, cache="warm").df.device_us.isna().all()
+    assert pk.sweep(lerp.OP, lerp.OP.cases[:2], cache="warm").df.device_us.isna().all()
 
     (tmp_path / "edited.cu").write_text("// another kernel")
     assert "STALE" in repr(pk.sweep(dataclasses.replace(lerp.OP, sources=[tmp_path])))

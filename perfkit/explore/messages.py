@@ -1,6 +1,7 @@
 """What the panel says about a sweep, as HTML."""
 
 import html
+import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from collections.abc import Sequence
 from perfkit.cases import describe
 from perfkit.results import Results, Row
 
-_MOST_OPEN, _MOST_FOLDED, _LONGEST = 3, 50, 400
+_MOST_OPEN, _MOST_FOLDED, _LONGEST = 2, 50, 400
 
 
 def line(text: str, kind: str = "plain") -> str:
@@ -42,12 +43,13 @@ def account(results: Results) -> str:
 
 
 def _problems(rows: Sequence[Row]) -> list[str]:
-    """A line for each distinct message, with the first case that had it."""
+    """A line for each set of messages that differ only in their numbers: the first, with its case."""
     alike: dict[tuple[str, str], list[Row]] = defaultdict(list)
     for row in rows:
-        alike[row.status, row.message].append(row)
+        alike[row.status, re.sub(r"[-+]?\d[\d.e+-]*", "#", row.message)].append(row)
     lines = []
-    for (status, message), group in alike.items():
+    for group in alike.values():
+        status, message = group[0].status, group[0].message
         first, *others = dict.fromkeys(f"{describe(row.case)} {row.dtype}" for row in group)
         names = ", ".join(dict.fromkeys(row.variant for row in group))
         where = first + (f" and {len(others)} more" if others else "")

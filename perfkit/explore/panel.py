@@ -68,6 +68,7 @@ class Explorer:
         self._op, self._device = op, start.device if start.device.type == "cuda" else device
         self._driver, self._source_hash = Driver(), op.source_hash()
         self._known: Known = {}
+        self._finished: Sweep | None = None
         self._output: DisplayHandle | None = None
         self._notice = self._account = ""
         self._next_draw, self._displays = 0.0, 0
@@ -75,7 +76,7 @@ class Explorer:
 
         self.form = Form(start, lambda: self._start(asked=False))
         self.preset, self.fields, self.dtype = self.form.preset, self.form.fields, self.form.dtype
-        self.views = Views(lambda: self._driver.call(self._draw))
+        self.views = Views(op.variants, lambda: self._driver.call(self._draw))
         self.run, self.cancel = button("Run", button_style="primary"), button("Cancel", disabled=True)
         self.again = button(
             "Measure again", tooltip="Forget what was measured, and run", disabled=bool(start.recorded)
@@ -118,7 +119,7 @@ class Explorer:
 
     @property
     def running(self) -> bool:
-        return not self.cancel.disabled
+        return self._finished is not self._sweep
 
     def _ipython_display_(self) -> None:
         self._displays += 1
@@ -173,7 +174,8 @@ class Explorer:
             return
         try:
             self.progress.max, self._next_draw, self.cancel.disabled = len(sweep), 0.0, False
-            self._count(len(sweep) - to_measure, "starting…")
+            warm = sweep.cache == "warm" and sweep.device.type == "cuda"
+            self._count(len(sweep) - to_measure, "starting (20 s at first)…" if warm else "starting…")
             yield
             for done, _ in enumerate(sweep.steps(), 1):
                 if sweep is not self._sweep:
@@ -182,7 +184,7 @@ class Explorer:
                     self.results, self._shown = sweep.results(), request
                     self._account = account(self.results)
                     self._count(done, "running…")
-                    self._say(self._notice)
+                    self._say()
                     if done < len(sweep):
                         if time.monotonic() >= self._next_draw:
                             self._draw()
@@ -198,16 +200,18 @@ class Explorer:
             notice = failure(error)
         if sweep is self._sweep:
             self._count(done, "")
-            self._say(notice or self._notice)
+            self._say(notice or None)
             self._draw()
-            self.cancel.disabled = True
+            self.cancel.disabled, self._finished = True, sweep
 
     def _count(self, done: int, state: str) -> None:
         self.progress.value, self.count.value = done, f"{done:,} / {self.progress.max:,} {state}".strip()
 
-    def _say(self, notice: str) -> None:
-        """`notice` stays above the account of the results until the next one."""
-        self._notice, self.status.value = notice, notice + self._account
+    def _say(self, notice: str | None = None) -> None:
+        """A notice stays above the account of the results until the next one."""
+        if notice is not None:
+            self._notice = notice
+        self.status.value = self._notice + self._account
 
     def _figure_of(self, results: Results) -> "Plot":
         return self.views.draw(results, self._shown.axes, self._shown.variants or (), self._shown.dtypes)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -68,7 +68,8 @@ def recorded_values(start: Sweep, case: Case, slots: Sequence[str]) -> list[floa
 def _recorded(results: Results, start: Sweep) -> Iterator[Request]:
     """The sweeps in `results`, and then each case that is labelled or in none of them."""
     by_dtype: dict[str, dict[str, Case]] = defaultdict(dict)
-    variants, labels = defaultdict(set), {}
+    variants: dict[tuple[str, str], set[str]] = defaultdict(set)
+    labels: dict[str, str] = {}
     for row in results.rows:
         if row.variant in start.op.functions:
             text = describe(row.case)
@@ -113,7 +114,7 @@ class _Found(NamedTuple):
 def _find_sweeps(cases: dict[str, Case], defaults: Case) -> list[_Found]:
     """The lines and grids among `cases`, but for those that are part of a larger one."""
     whole = {
-        text: case | {key: value for key, value in defaults.items() if key not in case}
+        text: dict(case) | {key: value for key, value in defaults.items() if key not in case}
         for text, case in cases.items()
     }
     lines = {}
@@ -146,7 +147,7 @@ def _find_sweeps(cases: dict[str, Case], defaults: Case) -> list[_Found]:
     return sorted(kept, key=lambda each: len(each.axes))
 
 
-def _lines(cases: dict[str, Case]) -> Iterator[tuple[tuple[str, ...], Case, dict[float, str]]]:
+def _lines(cases: Mapping[str, Case]) -> Iterator[tuple[tuple[str, ...], Case, dict[float, str]]]:
     """Sets of cases that differ in one number: its slots, a case with those blanked, and the names by value."""
     values = {name: numbers(case) for name, case in cases.items()}
     ties: dict[tuple[str, ...], None] = {}
@@ -163,6 +164,6 @@ def _lines(cases: dict[str, Case]) -> Iterator[tuple[tuple[str, ...], Case, dict
             if slots[0] in each and all(each.get(slot) == each[slots[0]] for slot in slots):
                 rest = moved(cases[name], slots, "blank")
                 lines.setdefault(describe(dict(sorted(rest.items()))), (rest, {}))[1][each[slots[0]]] = name
-        for rest, members in lines.values():
+        for blanked, members in lines.values():
             if _FEWEST_ON_A_SIDE <= len(members) <= MOST_VALUES:
-                yield slots, rest, members
+                yield slots, blanked, members

@@ -44,7 +44,7 @@ class AxisControls:
             show(control, spacing in ("doubling", "linear"))
         show(self.step, spacing == "linear")
         show(self.listed, spacing == "listed")
-        show(self.odd, spacing and isinstance(known[self.slot.value], int))
+        show(self.odd, spacing in ("doubling", "linear") and isinstance(known[self.slot.value], int))
 
     def suggest(self, case: Case) -> Axis:
         """An axis round the value that `case` has in the chosen slot."""
@@ -92,12 +92,12 @@ class AxisControls:
             if self.spacing.value == "listed":
                 values = tuple(sorted({parse_value(each, examples) for each in _words(self.listed.value)}))
             else:
-                ends = [parse_value(field.value, examples) for field in (self.start, self.stop)]
-                by_doubling = self.spacing.value == "doubling"
-                values = (
-                    doubling(*ends) if by_doubling else linear(*ends, parse_value(self.step.value, examples))
-                )
-            if self.odd.value and isinstance(examples[0], int):
+                start, stop = (parse_value(field.value, examples) for field in (self.start, self.stop))
+                if self.spacing.value == "doubling":
+                    values = doubling(start, stop)
+                else:
+                    values = linear(start, stop, parse_value(self.step.value, examples))
+            if self.odd.value and self.spacing.value != "listed" and isinstance(examples[0], int):
                 values = with_odd(values)
             return Axis(tuple(dict.fromkeys([slot, *_words(self.followers.value)])), values)
         except ValueError as error:

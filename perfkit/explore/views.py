@@ -1,6 +1,6 @@
 """The controls that say how to look at results, and the figure that they ask for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from perfkit.explore.controls import choice, dropdown, offer, row, show
 from perfkit.report.chart import ERROR, OVER_BUDGET, SHARE, SPEEDUP, TIME, VS_PEER, Chart
@@ -25,13 +25,14 @@ VIEWS = {
 
 
 class Views:
-    def __init__(self, on_change: Callable[[], None]) -> None:
+    def __init__(self, own: Collection[str], on_change: Callable[[], None]) -> None:
+        self._own = own  # the variants that are no peers
         self._on_change, self._adjusting, self._axis_count = on_change, False, 0
         self.view, self.phase = choice(VIEWS), choice(["total", "forward", "backward"])
         self.quantity, self.variant, self.dtype = dropdown(""), dropdown("of"), dropdown("in")
         self.at = [dropdown(""), dropdown("")]
         details = [self.quantity, self.variant, self.dtype, *self.at]
-        self.rows = [row("view", self.view, self.phase), row("", *details)]
+        self.rows = [row("view", self.view), row("", self.phase, *details)]
         for control in (self.view, self.phase, *details):
             control.observe(self._changed, "value")
 
@@ -43,7 +44,7 @@ class Views:
             return Plot("Nothing has been measured yet.", 0.6)
         self._adjusting = True
         try:
-            self._arrange(axes, names, dtypes, Chart(results).subject)
+            self._arrange(axes, names, dtypes)
         finally:
             self._adjusting = False
 
@@ -85,9 +86,7 @@ class Views:
         """How many axes the view shows. The others are held at a chosen value."""
         return min(len(axes), {"kernels": 0, "heat map": 2, "roofline": 2}.get(self.view.value, 1))
 
-    def _arrange(
-        self, axes: Sequence[Axis], names: Sequence[str], dtypes: Sequence[str], subject: str
-    ) -> None:
+    def _arrange(self, axes: Sequence[Axis], names: Sequence[str], dtypes: Sequence[str]) -> None:
         """Offer what this sweep has, and show the controls that this view needs."""
         if len(axes) != self._axis_count:
             self._axis_count = len(axes)
@@ -96,7 +95,7 @@ class Views:
         view = self.view.value
         quantities = [each.name for each in VIEWS[view]]
         offer(self.quantity, quantities, quantities[0] if quantities else None)
-        offer(self.variant, names, subject)
+        offer(self.variant, names, ([name for name in names if name in self._own] or names)[-1])
         offer(self.dtype, dtypes, dtypes[0])
         show(self.quantity, len(quantities) > 1)
         show(self.variant, view in ("heat map", "kernels"))
@@ -106,7 +105,6 @@ class Views:
                 at.description = f"at {axes[place].name} ="
                 offer(at, axes[place].values, axes[place].values[0])
             show(at, self._free(axes) <= place < len(axes))
-        show(self.rows[1], any(each.layout.display != "none" for each in self.rows[1].children[1].children))
 
 
 def _kernels(chart: Chart) -> Plot:

@@ -92,8 +92,10 @@ class Chart:
     @property
     def subject(self) -> str:
         """The variant that a title is about: the last."""
-        rows = self.results.rows
-        return ([row for row in rows if row.role == "variant"] or rows)[-1].variant
+        roles = {row.variant: row.role for row in self.results.rows}
+        return [name for name, role in roles.items() if role == "variant" or "variant" not in roles.values()][
+            -1
+        ]
 
     @property
     def dtypes(self) -> list[str]:
@@ -106,11 +108,15 @@ class Chart:
 
     def title(self, quantity: Quantity, variant: str | None = None) -> str:
         variant = variant or self.subject
-        values = self.table[self.table.variant == variant][quantity.column].dropna()
+        lines = self.table[self.table.variant == variant]
+        values, wrong = lines[quantity.column].dropna(), (lines.status == "wrong").sum()
+        verdict = f"WRONG at {wrong} of {len(lines)} points" if len(lines) > 1 else "WRONG"
         if values.empty:
-            return f"{self.results.op}: {quantity.name}"
+            return f"{variant} is {verdict}" if wrong else f"{self.results.op}: {quantity.name}"
         ends = dict.fromkeys(map(quantity.text, (values.min(), values.max())))
-        return f"{variant} {quantity.sentence.format(' to '.join(ends))}"
+        return f"{variant} {quantity.sentence.format(' to '.join(ends))}" + (
+            f", and is {verdict}" if wrong else ""
+        )
 
     def caption(self, quantity: Quantity | None = None) -> str:
         timed = {phase for row in self.results.rows for phase in row.timings}

@@ -31,7 +31,7 @@ def plot_curves(chart: Chart, quantity: Quantity) -> Plot:
         lines = table[table["dtype"] == dtype]
         for name, look in chart.looks.items():
             values = lines[lines.variant == name].set_index("n")[quantity.column].reindex(places.index)
-            axes.plot(places, finite(values), ls=dash, lw=1.4, ms=4.5, clip_on=False, **look)
+            axes.plot(places, finite(values), ls=dash, lw=1.4, ms=4.5, clip_on=False, in_layout=False, **look)
         if quantity is TIME and lines.limit_us.notna().any():
             shown.append(lines.groupby("n").limit_us.max().reindex(places.index))
             entries["limit"] = {"color": GREEN, "marker": "_", "lw": 1}
@@ -53,7 +53,7 @@ def plot_curves(chart: Chart, quantity: Quantity) -> Plot:
 def _mark_failures(axes: Axes, places: pd.Series, values: pd.Series, statuses: pd.Series) -> dict[str, Any]:
     """A cross on each wrong value. A row with no value is marked on the lower edge."""
     entries = {}
-    edge: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+    edge: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False, "in_layout": False}
     if (wrong := statuses == "wrong").any():
         entries["wrong"] = WRONG
         axes.plot(places[wrong], values[wrong], **WRONG)

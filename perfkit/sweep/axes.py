@@ -8,6 +8,7 @@ import math
 import statistics
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 from perfkit.cases import Case, describe, stored
@@ -40,7 +41,7 @@ class Axis:
 
 def numbers(case: Case) -> dict[str, Any]:
     """The value in each slot of `case`."""
-    found = {}
+    found: dict[str, Any] = {}
     for key, value in stored(case).items():
         if isinstance(value, list):
             found |= {f"{key}[{dim}]": size for dim, size in enumerate(value)}
@@ -104,12 +105,11 @@ def linear(start: float, stop: float, step: float) -> tuple[float, ...]:
     _require_sane(step)
     if step <= 0:
         raise ValueError(f"The step must be above 0, not {step}.")
-    steps = (stop - start) / step
-    _require_few(steps + 1)
-    if all(isinstance(each, int) for each in (start, stop, step)):
-        return tuple(range(int(start), int(stop) + 1, int(step)))
-    # Rounded, so that three steps of 0.1 reach the 0.3 that a person would type.
-    return tuple(float(f"{math.fsum([start, place * step]):.12g}") for place in range(int(steps + 1e-9) + 1))
+    _require_few((stop - start) / step + 1)
+    kind = int if all(isinstance(each, int) for each in (start, stop, step)) else float
+    # In decimal, so that three steps of 0.1 reach the 0.3 that a person would type.
+    first, last, by = (Decimal(str(each)) for each in (start, stop, step))
+    return tuple(kind(first + place * by) for place in range(int((last - first) // by) + 1))
 
 
 def with_odd(sizes: Sequence[float]) -> tuple[float, ...]:
