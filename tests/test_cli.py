@@ -2,6 +2,8 @@
 
 import dataclasses
 import os
+import re
+import shlex
 import subprocess
 import sys
 import zipfile
@@ -14,8 +16,10 @@ from typer.testing import CliRunner
 import perfkit as pk
 from perfkit.cli import app
 from perfkit.ops import lerp
+from tests.synthetic import results, row
 
 ROOT = Path(__file__).parents[1]
+SAVED = ROOT / "tests" / "fixtures" / "results-v1.json"
 
 
 def perfkit(*args):
@@ -31,6 +35,7 @@ def test_run_shows_and_saves_the_results(tmp_path, monkeypatch):
     assert "share of limit" in result.output
     assert ("in the emulator" in result.output) != torch.cuda.is_available()
     assert list(pk.load(tmp_path / "out" / "results.json").summary()["dtype"]) == ["float32", "float16"]
+    assert "float16 against float32" in (tmp_path / "out" / "report.md").read_text(encoding="utf-8")
 
 
 def test_a_wrong_variant_is_status_1(monkeypatch):
@@ -39,6 +44,48 @@ def test_a_wrong_variant_is_status_1(monkeypatch):
     result = perfkit("run", "lerp")
     assert result.exit_code == 1
     assert "wrong" in result.output
+
+
+def test_compare_is_status_1_for_a_regression_and_still_writes_the_report(tmp_path):
+    old = results(row(10, 20)).save(tmp_path / "old" / "results.json")
+    new = results(row(10, 23)).save(tmp_path / "new.json")
+    assert perfkit("compare", new, old).exit_code == 0
+    result = perfkit("compare", old.parent, new, "--out", tmp_path / "pr")
+    assert result.exit_code == 1
+    assert "backward went from 20.00 to 23.00 µs (+15.0%)" in result.output
+    assert perfkit("compare", tmp_path / "pr" / "results-before.json", tmp_path / "pr").exit_code == 1
+
+
+def test_compare_never_writes_over_its_own_baseline(tmp_path):
+    old = results(row(10)).save(tmp_path / "old" / "results.json")
+    new = results(row(20)).save(tmp_path / "new.json")
+    for given in (old, old.parent):
+        assert perfkit("compare", given, new, "--out", old.parent).exit_code == 2
+    assert list(old.parent.iterdir()) == [old]
+
+
+def commands(folder):
+    blocks = re.findall(r"```sh\nperfkit (.*?)\n```", (folder / "report.md").read_text(encoding="utf-8"))
+    return [shlex.split(block) for block in blocks]
+
+
+def test_a_reports_compare_command_keeps_odd_names_and_the_float16_option(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = ["--out", "$(touch x); `id` 'a' | \"b\""]
+    sweep = results(row(20, variant=names[0]), row(10, variant=names[1]))
+    sweep.save("rerun/results.json")
+    (command,) = commands(pk.compare(sweep, variants=names, float16=True).export("first"))
+    result = perfkit(*command)
+    assert result.exit_code == 1
+    assert f"{names[1]} is without a float16 gain" in result.output
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU this is two whole sweeps")
+@pytest.mark.parametrize("flags", [[], ["--dtype", "float16"]])
+def test_a_reports_run_command_is_the_one_that_made_it(tmp_path, monkeypatch, flags):
+    monkeypatch.setattr(lerp, "OP", dataclasses.replace(lerp.OP, cases=lerp.OP.cases[2:3]))
+    pk.sweep(lerp.OP, dtypes=flags[1:], progress=False).export(tmp_path)
+    assert commands(tmp_path) == [["run", "lerp", *flags, "--out", "rerun"]]
 
 
 @pytest.mark.parametrize(
@@ -50,6 +97,14 @@ def test_a_wrong_variant_is_status_1(monkeypatch):
         (["run", "lerp", "expand_as"], "'expand_as' was not expected"),
         (["run", "lerp", "--out", __file__], "exists"),
         (["lab", __file__], "exists"),
+        (["compare", SAVED], "Give two results"),
+        (["compare", SAVED, "absent.json"], "No such file"),
+        (["compare", SAVED, SAVED.parent], "results.json"),
+        (["compare", SAVED, __file__], "not JSON"),
+        (["compare", ROOT / "data" / "timers.json", SAVED], "not a perfkit results file"),
+        (["compare", ROOT / "data" / "lerp", ROOT / "data" / "expand_as"], "no case in common"),
+        (["compare", SAVED, "--variants", "v0 original", "v99"], "no variant 'v99'"),
+        (["compare", SAVED, SAVED, "--out", __file__], "exists"),
     ],
 )
 def test_bad_input_is_status_2(args, message):

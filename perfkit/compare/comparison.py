@@ -115,15 +115,16 @@ class Comparison:
         gated = [pair for pair in self.pairs if pair.gated]
         counts = Counter(kind for pair in gated for kind in pair.faults or [pair.verdict])
         tally = ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
-        line = f"{'Passed' if self.passed else 'Failed'}: of {len(gated):,} case{'s' * (len(gated) != 1)}, {tally}."
+        what = "case" if len({pair.row.variant for pair in gated}) == 1 or self.named else "comparison"
+        line = f"{'Passed' if self.passed else 'Failed'}: of {len(gated):,} {what}{'s' * (len(gated) != 1)}, {tally}."
         gains = [gain for pair in gated if (gain := pair.changes["total"].speedup) > 0]
         if not any(pair.after and pair.after.timings for pair in gated):
             line += " Nothing was timed."
         elif self.passed and len(gains) == 1:
-            line += f" The speed-up is {gains[0]:,.2f}×."
+            line += f" The speed-up is {_times(gains[0])}."
         elif self.passed and gains:
             mean = statistics.geometric_mean(gains)
-            line += f" Speed-ups are {min(gains):,.2f}× to {max(gains):,.2f}× (geometric mean {mean:,.2f}×)."
+            line += f" Speed-ups are {_times(min(gains))} to {_times(max(gains))} (geometric mean {_times(mean)})."
         if unlike := mismatches(self.before, self.after):
             line += f" The two sides have different {' and '.join(unlike)}."
         return line
@@ -237,6 +238,10 @@ def _by_names(
 def _by_variant(olds: dict[Key, Row], news: dict[Key, Row]) -> list[tuple[Row | None, Row | None, bool]]:
     ours = {row.variant for rows in (olds, news) for row in rows.values() if row.role == "variant"}
     return [(olds.get(each), news.get(each), each[2] in ours or not ours) for each in news | olds]
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:,.0f}×" if ratio >= 10 else f"{ratio:.2f}×"
 
 
 def _worst_first(pair: Pair) -> tuple[bool, bool, int, float]:

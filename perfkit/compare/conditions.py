@@ -55,6 +55,7 @@ def doubts(before: Results, after: Results) -> list[str]:
     for method, what in (("wall", "wall times on the CPU"), ("events", "times from CUDA events")):
         if method in methods:
             found.append(
-                f"There are {what}, in which only a change of over {DRIFT[method][0]:.0%} can be told."
+                f"There are {what}, in which a change of under {DRIFT[method][0]:.0%} is not judged. "
+                "A busy host can move them by more."
             )
     return found

@@ -10,7 +10,7 @@ from perfkit.timing import Timing
 THRESHOLD = 0.05
 
 # How far a median moves from one process to the next, which its own samples cannot show: a share of the time,
-# and at least so many µs. benchmarks/gate.py measures it.
+# and at least so many µs. benchmarks/gate.py tests CUPTI's. The others are allowances for a quiet host.
 DRIFT = {"cupti": (0.015, 0.2), "events": (0.10, 2.0), "wall": (0.25, 5.0)}
 _CONFIDENCE = 0.99
 _UNKNOWN_SPREAD = 0.03  # for one or two samples, which is all that a very slow kernel gets

@@ -47,7 +47,7 @@ class Pair:
 def judge(before: Row | None, after: Row | None, gated: bool, overridden: bool) -> Pair:
     def unjudged(verdict: str, fault: str = "") -> Pair:
         old, new = _times_us(before), _times_us(after)
-        changes = {
+        changes: dict[str, Change] = {
             phase: Change(old.get(phase, math.nan), new.get(phase, math.nan), math.nan, verdict)
             for phase in ("forward", "backward", "total")
             if phase in (*old, *new, "total")

@@ -18,9 +18,18 @@ _COLOURS = {"faster": BLUE, "same": GREY, "inconclusive": ORANGE, "slower": RED}
 
 
 def origins(comparison: Comparison) -> list[str]:
+    """Where each side came from, and how they differ."""
     if comparison.before is comparison.after:
         return [comparison.after.provenance]
-    return [f"Before: {comparison.before.provenance}", f"After: {comparison.after.provenance}"]
+    changed = "; ".join(
+        f"{what} from {before or 'none'} to {after or 'none'}"
+        for what, before, after in comparison.differences.itertuples(index=False)
+    )
+    return [
+        f"Before: {comparison.before.provenance}",
+        f"After: {comparison.after.provenance}",
+        f"What differs: {changed}." if changed else "Nothing differs in the environment or the source hash.",
+    ]
 
 
 def comparison_text(comparison: Comparison) -> str:
@@ -80,10 +89,6 @@ def _parts(comparison: Comparison) -> tuple[list[str], pd.DataFrame, list[str]]:
         len(pairs) > _MOST_LINES
     )
     closing += origins(comparison)
-    closing += [
-        f"Changed: {what}, from {before or 'none'} to {after or 'none'}."
-        for what, before, after in comparison.differences.itertuples(index=False)
-    ]
     return [clipped(each, 500) for each in opening], readable(table), [clipped(each, 700) for each in closing]
 
 
@@ -96,11 +101,11 @@ def plot_comparison(comparison: Comparison) -> Plot:
     gated = [pair for pair in comparison.pairs if pair.gated]
     pairs = gated[:_MOST_DRAWN]
     title = f"{clipped(comparison.subject, 75)}\n{comparison.headline}"
-    caption = [clipped(each, 300) for each in origins(comparison)]
+    caption = [clipped(each, 300) for each in origins(comparison)[:2]]
     caption += [f"The worst {_MOST_DRAWN} of {len(gated):,} cases."] * (len(gated) > _MOST_DRAWN)
     gains = [each.speedup for pair in pairs for each in pair.changes.values() if each.speedup > 0]
     if not gains:
-        return Plot(title, 1.5, "\n".join(caption))
+        return Plot(title, 1.2 + 0.3 * len(caption), "\n".join(caption))
 
     figure = Plot(title, 2.4 + 0.3 * len(pairs), "\n".join(caption))
     axes = tidy(figure.subplots())
@@ -131,7 +136,9 @@ def plot_comparison(comparison: Comparison) -> Plot:
     axes.set(xscale="log", xlim=(low / margin, high * margin), ylim=(len(pairs) - 0.5, -0.5))
     decades = math.log10(high / low)
     axes.xaxis.set_major_locator(
-        MaxNLocator(5) if decades < 0.8 else LogLocator(subs=(1, 3) if decades < 2.5 else (1,))
+        MaxNLocator(6, steps=[1, 2, 5, 10])
+        if decades < 0.8
+        else LogLocator(subs=(1, 3) if decades < 2.5 else (1,))
     )
     axes.xaxis.set_major_formatter(FuncFormatter(lambda gain, _: f"{gain:,.6g}×"))
     axes.xaxis.set_minor_formatter(NullFormatter())
@@ -147,12 +154,12 @@ def plot_comparison(comparison: Comparison) -> Plot:
     right = axes.secondary_yaxis("right")
     totals = [pair.changes["total"].speedup for pair in pairs]
     notes = [
-        (f"{number(gain)}× " if gain > 0 else "") + clipped(_verdict(pair), 24)
+        (f"{number(gain)}×, " if gain > 0 else "") + clipped(_verdict(pair), 24)
         for gain, pair in zip(totals, pairs, strict=True)
     ]
     right.set_yticks(range(len(pairs)), notes, fontsize=9)
     right.tick_params(length=0)
     right.spines["right"].set_visible(False)
-    for label, pair in zip(right.get_yticklabels(), pairs, strict=True):
-        label.set(color=RED if pair.fails else INK)
+    for tick, pair in zip(right.get_yticklabels(), pairs, strict=True):
+        tick.set(color=RED if pair.fails else INK)
     return figure

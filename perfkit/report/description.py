@@ -73,7 +73,7 @@ class _Tables:
                 yield [name, text(phase, 30), *times, _ratio(each.speedup), _time_bar(each), verdict]
 
         note = (
-            "A bar shows time: █ on both sides, ░ saved, ▒ added. "
+            "A bar shows time: █ on both sides, ░ saved, + added. "
             f"A pass is faster or slower when it moved by more than {THRESHOLD:.0%} and more than its noise."
         )
         return table(
@@ -124,7 +124,7 @@ class _Tables:
 
         def line(pair: Pair, row: Row) -> list[str]:
             (old_share, old_error), (new_share, new_error) = cells(pair.before), cells(row)
-            check = "less accurate" if "less accurate" in pair.faults else row.status
+            check: str = "less accurate" if "less accurate" in pair.faults else row.status
             check = check if check == "ok" else f"**{check}**"
             check += (
                 f" (was {pair.before.status})" if pair.before and pair.before.status != row.status else ""
@@ -248,7 +248,7 @@ def _ratio(value: float) -> str:
 def _time_bar(change: Change) -> str:
     if math.isnan(change.noise_us) or not (longer_us := max(change.before_us, change.after_us)):
         return ""
-    rest = "▒" if change.after_us > change.before_us else "░"
+    rest = "+" if change.after_us > change.before_us else "░"
     share = min(change.before_us, change.after_us) / longer_us
     return _bar(min(share, 1 - 1 / _BAR) if change.verdict in ("slower", "faster") else share, rest)
 

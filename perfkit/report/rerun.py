@@ -10,8 +10,10 @@ from perfkit.compare import Comparison
 from perfkit.op import Op
 from perfkit.report.markdown import code, fenced
 from perfkit.results import Results
+from perfkit.results.private import PATH_TAG
 
 _LONGEST = 3_000  # characters of cases, or of names, to spell out
+_TOO_LONG = "Run `perfkit compare` with `--variants` and the two names, which are too long to give here."
 
 
 def rerun(comparison: Comparison) -> str:
@@ -26,7 +28,7 @@ def rerun(comparison: Comparison) -> str:
         folders = ["before", "after"]
     if flags or before is not after:
         command = shlex.join(["perfkit", "compare", *folders, *flags, "--out", "comparison"])
-        steps += ["Then:", fenced(command, "sh") if len(command) <= _LONGEST else code(command)]
+        steps += ["Then:", fenced(command, "sh") if len(command) <= _LONGEST else _TOO_LONG]
     return "\n\n".join(steps)
 
 
@@ -52,10 +54,11 @@ def _sweep(results: Results, file: str, folder: str) -> str:
     call = f"pk.sweep(op, cases, variants=variants, cache={results.cache!r}{device}).export({folder!r})"
     lines += [f"cases = {listed}", f"variants = {names}"]
     lines.append(f"with pk.emulate():\n    {call}" if results.emulated else call)
-    source = fenced("\n".join(lines), "python")
-    if op:
-        return source
-    return f"This Op is not one of perfkit's own. Define `op` as the `pk.Op` named {code(results.op)}, and run:\n\n{source}"
+    steps = [] if op else [f"With `op` as your own `pk.Op`, the one named {code(results.op)}:"]
+    steps.append(fenced("\n".join(lines), "python"))
+    if any(PATH_TAG in case for case, _ in cases):
+        steps.append("The cases' paths were taken out of this export: put yours back first.")
+    return "\n\n".join(steps)
 
 
 def _shipped(results: Results) -> Op | None:
@@ -74,11 +77,12 @@ def _shipped(results: Results) -> Op | None:
 
 def _flags(op: Op, results: Results) -> list[str] | None:
     """The flags with which `perfkit run` measures exactly these rows, or None if there are none."""
-    if results.cache != "cold" or not results.environment.gpu:
+    names = list(dict.fromkeys(row.variant for row in results.rows))
+    if results.cache != "cold" or not results.environment.gpu or names != list(op.functions):
         return None
     rows = {(describe(row.case), row.dtype, row.variant) for row in results.rows}
     for dtypes in ([], list(dict.fromkeys(row.dtype for row in results.rows if row.dtype in FLOAT_DTYPES))):
         points = op.points(op.cases, dtypes)
-        if rows == {(describe(case), dtype, name) for case, dtype in points for name in op.functions}:
+        if rows == {(describe(case), dtype, name) for case, dtype in points for name in names}:
             return ["--dtype", *dtypes] if dtypes else []
     return None

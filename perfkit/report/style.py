@@ -65,7 +65,10 @@ def _rendered(figure: Figure, **options: Any) -> bytes:
 
 def literal(text: str) -> str:
     """`text` as matplotlib must be given it, so that a pair of dollar signs is not set as a formula."""
-    return text.replace("$", r"\$")
+    printable = "".join(
+        each if each.isprintable() or each == "\n" else " " for each in text
+    )  # or an SVG is not XML
+    return printable.replace("$", r"\$")
 
 
 def tidy(axes: Axes) -> Axes:

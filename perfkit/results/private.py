@@ -9,9 +9,16 @@ from typing import Any
 
 from perfkit.results.results import Results
 
-# A slash that starts a word, a compiler's -I or -L, or a file URL. Not one within a word, a ratio or a web address.
+PATH_TAG = "[path-"
 _PATH = re.compile(
-    r"""(?:file://|(?<=-[IL])|(?<![\w)\]/.*<]))/+(?<!://)(?=[^\W\d]|\.\w)[^\s'"`:;,()<>\[\]{}|]+"""
+    r"""
+    (?: (?<![\w)\]/.*<]) (?!(?<=:)//) (?=/+\.?[^\W\d])  # a slash that starts a word, but not a web address
+      | (?<![\w)\]/.*]) (?=/\w+/)                       # a tag or a ratio has only one
+      | file:// | (?<=-[IL]) | (?=/(?:home|root|tmp)/)  # and paths that follow a letter
+    )
+    /[^\s'"`:;,()<>\[\]{}|]+
+    """,
+    re.VERBOSE,
 )
 
 
@@ -35,7 +42,7 @@ def without_paths(value: Any) -> Any:
 
 def _shortened(match: re.Match[str]) -> str:
     path = PurePosixPath(match[0])
-    tag = f"[path-{hashlib.sha256(match[0].encode()).hexdigest()[:6]}]"
+    tag = f"{PATH_TAG}{hashlib.sha256(match[0].encode()).hexdigest()[:6]}]"
     is_file = path.suffix and path.parent.name != "home"
     return f"{tag}/{_private_names().sub('[name]', path.name)}" if is_file else tag
 

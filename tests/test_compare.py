@@ -1,0 +1,238 @@
+"""The gate: verdicts, what fails, and what is called out."""
+
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import perfkit as pk
+from benchmarks import gate
+from tests.synthetic import results, row
+
+LERP = Path(__file__).parents[1] / "data" / "lerp"
+
+
+def judged(before, after, **options):
+    return pk.compare(results(before), results(after), **options)
+
+
+def verdict(comparison):
+    return comparison.df.case_verdict.iloc[0]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        (100, 104.9, "same"),
+        (100, 105.2, "slower"),
+        (100, 94, "faster"),
+        (5, 5.5, "slower"),
+        (1.73, 1.89, "inconclusive"),  # tiny kernels move this far with no change
+        (1.73, 2.3, "slower"),
+        (0, 0, "same"),  # a pass that launches nothing
+        (0, 2, "slower"),
+        (2, 0, "faster"),
+        ([1e6], [1.1e6], "slower"),  # a very slow kernel gets one sample
+        ([1e6], [1.001e6], "same"),
+        ([80, 90, 100, 110, 120], [90, 100, 110, 120, 130], "inconclusive"),
+        ([80, 90, 100, 110, 120], [80, 90, 100, 110, 120], "inconclusive"),
+        ([80, 90, 100, 110, 120], [280, 290, 300, 310, 320], "slower"),
+        (100, [110, 110, 110.1, 110.2, 900], "slower"),  # one stray sample hides nothing
+        (100, [100, 100, 100.1, 100.2, 900], "same"),
+    ],
+)
+def test_a_time_is_judged_with_its_noise(before, after, expected):
+    comparison = judged(row(before), row(after))
+    assert verdict(comparison) == expected
+    assert comparison.passed == bool(comparison) == (expected != "slower")
+
+
+@given(st.floats(0.5, 1e6), st.floats(0.3, 3))
+def test_swapping_the_sides_swaps_faster_and_slower(us, factor):
+    one, other = row(us), row(us * factor)
+    opposite = {"faster": "slower", "slower": "faster"}
+    found = verdict(judged(one, other))
+    assert verdict(judged(other, one)) == opposite.get(found, found)
+
+
+def test_simulated_processes_give_no_false_alarm_and_no_miss():
+    draw = random.Random(0)
+
+    def measured(us):
+        middle = us + draw.uniform(-0.5, 0.5) * max(0.015 * us, 0.07)
+        return [draw.gauss(middle, 0.005 * us) for _ in range(5)]
+
+    def sweep(sizes, factor=1.0):
+        return results(*(row(measured(us * factor), n=n) for n, us in enumerate(sizes)))
+
+    sizes = [5, 8, 20, 300] * 100
+    assert pk.compare(sweep([1.2, 2] * 100 + sizes), sweep([1.2, 2] * 100 + sizes)).passed
+    assert set(pk.compare(sweep(sizes), sweep(sizes, 1.1)).df.verdict) == {"slower"}
+
+
+def test_no_gain_hides_a_regression():
+    before = results(row(100, 100, n=1), row(10, 1000, n=2), row(10, 10, n=3))
+    comparison = pk.compare(before, results(row(1, 1, n=1), row(11, 10, n=2), row(20, 10, n=3)))
+    assert comparison.headline == "Failed: of 3 cases, 2 slower, 1 faster."
+    assert list(comparison.df.case.unique()) == ["n=3", "n=2", "n=1"]
+    assert list(comparison.df.query("case == 'n=2'").verdict) == ["slower", "faster", "faster"]
+    for shown in (repr(comparison), comparison._repr_html_()):
+        assert "n=2, float32: mine is slower: forward went from 10.00 to 11.00 µs (+10.0%)." in shown
+
+
+@pytest.mark.parametrize(
+    ("after", "expected"),
+    [
+        (row(1, 1, status="wrong", message="It is off."), "wrong"),
+        (row(status="crashed"), "crashed"),
+        (row(status="skipped"), "missing"),
+        (row(status="not recorded"), "missing"),
+        (row(), "missing"),  # checked in the emulator, and not timed
+        (row(1), "missing"),  # the backward is gone
+        (row(10, 10, n=2), "missing"),
+        (row(10, 10, dtype="float16"), "missing"),
+        (row(10, 10, variant="renamed"), "missing"),
+    ],
+)
+def test_a_missing_or_wrong_case_fails_and_is_credited_with_nothing(after, expected):
+    comparison = judged(row(10, 10), after)
+    assert not comparison.passed
+    assert verdict(comparison) == expected
+    assert comparison.df.speedup.isna().all()
+
+
+def test_a_new_or_repaired_case_passes_and_one_that_is_still_wrong_does_not():
+    assert pk.compare(results(row(10)), results(row(10), row(99, n=2))).passed
+    assert judged(row(status="crashed"), row(10)).passed
+    wrong = row(10, status="wrong")
+    assert judged(wrong, row(10)).passed
+    assert "before, too" in judged(wrong, wrong).failures[0]
+
+
+def test_cases_match_whatever_the_order_of_keys_and_the_label():
+    assert verdict(judged(row(9, case={"a": 1, "b": 2}), row(9, case={"b": 2, "a": 1}, label="x"))) == "same"
+
+
+def test_a_peer_is_shown_and_fails_nothing_unless_it_is_the_subject():
+    old, new = (row(us, variant="torch", role="peer") for us in (10, 20))
+    comparison = pk.compare(results(row(10), old), results(row(10), new))
+    assert comparison.passed
+    assert "slower (peer)" in repr(comparison)
+    assert not judged(old, new).passed
+    assert not pk.compare(comparison.before, comparison.after, variants=("torch", "torch")).passed
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "passes"),
+    [
+        ((0.1, 1e-7), (0.1, 1e-7), True),
+        ((0.1, 1e-7), (0.6, 6e-7), False),
+        ((0.3, 1e-7), (0.3, 5e-6), False),  # another tensor has the largest share of the budget
+        ((0.01, 2e-8), (0.06, 1.2e-7), True),  # a short sum in another order
+        ((0.0, 0.0), (0.3, 3e-8), True),  # from exact to one rounding
+        ((0.1, None), (0.6, None), False),  # files with no error for each tensor
+        ((0.1, None), (0.12, 1e-7), True),
+    ],
+)
+def test_a_loss_of_accuracy_fails(before, after, passes):
+    sides = [
+        row(10, error_over_budget=share, errors={} if e is None else {"out": e})
+        for share, e in (before, after)
+    ]
+    assert judged(*sides).passed == passes
+
+
+def test_a_really_less_accurate_variant_fails_even_in_the_emulator():
+    op = pk.Op(
+        "scale",
+        inputs=lambda n, dtype, device: (torch.randn(n, dtype=dtype),),
+        reference=lambda x: x * 1.1,
+        variants={"good": lambda x: x * 1.1, "again": lambda x: 1.1 * x, "rough": lambda x: x * 1.100001},
+        cases=[{"n": 1000}],
+        budget=100,
+    )
+    with pk.emulate():
+        sweep = pk.sweep(op, progress=False)
+    assert sweep.passed
+    assert "rough is less accurate: the error of output" in pk.compare(sweep).failures[0]
+    assert pk.compare(sweep, variants=("good", "again")).headline == (
+        "Passed: of 1 case, 1 inconclusive. Nothing was timed."
+    )
+
+
+@pytest.mark.parametrize(("half_us", "passes"), [(6, True), (9.95, False), (12, False), (None, False)])
+def test_the_float16_option(half_us, passes):
+    rows = [row(10), row(30, n=2, dtype="float64"), *([row(half_us, dtype="float16")] if half_us else [])]
+    assert pk.compare(results(*rows), results(*rows)).passed
+    assert pk.compare(results(*rows), results(*rows), float16=True).passed == passes
+
+
+@pytest.mark.parametrize(
+    ("after", "what"),
+    [
+        (results(row(10), gpu="Another GPU"), "GPUs"),
+        (results(row(10), cache="warm"), "cache modes"),
+        (results(row(10, method="events")), "timers"),
+        (results(row(10), budget_override="4× for every tensor"), "error budgets"),
+    ],
+)
+def test_unlike_conditions_are_in_the_verdict_line(after, what):
+    comparison = pk.compare(results(row(10)), after)
+    assert comparison.headline.endswith(f"different {what}.")
+    assert comparison.warnings[0].startswith(f"Different {what}")
+
+
+def test_other_differences_are_listed():
+    comparison = pk.compare(results(row(10)), results(row(10.1), torch="2.12"))
+    assert comparison.differences.values.tolist() == [["torch", "2.11", "2.12"]]
+    assert comparison.warnings == []
+    assert "torch from 2.11 to 2.12" in repr(comparison)
+
+
+def test_wall_times_need_a_large_change():
+    old, little, much = (row(us, method="wall") for us in (100, 115, 200))
+    assert [verdict(judged(old, new)) for new in (little, much)] == ["inconclusive", "slower"]
+    assert "wall times on the CPU" in judged(old, little).warnings[0]
+
+
+def test_no_evidence_does_not_pass_for_no_regression(tmp_path):
+    assert not pk.compare(results(), results())
+    assert not judged(row(status="skipped"), row(status="skipped"))
+    assert "the very same measurements" in pk.compare(LERP, LERP / "results.json").warnings[0]
+    stale = pk.load(LERP).model_copy(update={"stale": True}).save(tmp_path / "stale.json")
+    assert "Measure it on a GPU" in pk.compare(LERP, stale).headline
+
+
+def test_two_variants_of_the_recorded_ladder():
+    sweep = pk.load(LERP).select("the model's case")
+    first, *_, last = sweep.df.query("role == 'variant'").variant.unique()
+    assert set(pk.compare(sweep).df.verdict) == {"faster"}
+    assert set(pk.compare(sweep, variants=(last, first)).df.verdict) == {"slower"}
+
+
+def test_a_whole_sweep_fails_for_any_wrong_variant():
+    sweep = results(row(30, variant="a"), row(20, variant="b", status="wrong"), row(10, variant="c"))
+    assert "b is wrong" in pk.compare(sweep).failures[0]
+    assert pk.compare(sweep, variants=("a", "c")).passed
+
+
+def test_bad_input_is_named():
+    sweep = results(row(10))
+    with pytest.raises(TypeError, match="not a DataFrame"):
+        pk.compare(sweep.df, sweep)
+    with pytest.raises(ValueError, match="two names"):
+        pk.compare(sweep, variants="ab")
+    with pytest.raises(ValueError, match="two rows for mine"):
+        pk.compare(sweep, results(row(20), row(10)))
+
+
+def test_the_benchmark_counts_false_alarms_and_misses():
+    def process(us, slowed_us):
+        return [results(row(us, variant=gate.AS_IS), row(slowed_us, variant=gate.SLOWED))]
+
+    scores = gate.scores([process(10, 11), process(10, 11), process(11, 12.1)])
+    assert "2 false alarms and 0 inconclusive in 6 comparisons" in scores
+    assert "2 missed in 6 comparisons" in scores

@@ -1,0 +1,233 @@
+"""Exports: what the report says, what it must not say, and what happens to the folder."""
+
+import csv
+import re
+import socket
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+from matplotlib.figure import Figure
+
+import perfkit as pk
+from benchmarks import report as sample
+from perfkit.ops import lerp
+from perfkit.report import export_figure
+from perfkit.report.description import description
+from tests.synthetic import results, row
+
+FIXTURE = Path(__file__).parent / "fixtures" / "results-v1.json"
+FILES = {"report.md", "results.json", "results.csv", "comparison.csv"}
+FILES |= {f"{name}.{kind}" for name in ("times", "speedups") for kind in ("png", "svg")}
+HOSTILE = "=1|<b>$\\frac$ @me `x` ``` #1 *a* [l](u) :tada: \\| \x07"
+
+
+def read(folder):
+    return (folder / "report.md").read_text(encoding="utf-8")
+
+
+def listed(folder):
+    return {path.name for path in folder.iterdir() if not path.name.startswith(".")}
+
+
+def blocks(markdown):
+    return MarkdownIt().enable(["table", "strikethrough"]).parse(markdown)
+
+
+def test_an_export_of_real_results_is_whole(tmp_path):
+    sweep = pk.load(FIXTURE)
+    folder = sweep.export(tmp_path / "new" / "pr")
+    assert listed(folder) == FILES
+    assert pk.load(folder) == sweep
+    assert (folder / "times.png").read_bytes().startswith(b"\x89PNG")
+    report = read(folder)
+    assert report.splitlines()[2].startswith("**Passed:**")
+    for part in ("| backward |", "| total |", "█", "share of the limit", "Accuracy", "<summary>Kernel lists"):
+        assert part in report
+    assert "Recorded on NVIDIA H100" in report
+    assert "![" not in report
+
+
+def test_the_sample_report_is_what_the_recorded_data_gives():
+    assert sample.report() == sample.PAGE.read_text(encoding="utf-8"), "Run: python -m benchmarks.report"
+
+
+def test_the_numbers_in_a_report():
+    peer = row(4, 4, variant="torch", role="peer")
+    new = row(5, 11, limit_us={"forward": 4, "backward": 4}, errors={"output": 2e-8, "grad x": 3e-8})
+    report = description(pk.compare(results(row(10, 10)), results(new, row(4, 4, dtype="float16"), peer)))
+    assert "| forward | 10.0 | 5.00 | 2.00× | `█████░░░░░` | faster |" in report
+    assert "| backward | 10.0 | 11.0 | 0.909× | `█████████+` | **slower** |" in report
+    assert "| 16.0 | `torch` | 8.00 | 0.500× | 8.00 | `█████░░░░░`&nbsp;50% |" in report
+    assert "3.0e-08 (grad x)" in report
+    assert "| 16.0 | 8.00 | 2.00× | `█████░░░░░` | faster |" in report  # float16 against float32
+
+
+@pytest.mark.parametrize(("cases", "slower", "padding"), [(2000, 1, 0), (1000, 1000, 0), (40, 40, 10_000)])
+def test_any_sweep_fits_with_its_worst_regression_first(cases, slower, padding):
+    def sweep(times):
+        names = {"variant": "v" + "|`" * padding, "kernel": "k" * padding}
+        return results(
+            *(row(us, 10, n=n, label=f"case {n} " + "x" * padding, **names) for n, us in enumerate(times))
+        )
+
+    times = [1] * (cases - slower) + [12 + n for n in range(slower)]
+    report = description(pk.compare(sweep([10] * cases), sweep(times)))
+    assert len(report) <= 65_536
+    assert re.search(r"case (\d+)", report)[1] == str(cases - 1)
+    assert f"{slower:,} slower" in report.splitlines()[2]
+    shown = report.partition("### Time")[2].partition("###")[0]
+    left_out = re.search(rf"Left out to fit: the last ([\d,]+) of {cases:,}", shown)
+    assert shown.count("| total |") + (int(left_out[1].replace(",", "")) if left_out else 0) == cases
+    assert report.count("<details>") == report.count("</details>") == 2
+    assert "perfkit compare before after" in report
+
+
+def named(name):
+    fields = {"label": name, "case": {name: name}, "kernel": name, "message": name, "errors": {name: 1e-8}}
+    rows = [row(10, 10, variant="old", **fields), row(20, 10, variant=name, **fields)]
+    rows += [row(1, variant=name, status="wrong", dtype="float16", **fields)]
+    return results(*rows, op=name, gpu=name, budget_override=name)
+
+
+@given(st.text("|<>$@`=\\*_[]()!#~&:;-+.1a \n", min_size=1, max_size=12).map(lambda name: name + "z"))
+@example(HOSTILE)
+@example("1. www.example.com GH-1")
+@example("</details><!--")
+def test_any_name_stays_text_in_markdown(name):
+    plain, odd = (blocks(description(pk.compare(named(each)))) for each in ("z", name))
+    assert [token.type for token in odd] == [token.type for token in plain]
+    inline = [child for token in odd for child in token.children or ()]
+    assert {child.type for child in inline} <= {
+        "text",
+        "code_inline",
+        "strong_open",
+        "strong_close",
+        "html_inline",
+    }
+    assert {child.content for child in inline if child.type == "html_inline"} <= {"<br>"}
+    assert not [
+        child for child in inline if child.type == "text" and re.search(r"[$@#`]|www\.|:\w+:", child.content)
+    ]
+    cells = ["".join(child.content for child in token.children) for token in odd if token.children]
+    assert f"{' '.join(name.replace(chr(7), '').split())}, float32" in cells
+
+
+def test_a_hostile_name_stays_text_in_figures_csv_and_notebooks(tmp_path):
+    sweep = named(HOSTILE)
+    sweep.export(tmp_path)
+    for name in ("results.csv", "comparison.csv"):
+        with (tmp_path / name).open(newline="", encoding="utf-8") as file:
+            cells = [cell for line in csv.reader(file) for cell in line]
+        assert f"'{HOSTILE}" in cells
+        assert not [cell for cell in cells if cell.startswith("=")]
+    for name in ("times.svg", "speedups.svg"):  # as a formula, the name is an error
+        assert ElementTree.parse(tmp_path / name).getroot().tag.endswith("svg")
+    assert pk.load(tmp_path) == sweep
+    assert "<b>$" not in pk.compare(sweep)._repr_html_()
+
+
+def test_nothing_of_this_machine_is_exported(tmp_path, monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "gpubox7.example")
+    monkeypatch.setenv("USER", "mallory")
+    kept = "read/write 1/2 a / b </b> https://example.org/docs/x"
+    message = "mallory@gpubox7: '/srv/secret/k.cu(3)' -I/srv/secret file:///srv/secret/x at:/home/j.secret "
+    message += f"</srv/secret> \\n/home/secret/x {kept}"
+    rows = [row(10, case={"file": f"/srv/secret{n}/x.pt"}, kernel="/srv/secret/k") for n in (1, 2)]
+    sweep = results(*rows, row(status="crashed", message=message))
+    pk.compare(sweep, sweep).export(tmp_path)
+    for path in tmp_path.iterdir():
+        assert not re.search(rb"secret|mallory|gpubox7|" + re.escape(bytes(tmp_path)), path.read_bytes()), (
+            path
+        )
+    exported = pk.load(tmp_path)
+    assert "/k.cu(3)" in exported.rows[2].message
+    assert exported.rows[2].message.endswith(kept)
+    assert list(pk.compare(exported, sweep).df.query("phase == 'total'").verdict) == [
+        "crashed",
+        "same",
+        "same",
+    ]
+    assert "put yours back" in read(tmp_path)
+
+
+def test_a_second_export_replaces_the_first_and_keeps_all_that_is_the_users(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    pk.compare(results(row(10)), results(row(11))).export(tmp_path)
+    assert "results-before.json" in listed(tmp_path)
+    (tmp_path / "report.md").write_text("my edits")
+    sweep = results(row(12))
+    sweep.plot().export(tmp_path, "mine")
+    with pytest.warns(UserWarning, match="report.old-1.md"):
+        sweep.export(tmp_path)
+    assert listed(tmp_path) == FILES | {"notes.txt", "report.old-1.md", "mine.png", "mine.svg"}
+    assert (tmp_path / "report.old-1.md").read_text() == "my edits"
+    assert pk.load(tmp_path) == sweep
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [],
+        [row(status="not recorded")],
+        [row()],
+        [row(0, 0), row(0, 0, variant="b")],
+        [row(5, role="peer")],
+        [row(5, status="wrong", error_over_budget=float("inf"), errors={"output": float("nan")})],
+    ],
+    ids=["empty", "not recorded", "untimed", "idle", "only a peer", "NaN"],
+)
+def test_sweeps_with_little_in_them_export_and_show(tmp_path, rows):
+    comparison = pk.compare(results(*rows))
+    assert comparison.headline in read(comparison.export(tmp_path)).replace("**", "")
+    assert comparison.headline in repr(comparison)
+    assert not re.search(r"\bnan\b", read(tmp_path))
+
+
+def rerun(folder, monkeypatch, **names):
+    monkeypatch.chdir(folder)
+    (source,) = [token.content for token in blocks(read(folder)) if token.type == "fence"]
+    exec(source, names)
+    return pk.load("rerun")
+
+
+def identities(sweep):
+    return [(each.case, each.label, each.dtype, each.variant, each.status) for each in sweep.rows]
+
+
+@pytest.mark.parametrize("label", [HOSTILE, "long " * 1000], ids=["spelled out", "read from the file"])
+def test_the_python_in_a_report_reruns_a_users_op(tmp_path, monkeypatch, label):
+    op = pk.Op(
+        "lerp",  # which does not make it perfkit's
+        inputs=lambda n, dtype, device: (torch.ones(n, dtype=dtype),),
+        reference=torch.neg,
+        variants={HOSTILE: torch.neg, "unused": torch.abs},
+        cases=[{"n": 1}],
+    )
+    with pk.emulate():
+        sweep = pk.sweep(op, [{"n": 3, "label": label}], dtypes=["half"], variants=[HOSTILE], progress=False)
+    again = rerun(sweep.export(tmp_path), monkeypatch, op=op)
+    assert identities(again) == identities(sweep)
+    assert again.emulated
+    assert "your own `pk.Op`" in read(tmp_path)
+
+
+def test_the_python_in_a_report_reruns_other_cases_of_a_shipped_op(tmp_path, monkeypatch):
+    sweep = pk.sweep(lerp.OP, lerp.PATTERNS[-1:], variants=["torch eager"], progress=False)
+    assert identities(rerun(sweep.export(tmp_path), monkeypatch)) == identities(sweep)
+
+
+def test_any_figure_exports(tmp_path):
+    own = Figure()
+    own.subplots().set_title("../My figure: $5")
+    assert export_figure(own, tmp_path) == tmp_path
+    pk.check(torch.sin, torch.sin, (torch.ones(3),)).plot().export(tmp_path, "check")
+    assert listed(tmp_path) == {"my-figure-5.png", "my-figure-5.svg", "check.png", "check.svg"}
+    with pytest.raises(ValueError, match="not a name"):
+        export_figure(own, tmp_path, "../up")
+    with pytest.raises(TypeError, match="matplotlib Figure"):
+        export_figure(own.axes[0], tmp_path)
