@@ -23,7 +23,8 @@ class Driver:
 
     def call(self, work: Callable[[], None]) -> None:
         def once() -> Iterator[None]:
-            yield work()
+            work()
+            yield
 
         self.drive(once())
 

@@ -219,11 +219,12 @@ class Explorer:
     def _draw(self) -> None:
         began = time.monotonic()
         try:
-            self.figure = self._figure_of(self.results)
+            figure = self._figure_of(self.results)
             if self._mirror.layout.display != "none":
-                self._mirror.value = self.figure._repr_png_()
+                self._mirror.value = figure._repr_png_()
             if self._output:
-                self._output.update(self.figure)
+                self._output.update(figure)
+            self.figure = figure  # only now, since two threads cannot render one figure
         except Exception as error:
             self._say(failure(error))
         self._next_draw = time.monotonic() + _REST_PER_DRAW * (time.monotonic() - began)

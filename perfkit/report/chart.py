@@ -106,6 +106,11 @@ class Chart:
             return f"{'GPU' if self.results.environment.gpu else 'wall'} time, µs"
         return literal(f"speed-up over {self.results.baseline}") if quantity is SPEEDUP else quantity.name
 
+    def axis_label(self, place: int) -> str:
+        """With the letter that stands for it in the caption's shapes."""
+        name = self.axes[place].name
+        return literal(f"{LETTERS[place]} = {name}" if "[" in name else name)
+
     def title(self, quantity: Quantity, variant: str | None = None) -> str:
         variant = variant or self.subject
         lines = self.table[self.table.variant == variant]
@@ -169,7 +174,7 @@ def fit(axes: Axes, which: str, values: pd.Series, quantity: Quantity, label: st
             getattr(axes, f"set_{which}scale")("symlog", linthresh=10 ** math.floor(math.log10(low)))
             axes.set(**{f"{which}lim": (0, high * 1.4)})
     suffix = "×" if quantity in (SPEEDUP, VS_PEER) else ""
-    plain = "{:.0%}" if quantity is SHARE else "{:.2g}" if quantity is ERROR else "{:,.10g}" + suffix
+    plain = "{:.0%}" if quantity is SHARE else "{:.3g}" if quantity is ERROR else "{:,.10g}" + suffix
     scale.set_major_formatter(FuncFormatter(lambda value, _: plain.format(value)))
 
 

@@ -44,7 +44,7 @@ def plot_curves(chart: Chart, quantity: Quantity) -> Plot:
     margin = (places.max() - places.min()) / 40 or 1
     mark_values(axes.xaxis, axis.values, list(places), 70 // (len(f"{max(axis.values):,.10g}") + 2))
     axes.set_xlim(places.min() - margin, places.max() + margin)
-    axes.set_xlabel(literal(f"n = {axis.name}") + (" (log scale)" if axis.geometric else ""))
+    axes.set_xlabel(chart.axis_label(0) + (" (log scale)" if axis.geometric else ""))
     axes.grid(color="#E6E6E6")
     legend(axes, entries)
     return figure

@@ -5,7 +5,7 @@ from matplotlib.colors import LogNorm, Normalize
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from perfkit.report.chart import SHARE, SPEEDUP, VS_PEER, Chart, Quantity, finite, mark_values, round_ticks
-from perfkit.report.style import GREY, INK, RED, Plot, literal, tidy
+from perfkit.report.style import GREY, INK, RED, Plot, tidy
 
 _MOST_LABELLED = 14  # cells along a side that still have room for a number
 
@@ -52,5 +52,5 @@ def plot_heat_map(chart: Chart, quantity: Quantity, variant: str) -> Plot:
         ).set_in_layout(False)
     for scale_of, axis in ((axes.xaxis, across), (axes.yaxis, up)):
         mark_values(scale_of, axis.values, [place + 0.5 for place in range(len(axis.values))], 12)
-    axes.set(xlabel=literal(f"n = {across.name}"), ylabel=literal(f"m = {up.name}"))
+    axes.set(xlabel=chart.axis_label(0), ylabel=chart.axis_label(1))
     return figure

@@ -70,7 +70,8 @@ def kernel_table(rows: Sequence[Row]) -> pd.DataFrame:
 
 
 def _lines(row: Row) -> Iterator[dict[str, Any]]:
-    shared = row.model_dump(exclude={"timings", "limit_us", "errors", "traffic"}) | {"case": describe(row.case)}
+    shared = row.model_dump(exclude={"timings", "limit_us", "errors", "traffic"})
+    shared["case"] = describe(row.case)
     for phase, timing in row.timings.items():
         fields = ("device_us", "wall_us", "host_us", "noise", "peak_bytes", "method")
         yield (
