@@ -56,6 +56,12 @@ def test_compare_is_status_1_for_a_regression_and_still_writes_the_report(tmp_pa
     assert perfkit("compare", tmp_path / "pr" / "results-before.json", tmp_path / "pr").exit_code == 1
 
 
+def test_compare_passes_on_a_terminal_that_has_only_ascii():
+    result = CliRunner(charset="ascii").invoke(app, ["compare", str(SAVED), str(SAVED)])
+    assert result.exit_code == 0
+    assert "before ?s" in result.output
+
+
 def test_compare_never_writes_over_its_own_baseline(tmp_path):
     old = results(row(10)).save(tmp_path / "old" / "results.json")
     new = results(row(20)).save(tmp_path / "new.json")

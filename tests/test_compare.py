@@ -120,6 +120,7 @@ def test_a_peer_is_shown_and_fails_nothing_unless_it_is_the_subject():
     old, new = (row(us, variant="torch", role="peer") for us in (10, 20))
     comparison = pk.compare(results(row(10), old), results(row(10), new))
     assert comparison.passed
+    assert comparison.headline.endswith("Peers, which do not count, fail in 1.")
     assert "slower (peer)" in repr(comparison)
     assert not judged(old, new).passed
     assert not pk.compare(comparison.before, comparison.after, variants=("torch", "torch")).passed

@@ -1,6 +1,7 @@
 """The `perfkit` command."""
 
 import importlib
+import io
 import os
 import pkgutil
 import sys
@@ -9,7 +10,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import torch
 import typer
@@ -28,6 +29,13 @@ app = typer.Typer(
 )
 _OPS = [module.name for module in pkgutil.iter_modules(ops.__path__) if not module.name.startswith("_")]
 _OUT = "A folder for report.md, its figures, CSV and results.json."
+
+
+@app.callback()
+def _start() -> None:
+    """Is a GPU kernel right, how fast is it, and how far is it from the limit?"""
+    # A terminal that lacks µ or × must not end in status 1, which means a regression.
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="replace")
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})

@@ -4,7 +4,7 @@ import torch
 
 from perfkit.results import Row
 
-# Correct kernels use up to about 0.45 of the budget, and a new order of summation moves a small share freely.
+# A new order of summation moves a small share of the budget freely.
 _SHARE_GROWTH, _LEAST_SHARE = 1.5, 0.25
 # The error of a tensor with few elements is a matter of luck, so alone it has to grow much more.
 _ERROR_GROWTH, _ERROR_GROWTH_ALONE = 1.5, 10.0

@@ -84,7 +84,7 @@ class Comparison:
     def failures(self) -> list[str]:
         """A sentence for each reason that the gate is not passed, the worst first."""
         return self._void() + [
-            f"{pair.name}: {pair.row.variant} is {kind}: {details.rstrip('. ')}."
+            f"{pair.name}: {pair.row.variant} {'has' if kind == 'crashed' else 'is'} {kind}: {details.rstrip('. ')}."
             for pair in self.pairs
             if pair.fails
             for kind, details in pair.faults.items()
@@ -125,6 +125,8 @@ class Comparison:
         elif self.passed and gains:
             mean = statistics.geometric_mean(gains)
             line += f" Speed-ups are {_times(min(gains))} to {_times(max(gains))} (geometric mean {_times(mean)})."
+        if peers := sum(not pair.gated and bool(pair.faults) for pair in self.pairs):
+            line += f" Peers, which do not count, fail in {peers:,}."
         if unlike := mismatches(self.before, self.after):
             line += f" The two sides have different {' and '.join(unlike)}."
         return line

@@ -46,7 +46,8 @@ def doubts(before: Results, after: Results) -> list[str]:
     """What else limits the verdict."""
     found = []
     timings = [[timing for row in side.rows for timing in row.timings.values()] for side in (before, after)]
-    if before is not after and timings[0] and timings[0] == timings[1]:
+    old, new = ({timing.samples for timing in side} for side in timings)
+    if before is not after and old and old == new:
         found.append(
             "Both sides hold the very same measurements, so this says nothing about a change. "
             "With no GPU, perfkit run saves the recorded results."

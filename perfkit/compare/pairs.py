@@ -78,14 +78,15 @@ def judge(before: Row | None, after: Row | None, gated: bool, overridden: bool) 
 
 def _timed(before: Row, after: Row, gated: bool) -> Pair:
     """Each pass is judged alone as well, so that a gain in one cannot hide a loss in the other."""
-    changes = {phase: change([old], [after.timings[phase]]) for phase, old in before.timings.items()}
+    phases = sorted(before.timings, key=lambda phase: phase != "forward")
+    changes = {phase: change([before.timings[phase]], [after.timings[phase]]) for phase in phases}
     slower = [
         f"{phase} went from {each.before_us:,.2f} to {each.after_us:,.2f} µs"
         + (f" ({each.after_us / each.before_us - 1:+,.1%})" if each.before_us else "")
         for phase, each in changes.items()
         if each.verdict == "slower"
     ]
-    changes["total"] = change(list(before.timings.values()), [after.timings[phase] for phase in changes])
+    changes["total"] = change(list(before.timings.values()), [after.timings[phase] for phase in phases])
     verdict = min((each.verdict for each in changes.values()), key=VERDICTS.index)
     faults = {"slower": ", and ".join(slower) or "the total rose by over 5%"} if verdict == "slower" else {}
     return Pair(before, after, gated, verdict, changes, faults)

@@ -50,7 +50,7 @@ class _Tables:
         self.rivals: dict[tuple[str, str], list[Row]] = {}
         for each, row in self.rows.items():
             self.rivals.setdefault(each[:2], []).append(row)
-        self.several = len({(pair.after or pair.row).variant for pair in self.gated}) > 1
+        self.several = len({pair.row.variant for pair in self.gated}) > 1
 
     def name(self, row: Row, *, dtype: bool = True, variant: bool = True) -> str:
         parts = [text(row.label, 80) or code(describe(row.case), 160)]
@@ -81,7 +81,7 @@ class _Tables:
             ["case", "pass", ">before µs", ">after µs", ">speed-up", "time", "verdict"],
             (list(lines(pair)) for pair in self.comparison.pairs if pair.gated == gated),
             "comparison.csv",
-            note if gated else "",
+            note if gated and any(row.timings for _, row in self.afters) else "",
             folded=not gated,
         )
 
@@ -129,13 +129,13 @@ class _Tables:
             check += (
                 f" (was {pair.before.status})" if pair.before and pair.before.status != row.status else ""
             )
-            return [self.name(row), check, old_share, new_share, *[old_error, new_error] * by_tensor]
+            return [self.name(row), check, old_share, new_share, old_error, new_error]
 
         by_tensor = any(row.errors for _, row in self.afters)
-        columns = ["case", "check", ">budget used before", ">after"]
+        columns = [">budget used before", ">budget used after", "largest error before", "largest error after"]
         return table(
             "Accuracy",
-            columns + ["largest error before", "after"] * by_tensor,
+            ["case", "check", *columns],
             ([line(pair, row)] for pair, row in self.afters),
             "results.json",
             "Outputs and gradients are checked against float64, and pass with up to 1 of their error budget."
@@ -173,7 +173,13 @@ class _Tables:
                     where = f"{side}, {text(phase, 30)}"
                     for each in timing.kernels[:_MOST_KERNELS]:
                         found.append(
-                            ["", where, code(each.short_name, 80), f"{each.calls:g}", _us(each.device_us)]
+                            [
+                                "",
+                                where,
+                                code(each.short_name or each.name, 80),
+                                f"{each.calls:g}",
+                                _us(each.device_us),
+                            ]
                         )
                     if more := timing.kernels[_MOST_KERNELS:]:
                         rest_us = sum(each.device_us for each in more)

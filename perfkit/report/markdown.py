@@ -86,12 +86,18 @@ def table(
     note: str = "",
     folded: bool = False,
 ) -> Section:
-    """Each item is some lines of cells. A column whose heading starts with ">" is set to the right."""
+    """Each item is some lines of cells. A column whose heading starts with ">" is set to the right.
+
+    Columns with nothing in them are dropped.
+    """
     groups = list(items)
     kept = groups[:_MOST_ITEMS]
-    cells = [[cell.replace("|", r"\|") for cell in line] for group in kept for line in group]
-    if not cells:
+    whole = [line for group in kept for line in group]
+    if not whole:
         return Section(title, [], 0, rest)
+    filled = [any(column) for column in zip(*whole, strict=True)]
+    columns = list(itertools.compress(columns, filled))
+    cells = [[cell.replace("|", r"\|") for cell in itertools.compress(line, filled)] for line in whole]
     align = ["right" if name.startswith(">") else "left" for name in columns]
     headings = [name.removeprefix(">") for name in columns]
     padded = tabulate(cells, headings, "pipe", disable_numparse=True, colalign=align)

@@ -65,9 +65,8 @@ def _rendered(figure: Figure, **options: Any) -> bytes:
 
 def literal(text: str) -> str:
     """`text` as matplotlib must be given it, so that a pair of dollar signs is not set as a formula."""
-    printable = "".join(
-        each if each.isprintable() or each == "\n" else " " for each in text
-    )  # or an SVG is not XML
+    # An SVG with a control character in it is not XML.
+    printable = "".join(each if each.isprintable() or each == "\n" else " " for each in text)
     return printable.replace("$", r"\$")
 
 

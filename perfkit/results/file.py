@@ -20,7 +20,7 @@ def load(path: str | os.PathLike[str]) -> Results:
         raise ValueError(f"{path} is cut short, or is not JSON: {error}.") from None
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise ValueError(f'{path} is not a perfkit results file: it lacks "format": "{FORMAT}".')
-    if str(content.get("version")) != str(VERSION):
+    if content.get("version") not in (VERSION, str(VERSION)):
         raise ValueError(
             f"{path} has format version {content.get('version')!r}, and this perfkit reads version {VERSION}. "
             "Upgrade perfkit."
