@@ -176,7 +176,7 @@ class _Tables:
                             [
                                 "",
                                 where,
-                                code(each.short_name or each.name, 80),
+                                code(each.short_name, 80) or code(each.name, 80),
                                 f"{each.calls:g}",
                                 _us(each.device_us),
                             ]
