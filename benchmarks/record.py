@@ -1,6 +1,6 @@
 """Record the results that the notebooks and the explorer show where there is no GPU. Needs a GPU.
 
-python -m benchmarks.record lerp expand_as
+python -m benchmarks.record lerp expand_as deform_conv
 """
 
 import importlib
@@ -44,6 +44,8 @@ def main(names: list[str], data: Path = Path("data")) -> None:
             print(
                 f"Saved {len(results.rows)} rows in {path}. All variants right: {results.passed}.", flush=True
             )
+        if hasattr(module, "record_more"):
+            module.record_more(data / name)
 
 
 if __name__ == "__main__":

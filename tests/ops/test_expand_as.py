@@ -72,7 +72,8 @@ def test_any_strides(device, dims, data):
         ([5, 1, 3, 1, 25], [5, 7, 3, 19, 25], torch.float16),  # slabs that start at every alignment
         ([1, 807], [43, 807], torch.float32),  # several tiles, and a last vector that is cut short
         ([3, 1, 286], [3, 41, 286], torch.bfloat16),  # a period of four rows
-        ([1, 3], [20011, 3], torch.float64),  # rows shorter than a tile, summed in two launches
+        ([1, 3], [20011, 3], torch.float16),  # rows shorter than a vector
+        ([1, 9], [7001, 9], torch.float32),  # few outputs, so the sum is split
     ],
 )
 @pytest.mark.parametrize("reverse", [False, True])

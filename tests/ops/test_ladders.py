@@ -9,7 +9,7 @@ import torch
 
 import perfkit as pk
 from perfkit.kernel import cuda
-from perfkit.ops import expand_as, lerp
+from perfkit.ops import deform_conv, expand_as, lerp
 
 OPS = pytest.mark.parametrize("op", [lerp.OP, expand_as.OP], ids=lambda op: op.name)
 LONG_SUMS = {
@@ -20,6 +20,8 @@ LONG_SUMS = {
         {"x": [1, 33], "other": [1001, 33]},
     ],
 }
+
+DEFORMED = [{"x": [1, 32, 3, 4], "out_channels": 16, "bias": True}]
 
 
 def assert_every_rung_matches(op, both_passes, dtype):
@@ -62,9 +64,11 @@ def test_nvrtc_compiles_every_kernel(arch, monkeypatch, both_passes):
                 for case in LONG_SUMS[op.name]:
                     for rung in op.variants.values():
                         both_passes(rung, *op.inputs(**case, dtype=dtype, device="cpu"))
+            for case in DEFORMED:
+                for rung in deform_conv.OP.variants.values():
+                    both_passes(rung, *deform_conv.OP.inputs(**case, dtype=dtype, device="cpu"))
         pk.timing.calibrate._stream(*torch.zeros(2, 64, dtype=torch.uint32), 96, 2, 1, 32, 2, None)
 
-    sources = "".join(path.read_text() for path in Path(pk.__file__).parent.rglob("*.cu"))
-    assert compiled == set(
-        re.findall(r"__global__ void (?:PK_\w+ |__launch_bounds__\(.*?\) )?(\w+)", sources)
-    )
+    sources = "".join(path.read_text() for path in Path(pk.__file__).parent.rglob("*.cu*"))
+    kernels = set(re.findall(r"__global__ void\s+(?:PK_\w+\s+|__launch_bounds__\(.*?\)\s+)?(\w+)\(", sources))
+    assert compiled == kernels - ({"sample_and_multiply"} if arch < 80 else set())

@@ -5,6 +5,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from perfkit.ops.deform_conv import deform_conv2d
 from perfkit.ops.expand_as import expand_as
 from perfkit.ops.lerp import lerp
 
@@ -33,7 +34,18 @@ USES = {
     "a lazily negated input": lambda fn, x, y: fn(torch.complex(x, x).conj().imag, y),
     "a lazily negated gradient": conjugated,
 }
+
+
+def as_convolution(convolve):
+    return lambda x, y: convolve(x.reshape(1, 1, -1, 1), y.reshape(1, 1, -1, 4)).reshape(y.shape)
+
+
+def deformed(x, y):
+    return deform_conv2d(x * y, torch.zeros_like(y).repeat(1, 2, 1, 1), torch.full_like(y[..., :1, :1], 2))
+
+
 PAIRS = {
+    "deform_conv": (as_convolution(deformed), as_convolution(lambda x, y: 2 * x * y)),
     "lerp": (lambda x, y: lerp(x, y, 0.3), lambda x, y: torch.lerp(x, y, 0.3)),
     "expand_as": (expand_as, lambda x, y: x.expand_as(y).contiguous()),
 }

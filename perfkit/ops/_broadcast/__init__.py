@@ -2,7 +2,7 @@
 
 from perfkit.ops._broadcast.dims import broadcast_shape, memory_order
 from perfkit.ops._broadcast.eligible import has_kernels
-from perfkit.ops._broadcast.run import COPY, Formula, Output, allocate, evaluate, sum_parts
+from perfkit.ops._broadcast.run import COPY, Formula, Output, allocate, evaluate
 
 __all__ = [
     "COPY",
@@ -13,5 +13,4 @@ __all__ = [
     "evaluate",
     "has_kernels",
     "memory_order",
-    "sum_parts",
 ]

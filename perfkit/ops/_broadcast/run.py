@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 
@@ -63,11 +63,6 @@ def allocate(like: torch.Tensor, output: Output, order: tuple[int, ...]) -> torc
     return like.new_empty_strided(output.shape, dense_strides(output.shape, order), dtype=output.dtype)
 
 
-def sum_parts(parts: torch.Tensor, total: torch.Tensor) -> None:
-    """Fill the memory of `total`, which has no gaps, with the sum of the rows of `parts`."""
-    _fill(COPY, parts.shape, (0, 1), [parts], (Output((total.numel(),), total.dtype),), [total], (), choose)
-
-
 def _fill(
     formula: Formula,
     shape: tuple[int, ...],
@@ -94,7 +89,8 @@ def _fill(
         kernel = launch.kernel or formula.kernel
         kernel(*args, grid=launch.grid, block=launch.block, defines=launch.defines)
         for place, total in split_sums:
-            sum_parts(cast(torch.Tensor, written[place]), total)
+            flat = Output((total.numel(),), total.dtype)
+            _fill(COPY, (splits, *flat.shape), (0, 1), [written[place]], (flat,), [total], (), choose)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -8,8 +8,6 @@ from torch import Tensor
 from torch._prims_common import alert_not_deterministic
 
 from perfkit.ops.deform_conv.columns import (
-    TUNE,
-    Staged,
     batches,
     by_group,
     by_run,
@@ -60,21 +58,19 @@ def backward(
         alert_not_deterministic("perfkit's deform_conv2d (the gradient of its input)")
     if grad_bias is not None:
         grad_bias.copy_(grad.sum((0, 2, 3), dtype=g.accumulator))
+    if all(each is None for each in (grad_x, grad_offset, grad_weight, grad_mask)):
+        return grads
 
     weight_sum = None
     for part, sizes, tensors in batches(g, layer):
-        points = [None if each is None else each[part] for each in (grad_offset, grad_mask)]
-        x_sum, weight_part = _sums(
-            sizes, tensors, grad[part], grad_x is not None, grad_weight is not None, points, scatter
-        )
-        weight_sum = weight_part if weight_sum is None else weight_sum.add_(weight_part)
-        x_copy = weight_copy = None
-        if grad_x is not None:
-            x_copy = by_group(grad_x[part], g.offset_groups), x_sum
-        if grad_weight is not None and weight_sum is not None and (part.stop or g.images) >= g.images:
-            to = by_run(grad_weight, g.run)
-            weight_copy = to, weight_sum.view(to.shape)
-        copy_all(x_copy, weight_copy)
+        x_part, *points = (None if each is None else each[part] for each in (grad_x, grad_offset, grad_mask))
+        x_sum, weight_part = _sums(sizes, tensors, grad[part], wanted, points, scatter)
+        copies = [] if x_part is None else [(by_group(x_part, g.offset_groups), x_sum)]
+        if grad_weight is not None and weight_part is not None:
+            weight_sum = weight_part if weight_sum is None else weight_sum.add_(weight_part)
+            to = by_run(grad_weight, g.run).unflatten(0, (g.weight_groups, -1))
+            copies.append((to, weight_sum.view(to.shape)))
+        copy_all(*copies)
     return grads
 
 
@@ -82,53 +78,43 @@ def _sums(
     g: Geometry,
     layer: Layer,
     grad: Tensor,
-    wants_x: bool,
-    wants_weight: bool,
+    wanted: Sequence[bool],
     points: Sequence[Tensor | None],
     scatter: Callable[[Scatter], None],
 ) -> tuple[Tensor | None, Tensor | None]:
     """The gradients of x and the weight, in float32 or better and in the kernels' layouts. Fills `points`."""
-    wants_points = any(each is not None for each in points)
-    scatters = wants_x or wants_points
-    if not scatters and not wants_weight:
-        return None, None
-    (x, x_copy), packed = (
-        stage_x(g, layer)
-        if wants_points or wants_weight
-        else (Staged(grad.new_empty(0), None), g.pack(layer))
+    wants_x, wants_points, wants_weight = wanted[0], wanted[1] or wanted[4], wanted[2]
+    if wants_points or wants_weight:
+        (x, x_copy), packed = stage_x(g, layer)
+    else:
+        x, x_copy, packed = grad.new_empty(0, dtype=g.dtype), None, g.pack(layer)
+    weight, weight_copy = (
+        dense(by_run(layer.weight, g.run), g.dtype) if wants_x or wants_points else (None, None)
     )
-    weight, weight_copy = dense(by_run(layer.weight, g.run), g.dtype) if scatters else (None, None)
     by_pixel, grad_copy = dense(by_group(grad, g.weight_groups).transpose(0, 1), g.dtype)
     x_sum = (
-        grad.new_empty((g.images, g.offset_groups, *g.size, g.group), dtype=g.accumulator)
-        if wants_x
-        else None
+        x.new_empty((g.images, g.offset_groups, *g.size, g.group), dtype=g.accumulator) if wants_x else None
     )
     copy_all(x_copy, weight_copy, grad_copy, None if x_sum is None else (x_sum, None))
 
-    by_pixel, columns = by_pixel.view(g.weight_groups, g.images * g.area, -1), new_columns(g, grad)
+    by_pixel, columns = by_pixel.view(g.weight_groups, g.images * g.area, -1), new_columns(g, x)
     if weight is None:
         gather(g, layer, x, packed, columns)
     else:
         torch.bmm(by_pixel, weight.view(g.weight_groups, by_pixel.shape[2], -1), out=columns)
         scatter(Scatter(g, layer, x, packed, columns, x_sum, points[0], points[1], wants_weight))
     del x, x_copy, weight, weight_copy  # so that the last product is not the peak
-    return x_sum, _wide_product(by_pixel.transpose(1, 2), columns, g.accumulator) if wants_weight else None
+    return x_sum, _weight_sum(by_pixel, columns, g.accumulator) if wants_weight else None
 
 
-def _wide_product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+def _weight_sum(grad: Tensor, columns: Tensor, dtype: torch.dtype) -> Tensor:
     """Asking for float32 also stops cuBLAS from adding the parts of this long sum in half precision."""
-    if how := TUNE.get("gw"):
-        kw = {} if a.dtype == dtype else {"out_dtype": dtype}
-        if how == "half":
-            return torch.bmm(a, b).to(dtype)
-        if how == "swap":
-            return torch.bmm(b.transpose(1, 2), a.transpose(1, 2), **kw).transpose(1, 2).contiguous()
-        how = max(n for n in range(1, how + 1) if b.shape[1] % n == 0)
-        return torch.bmm(
-            a[0].T.view(how, -1, a.shape[1]).transpose(1, 2), b.view(how, -1, b.shape[2]), **kw
-        ).sum(0)
+    # In float32, cuBLAS wastes half of each tile on a result of few rows, and not on one of few columns.
+    flipped = grad.dtype == torch.float32 and grad.shape[2] <= 64
+    a, b = (columns.mT, grad) if flipped else (grad.mT, columns)
     out = a.new_empty((a.shape[0], a.shape[1], b.shape[2]), dtype=dtype)
     if a.dtype == dtype or a.is_cpu:
-        return torch.bmm(a.to(dtype), b.to(dtype), out=out)
-    return torch.bmm(a, b, out_dtype=dtype, out=out)
+        torch.bmm(a.to(dtype), b.to(dtype), out=out)
+    else:
+        torch.bmm(a, b, out_dtype=dtype, out=out)
+    return out.mT if flipped else out

@@ -82,31 +82,28 @@ def new_columns(g: Geometry, like: Tensor) -> Tensor:
 
 def gather(g: Geometry, layer: Layer, x: Tensor, packed: bytes, columns: Tensor) -> None:
     """Fill `columns` with the samples."""
-    width = math.gcd(g.run, 16 // g.dtype.itemsize)
-    lanes, threads = min(TUNE.get("g_lanes", 8), power(g.run // width)), TUNE.get("g_threads", 256)
-    pieces = (
-        math.gcd(TUNE.get("g_pieces", 4), g.run // (lanes * width)) if g.run % (lanes * width) == 0 else 1
+    width, threads = math.gcd(g.run, 16 // g.dtype.itemsize), 256
+    vectors = g.run // width
+    # Two vectors halve the cost of the coordinates. Wide types are bound by their stores, and want long runs more.
+    lanes = min(
+        TUNE.get("g_lanes", 32),
+        power(vectors // 2 if vectors >= (8 if g.dtype.itemsize == 2 else 32) else vectors),
     )
-    batch = (
-        1
-        if pieces > 1 and not TUNE.get("g_batch")
-        else TUNE.get("g_batch") or next(n for n in (3, 4, 2, 1) if g.taps % n == 0)
-    )
+    pieces = 2 if vectors % (2 * lanes) == 0 else 1
+    batch = 3 if pieces == 1 and g.taps % 3 == 0 else 1
     blocks = (
-        -(-g.images * g.area * lanes // threads)
-        * (g.channels // g.run)
-        * -(-g.run // (lanes * width * pieces))
+        -(-g.images * g.area * lanes // threads) * (g.channels // g.run) * -(-vectors // (lanes * pieces))
     )
-    few = blocks < TUNE.get("g_few", 4) * target(x.device).multiprocessors
+    few = blocks < 2 * target(x.device).multiprocessors
     defines = {
         "RUN": g.run,
         "WIDTH": width,
         "LANES": lanes,
+        "PIECES": pieces,
         "THREADS": threads,
         "BATCH": batch,
-        "PIECES": pieces,
     }
-    defines["STRIP"] = TUNE.get("g_strip") or (8 if lanes >= 8 else 16)
+    defines["STRIP"] = 8 if lanes >= 4 else 16
     grid = (blocks, min(g.taps // batch, 64) if few else 1)
     _GATHER(
         x, layer.offset, layer.mask, columns, packed, grid=grid, block=threads, defines=g.defines | defines

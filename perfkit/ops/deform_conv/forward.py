@@ -8,7 +8,6 @@ from torch import Tensor
 from perfkit.kernel import target
 from perfkit.ops.deform_conv import tensor_cores
 from perfkit.ops.deform_conv.columns import (
-    TUNE,
     batches,
     by_group,
     by_run,
@@ -40,7 +39,7 @@ def through_columns(g: Geometry, layer: Layer, out: Tensor) -> None:
     weight = weight.view(g.weight_groups, g.outs // g.weight_groups, -1)
     if g.weight_groups == 1 and is_channels_last(out):
         torch.mm(columns[0], weight[0].T, out=out.permute(0, 2, 3, 1).view(-1, g.outs))
-    elif g.weight_groups == 1 and TUNE.get("bmm", g.area * g.dtype.itemsize % 16 == 0):
+    elif g.weight_groups == 1 and g.area * g.dtype.itemsize % 16 == 0:
         # cuBLAS is several times slower where the output's rows are not aligned.
         images = columns.view(g.images, g.area, -1).transpose(1, 2)
         torch.bmm(weight.expand(g.images, -1, -1), images, out=out.view(g.images, g.outs, g.area))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from perfkit.ops._sources import timed_sources
 from perfkit.ops.deform_conv.dropin import pair
 from perfkit.ops.deform_conv.ladder import RUNGS
 from perfkit.ops.deform_conv.peer import torchvision_deform_conv2d
+from perfkit.sweep import sweep
+from perfkit.sweep.axes import Axis, doubling, grid
 
 
 def make_inputs(
@@ -90,6 +93,7 @@ OTHERS = _cases(
     ([2, 128, 45, 80], 128, 16),
     ([1, 384, 60, 107], 192, 12),
 )
+OTHERS = [{**case, "dtype": "float16"} for case in OTHERS]
 
 OP = Op(
     "deform_conv",
@@ -100,7 +104,46 @@ OP = Op(
     cases=[{**case, "label": f"case {number}"} for number, case in enumerate(MODELS)],
     dtypes=("float16", "float32"),
     backward_reads=lambda *args: args,
-    small_cases=_cases(([1, 32, 4, 6], 16, 2)),
+    small_cases=_cases(([1, 32, 1, 70], 16, 2)),
     sources=timed_sources("deform_conv", "_broadcast"),
     recorded=shipped_folder("data") / "deform_conv" / "results.json",
 )
+
+FIRST, SECOND, _, FUSED, _, LAST = RUNGS
+PEER = "torchvision"
+
+
+def plain_conv(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.nn.functional.conv2d(x, weight, padding=1)
+
+
+# The practical limit: the same products with no sampling, by cuDNN.
+PLAIN = Op(
+    "plain_conv",
+    inputs=lambda dtype, device, **case: make_inputs(**case, dtype=dtype, device=device)[0:3:2],
+    reference=plain_conv,
+    variants={"cuDNN": plain_conv},
+    peers={},
+    cases=OP.cases,
+    dtypes=("float16",),
+    recorded=shipped_folder("data") / "deform_conv" / "plain.json",
+)
+
+# What the notebook sweeps beyond the Op's cases, or offers its reader.
+WIDTHS = grid({**_cases(([1, 16, 16, 8], 16, 1))[0], "dtype": "float16"}, Axis(("x[3]",), doubling(8, 2048)))
+OFFSETS = grid({**MODELS[2], "dtype": "float16"}, Axis(("offset_px",), (0, 0.5, 1, 2, 4, 8, 16)))
+_BFLOAT16 = [{**OP.cases[number], "dtype": "bfloat16"} for number in (2, 9)]
+FURTHER = [
+    (OTHERS, [LAST, PEER]),
+    (WIDTHS, [FIRST, SECOND, PEER]),
+    (OFFSETS, [FUSED, LAST, PEER]),
+    (_BFLOAT16, [FUSED, LAST]),
+]
+
+
+def record_more(folder: Path) -> None:
+    """What the notebook shows that is no sweep of this Op."""
+    from perfkit.ops.deform_conv.story import training
+
+    sweep(PLAIN, device="cuda", progress=False).save(folder / "plain.json")
+    training().save(folder / "training.json")

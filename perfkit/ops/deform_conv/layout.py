@@ -12,11 +12,11 @@ from torch import Tensor
 from perfkit.kernel import Kernel
 from perfkit.kernel.signature import spell
 from perfkit.ops._broadcast.dims import magic, merge
+from perfkit.ops._broadcast.rule import power
 
 # A destination, and a source of the same shape or None for zeros.
 Copy = tuple[Tensor, Tensor | None]
 _KERNEL = Kernel(Path(__file__).with_name("layout.cu"), "change_layouts")
-TUNE: dict[str, Any] = {}
 _SLOTS, _THREADS = 4, 256
 
 
@@ -67,12 +67,8 @@ def _plan_one(shape: tuple[int, ...], to: _Side, given: _Side | None) -> tuple[s
     read = 1 if along is None else _width(axes, along, source, "source")
     if along:
         # Short rows are best written by neighbouring threads, and a small tensor is done sooner by many.
-        short = axes[along].to * to.dtype.itemsize <= TUNE.get("l_short", 32)
-        while read > 1 and (
-            (short and read * axes[along].to * to.dtype.itemsize > TUNE.get("l_row", 16))
-            or math.prod(shape) < read * write * TUNE.get("l_few", 16384)
-        ):
-            read //= 2
+        short = axes[along].to * to.dtype.itemsize <= 32
+        read = 1 if short else min(read, power(math.prod(shape) / write / 32768))
     source_row, to_row = axes[0].source, axes[along or 0].to
     if along == 0:
         read = write = min(read, write)

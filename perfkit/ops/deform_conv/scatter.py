@@ -50,11 +50,12 @@ def _plan(g: Geometry, gpu: Target, tune: Any) -> tuple[bytes, dict[str, Any], d
     width, threads = _width(g), TUNE.get("threads", 256)
     vectors = g.group // width
     pieces = min(TUNE.get("pieces", 2), max(1, vectors // 2))
-    lanes = min(TUNE.get("lanes", 16), power(vectors / pieces))
+    lanes = min(TUNE.get("lanes", 32 if vectors >= 128 else 16), power(vectors / pieces))
 
     # A larger tile saves more atomics, as long as there are enough tiles, and its samples fit in shared memory.
     taps = -(-g.taps // -(-g.taps // 32))
     most = min(threads, 1 << (4608 // (taps * g.accumulator.itemsize)).bit_length() - 1)
+    most = min(most, 64) if g.group >= 64 else most  # long walks end unevenly, and leave threads idle
     plenty = g.images * g.area * g.offset_groups / (2 * gpu.multiprocessors)
     pixels = TUNE.get("pixels") or min(most, max(16, power(plenty / 1.5)))
     height, across = _tile(g, pixels)
@@ -65,7 +66,7 @@ def _plan(g: Geometry, gpu: Target, tune: Any) -> tuple[bytes, dict[str, Any], d
         "PIXELS": pixels,
         "TILE_TAPS": taps,
         "BATCH": TUNE.get("batch", 4),
-        "ROLL": TUNE.get("roll", 1),
+        "AHEAD": TUNE.get("ahead", 0),
     }
     defines["RESIDENT"] = TUNE.get("resident", 512 // threads)
     launch = {

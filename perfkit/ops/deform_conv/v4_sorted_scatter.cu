@@ -136,18 +136,21 @@ __device__ void walk(Cell<T> cell, Sorted<pk::Acc<T>>& sorted, int count, T* col
     auto* runs = reinterpret_cast<T(*)[RUN]>(columns + in_columns(channel + (RUN == GROUP ? 0 : piece * SPAN), 0));
     return *at(runs, sorted.columns[i]) + (RUN == GROUP ? piece * SPAN : 0);
   };
-  // The gradients come from far away, so each is asked for BATCH samples before its turn.
-  Loaded<T> grads[BATCH][PIECES];
-  auto ask = [&](int i, int b) {
-#pragma unroll
-    for (int p = 0; p < PIECES; p++)
-      if (i < end && cell.has(p)) grads[b][p] = load_to_overwrite(column(i, p));
-  };
-#pragma unroll
-  for (int b = 0; b < BATCH; b++) ask(begin + b, b);
-
 #pragma unroll 1
   for (int step = 0; step < share; step += BATCH) {
+    Loaded<T> grads[BATCH][PIECES];
+#pragma unroll
+    for (int b = 0; b < BATCH; b++)
+#pragma unroll
+      for (int p = 0; p < PIECES; p++)
+        if (begin + step + b < end && cell.has(p)) grads[b][p] = load_to_overwrite(column(begin + step + b, p));
+#if AHEAD && defined(__CUDA_ARCH__)
+    // The next batch's gradients are far away, so L2 is asked for them now. A lane takes its own part of one.
+    if (int next = begin + step + AHEAD * BATCH + threadIdx.x % BATCH; LANES >= 2 * BATCH && next < end)
+#pragma unroll
+      for (int p = 0; p < PIECES; p++)
+        if (cell.has(p)) asm volatile("prefetch.global.L2 [%0];" ::"l"(column(next, p)));
+#endif
 #pragma unroll
     for (int b = 0; b < BATCH; b++) {
       int i = begin + step + b;
@@ -162,16 +165,9 @@ __device__ void walk(Cell<T> cell, Sorted<pk::Acc<T>>& sorted, int count, T* col
 #pragma unroll
         for (int p = 0; p < PIECES; p++)
           if (WANTS_COLUMNS && cell.has(p)) pk::store_as(RUN == GROUP ? first + p * SPAN : column(i, p), samples[p]);
-#if ROLL
-        ask(i + BATCH, b);
-#endif
       }
       if (WANTS_POINTS) add_dots(dots, sorted, i, i < end);
     }
-#if !ROLL
-#pragma unroll
-    for (int b = 0; b < BATCH; b++) ask(begin + step + BATCH + b, b);
-#endif
   }
   cell.leave(0), cell.leave(1);
 }
