@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from perfkit.checking import check
-from perfkit.checking.settings import float32_as
+from perfkit.device.tf32 import float32_as
 
 X, IMAGE = (32, 96), (2, 8, 12, 12)
 

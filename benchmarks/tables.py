@@ -3,6 +3,7 @@
 python -m benchmarks.tables
 """
 
+import collections
 import json
 import math
 import re
@@ -14,8 +15,9 @@ import pandas as pd
 import torch
 
 import perfkit as pk
-from perfkit.cases import Case, describe
-from perfkit.ops import expand_as, lerp
+from perfkit.cases import Case
+from perfkit.ops import deform_conv, expand_as, lerp
+from perfkit.ops.deform_conv import story
 from perfkit.report import readable
 
 ROOT = Path(__file__).parents[1]
@@ -35,16 +37,22 @@ def timers() -> str:
     return markdown(table.fillna("").reset_index(), words=1)
 
 
-def totals(op: pk.Op, cases: Sequence[Case] | None = None) -> pd.DataFrame:
-    """The last rung's summary, on `cases` or on all that were recorded."""
+def recorded(op: pk.Op, cases: Sequence[Case] | None = None) -> pk.Results:
+    """The rows of `cases`, in their order, or all that were recorded. Unlike a sweep, this never measures."""
     assert op.recorded
-    table = pk.load(op.recorded).summary()
+    results = pk.load(op.recorded)
     if cases is None:
-        return table
-    wanted = pd.DataFrame(
-        [(describe(case), dtype) for case, dtype in op.points(cases)], columns=["case", "dtype"]
-    )
-    return wanted.merge(table)
+        return results
+    by_point = collections.defaultdict(list)
+    for row in results.rows:
+        by_point[op.identity(row.case), row.dtype].append(row)
+    rows = [row for case, dtype in op.points(cases) for row in by_point[op.identity(case), dtype]]
+    return results.model_copy(update={"rows": rows})
+
+
+def totals(op: pk.Op, cases: Sequence[Case] | None = None) -> pd.DataFrame:
+    """The last rung's summary."""
+    return recorded(op, cases).summary()
 
 
 def by_case(op: pk.Op) -> str:
@@ -93,18 +101,35 @@ def large_expansions() -> str:
 
 def host() -> str:
     rows = []
-    for op in (lerp.OP, expand_as.OP):
-        assert op.recorded
-        medians = pk.load(op.recorded).df.groupby(["variant", "phase"]).host_us.median()
+    for op in (lerp.OP, expand_as.OP, deform_conv.OP):
+        medians = recorded(op, op.cases).df.groupby(["variant", "phase"]).host_us.median()
         for label, name in [("perfkit", list(op.variants)[-1]), *((peer, peer) for peer in op.peers or ())]:
             rows.append((op.name, label, medians[name, "forward"], medians[name, "backward"]))
     return markdown(readable(pd.DataFrame(rows, columns=["op", "by", "forward_us", "backward_us"])), words=2)
 
 
+def deform_tables() -> dict[str, str]:
+    op = deform_conv.OP
+    models, others = recorded(op, op.cases), recorded(op, deform_conv.OTHERS)
+    means = models.df.query("phase != 'total'").pivot_table(
+        "device_us", "variant", ["dtype", "phase"], aggfunc=statistics.geometric_mean, sort=False
+    )
+    rungs = means.set_axis([f"{dtype}_{phase}_us" for dtype, phase in means], axis="columns").reset_index()
+    return {
+        "deform_targets": markdown(story.targets(models, others), words=1),
+        "deform_float16": markdown(
+            story.by_case(models, "float16", recorded(deform_conv.PLAIN, op.cases)), words=1
+        ),
+        "deform_float32": markdown(story.by_case(models, "float32"), words=1),
+        "deform_others": markdown(story.by_case(others, "float16"), words=1),
+        "deform_rungs": markdown(readable(rungs), words=1),
+    }
+
+
 def updated_page() -> str:
     """The page, with a new table between each `<!-- name -->` and its `<!-- end -->`."""
     tables = {"timers": timers(), "lerp": by_case(lerp.OP), "expand_as": by_case(expand_as.OP)}
-    tables |= {"groups": groups(), "large": large_expansions(), "host": host()}
+    tables |= {"groups": groups(), "large": large_expansions(), "host": host(), **deform_tables()}
     return re.sub(
         r"<!-- (\w+) -->.*?<!-- end -->",
         lambda match: f"<!-- {match[1]} -->\n\n{tables[match[1]]}\n\n<!-- end -->",

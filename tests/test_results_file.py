@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import perfkit as pk
-from perfkit.ops import expand_as, lerp
+from perfkit.ops import deform_conv, expand_as, lerp
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "results-v1.json"
 
@@ -81,12 +81,15 @@ def test_any_other_file_is_named_for_what_it_is(tmp_path, damage, message):
         pk.load(tmp_path / "r.json")
 
 
-@pytest.mark.parametrize("module", [lerp, expand_as], ids=lambda module: module.OP.name)
+@pytest.mark.parametrize("module", [lerp, expand_as, deform_conv], ids=lambda module: module.OP.name)
 def test_the_recorded_results_are_right_and_complete(module):
     op, recorded = module.OP, pk.load(module.OP.recorded)
-    assert {row.status for row in recorded.rows} == {"ok"}
+    faulty = {(row.variant, row.dtype, row.status) for row in recorded.rows if row.status != "ok"}
+    lessons = {(name, "float16", "wrong") for name in ("v0 working precision", "torchvision")}
+    assert faulty == (lessons if module is deform_conv else set())
     assert set(recorded.df.method) == {"cupti"}
-    points = {(pk.cases.describe(case), dtype) for case, dtype in op.points([*op.cases, *module.PATTERNS])}
+    further = [case for cases, _ in module.investigation.FURTHER for case in cases]
+    points = {(pk.cases.describe(case), dtype) for case, dtype in op.points([*op.cases, *further])}
     assert points <= set(zip(recorded.df.case, recorded.df["dtype"], strict=True))
     if recorded.source_hash != op.source_hash():
         warnings.warn(

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from perfkit.checking.calls import Arguments, Function, backward, forward, writes_to_leaf
-from perfkit.checking.settings import float32_as
 from perfkit.checking.tensors import Noise, Tensors, replicas, roundoff, same_bits, unexpanded
+from perfkit.device.tf32 import float32_as
 
 
 @dataclass(frozen=True)

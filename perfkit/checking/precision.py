@@ -17,8 +17,9 @@ from perfkit.checking.calls import Arguments, Function, backward, forward, requi
 from perfkit.checking.oracle import Oracle, consult
 from perfkit.checking.result import PLAIN_TEXT
 from perfkit.checking.scoring import in_budgets, mismatches, relative_size, score
-from perfkit.checking.settings import float32_as, recording
+from perfkit.checking.settings import recording
 from perfkit.checking.tensors import Tensors, finite, replicas, roundoff, unexpanded
+from perfkit.device.tf32 import float32_as
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-import torch
 from pydantic import BaseModel
+
+from perfkit.device.tf32 import tf32_allowed
 
 # Each curve is for one mix of streams read and written: reads and writes do not cost the same, or add up.
 MIXES = {
@@ -43,8 +44,13 @@ class Limits(BaseModel, frozen=True):
         beyond = max(1.0, total / self.total_bytes[-1])
         times = [np.interp(total, self.total_bytes, self.stream_us[mix]) * beyond for mix in MIXES]
         memory_us = float(np.interp(traffic.written_bytes / total, shares, times))
-        rate = self.tflops.get("tf32" if dtype == "float32" and _tf32_allowed() else dtype)
+        rate = self.rate(dtype)
         return max(memory_us, traffic.flops / rate / 1e6 if rate else 0.0)
+
+    def rate(self, dtype: str) -> float | None:
+        """TFLOP/s. A float32 product may also be done in float64, whose tensor cores can be the faster."""
+        ways = [dtype] if dtype != "float32" else ["float32", "float64", *["tf32"] * tf32_allowed()]
+        return max((self.tflops[way] for way in ways if way in self.tflops), default=None)
 
     @property
     def df(self) -> pd.DataFrame:
@@ -61,7 +67,3 @@ class Limits(BaseModel, frozen=True):
         return f"Limits of {self.gpu}\nTFLOP/s: {matrix}\nTB/s:\n{rates.iloc[::3].round(2).to_string()}"
 
     __str__ = __repr__
-
-
-def _tf32_allowed() -> bool:
-    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")

@@ -24,11 +24,12 @@ class Bench:
         """All that comes before a repeat and is no part of it."""
         if self.setup:
             self.setup()
-            self.synchronize()
         if self.cache == "cold" and self.device.type == "cuda":
             _release_pinned_lines(self.device)
             # By reading: a write would leave dirty lines, and the timed kernel would pay to write them back.
             _evictor(self.device).amax()
+        elif self.setup:
+            self.synchronize()
 
     def synchronize(self) -> None:
         """Wait for the whole device, since the work may be on any stream."""

@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 from perfkit.device import Limits, cache_folder, default_device, describe, write_atomically
 from perfkit.device.limits import MIXES
+from perfkit.device.tf32 import float32_as
 from perfkit.kernel import Kernel, NoGPUError, target
 from perfkit.timing.bench import Bench
 from perfkit.timing.result import Cache, TimingWarning
@@ -121,18 +122,12 @@ def _matrix_rates(device: torch.device, generator: torch.Generator) -> dict[str,
     kinds = {"float64": torch.float64, "float32": torch.float32, "float16": torch.float16}
     if target(device).arch >= 80:
         kinds |= {"tf32": torch.float32, "bfloat16": torch.bfloat16}
-    settings = torch.backends.cuda.matmul
-    before = settings.fp32_precision
     rates = {}
-    try:
-        for name, dtype in kinds.items():
-            settings.fp32_precision = "tf32" if name == "tf32" else "ieee"
-            side = 8192 if dtype.itemsize == 2 or name == "tf32" else 4096
-            # Random values, because zeros draw less power and so run faster than real data.
-            a, b = torch.randn(2, side, side, dtype=dtype, device=device, generator=generator)
-            with torch.autocast("cuda", enabled=False):
-                timing = measure(functools.partial(torch.mm, a, b.T), device=device, budget_s=0.05)
-            rates[name] = 2 * side**3 / min(timing.samples) / 1e6
-    finally:
-        settings.fp32_precision = before
+    for name, dtype in kinds.items():
+        side = 8192 if dtype.itemsize == 2 or name == "tf32" else 4096
+        # Random values, because zeros draw less power and so run faster than real data.
+        a, b = torch.randn(2, side, side, dtype=dtype, device=device, generator=generator)
+        with torch.autocast("cuda", enabled=False), float32_as("tf32" if name == "tf32" else "ieee"):
+            timing = measure(functools.partial(torch.mm, a, b.T), device=device, budget_s=0.05)
+        rates[name] = 2 * side**3 / min(timing.samples) / 1e6
     return rates

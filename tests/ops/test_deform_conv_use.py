@@ -77,10 +77,10 @@ def test_deterministic_mode_refuses_only_the_inputs_gradient(device, both_passes
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     args = inputs(device)
     torch.use_deterministic_algorithms(True, warn_only=True)
-    with pytest.warns(UserWarning, match="deform_conv2d.* does not have a deterministic implementation"):
+    with pytest.warns(UserWarning, match=r"deform_conv2d.* does not have a deterministic implementation"):
         both_passes(deform_conv2d, *args)
     torch.use_deterministic_algorithms(True)
-    with pytest.raises(RuntimeError, match="deform_conv2d.* does not have a deterministic implementation"):
+    with pytest.raises(RuntimeError, match=r"deform_conv2d.* does not have a deterministic implementation"):
         both_passes(deform_conv2d, *args)
     args[0].requires_grad_(False)
     assert all(map(torch.equal, both_passes(deform_conv2d, *args), both_passes(deform_conv2d, *args)))

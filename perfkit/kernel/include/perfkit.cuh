@@ -58,7 +58,8 @@ template <typename V, typename T> __device__ void store_as(T* address, const V& 
   memcpy(&word, &value, sizeof(V));
 #ifdef __CUDA_ARCH__
   if constexpr (sizeof(V) == 16)
-    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w) : "memory");
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
+                 ::"l"(address), "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w) : "memory");
   else if constexpr (sizeof(V) == 8)
     asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(word.x), "r"(word.y) : "memory");
   else

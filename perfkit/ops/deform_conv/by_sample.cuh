@@ -21,7 +21,7 @@ __device__ void by_sample(const T* x, const Offset* offset, const Mask* mask, T*
     T* column = columns + pixel.in_batch(g) * g.channels * TAPS + in_columns(channel, tap);
     Vector<Acc> grad = load_to_overwrite(column).values();
     Corners<T> corners;
-    if constexpr (POINTS || COLUMNS) corners.load(g, x + pixel.image * g.x_image, corner_pixel(g, s, 0) * g.x_pixel + in_map(g, channel), corners_inside(g, s));
+    if constexpr (POINTS || COLUMNS) corners.load(g, x + pixel.image * g.x_image, channel, s);
     if constexpr (COLUMNS) pk::store_as(column, corners.blend(0, masked_weights(s)));
 #pragma unroll
     for (int c = 0; c < 4; c++) {

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,6 @@ from perfkit.ops.deform_conv.layout import Copy
 
 MOST_COLUMN_BYTES = 2**30  # a larger batch is taken in parts
 _GATHER = Kernel(Path(__file__).with_name("gather.cu"), "gather_columns")
-TUNE: dict[str, Any] = {}
 
 
 class Staged(NamedTuple):
@@ -85,10 +84,8 @@ def gather(g: Geometry, layer: Layer, x: Tensor, packed: bytes, columns: Tensor)
     width, threads = math.gcd(g.run, 16 // g.dtype.itemsize), 256
     vectors = g.run // width
     # Two vectors halve the cost of the coordinates. Wide types are bound by their stores, and want long runs more.
-    lanes = min(
-        TUNE.get("g_lanes", 32),
-        power(vectors // 2 if vectors >= (8 if g.dtype.itemsize == 2 else 32) else vectors),
-    )
+    half = g.dtype.itemsize == 2
+    lanes = min(16 if half else 32, power(vectors // 2 if vectors >= (8 if half else 32) else vectors))
     pieces = 2 if vectors % (2 * lanes) == 0 else 1
     batch = 3 if pieces == 1 and g.taps % 3 == 0 else 1
     blocks = (

@@ -1,5 +1,6 @@
 """`deform_conv2d`: the last rung behind torchvision's signature, for eager autograd and for torch.compile."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -82,7 +83,7 @@ class Passes(NamedTuple):
     backward: Callable[[Geometry, Layer, Tensor, Sequence[bool]], Sequence[Tensor | None]]
 
 
-LAST_RUNG = Passes(forward, lambda *args: backward(*args, scatter.by_cell))
+LAST_RUNG = Passes(forward, functools.partial(backward, scatter=scatter.by_cell))
 
 
 class DeformConv(torch.autograd.Function):
@@ -102,7 +103,7 @@ class DeformConv(torch.autograd.Function):
         # These gradients are to be differentiated in turn, or are batched, so torch's ops make them.
         with torch.enable_grad():
             # Views, so that a tensor which is given twice, or made from another, gets only its own gradient.
-            views = [tensor if tensor is None else tensor.view_as(tensor) for tensor in layer]
+            views: list[Any] = [tensor if tensor is None else tensor.view_as(tensor) for tensor in layer]
             out = composite(ctx.g, Layer(*views))
         leaves = [view for view, want in zip(views, wanted, strict=True) if want]
         grads = iter(torch.autograd.grad(out, leaves, grad, create_graph=torch.is_grad_enabled()))

@@ -1,4 +1,5 @@
 // im2col on channels-last x: coordinates are worked out once for a vector of channels, and every access is wide.
+//   PIECES  vectors that a thread takes of each sample      BATCH  divides the number of taps
 #include "vectors.cuh"
 
 // A block takes a patch of pixels, LANES × PIECES vectors of channels, and a share of the taps.
@@ -30,13 +31,14 @@ __global__ void __launch_bounds__(THREADS) gather_columns(const T* x, const Offs
 #pragma unroll
     for (int b = 0; b < BATCH; b++) {
       samples[b] = deformation.template place<pk::Acc<T>>(g, first + b, raw[b]);
-      corners[b].load(g, image, corner_pixel(g, samples[b], 0) * g.x_pixel + in_map(g, channel), corners_inside(g, samples[b]));
+      corners[b].load(g, image, channel, samples[b]);
     }
     read_offsets(first + gridDim.y * BATCH);
 #pragma unroll
     for (int b = 0; b < BATCH; b++)
 #pragma unroll
       for (int p = 0; p < PIECES; p++)
-        pk::store_as(at(row, in_columns(channel, first + b)) + p * LANES * WIDTH, corners[b].blend(p, masked_weights(samples[b])));
+        pk::store_as(at(row, in_columns(channel, first + b)) + p * LANES * WIDTH,
+                     corners[b].blend(p, masked_weights(samples[b])));
   }
 }

@@ -21,12 +21,11 @@ class Layer(NamedTuple):
 
     def readable(self) -> "Layer":
         """With values that are in memory as they are, and offsets and a mask that 32 bits reach within an image."""
-        x, offset, weight, bias, mask = (each if each is None else each.resolve_neg() for each in self)
-        offset, mask = (
-            each.contiguous() if each is not None and _reach(each) >= 2**32 else each
-            for each in (offset, mask)
-        )
-        return Layer(x, offset, weight, bias, mask)
+        tensors: list[Any] = [None if each is None else each.resolve_neg() for each in self]
+        for place in (1, 4):
+            if tensors[place] is not None and _reach(tensors[place]) >= 2**32:
+                tensors[place] = tensors[place].contiguous()
+        return Layer(*tensors)
 
     def images(self, part: slice) -> "Layer":
         mask = None if self.mask is None else self.mask[part]
@@ -135,8 +134,19 @@ def measure_layer(layer: Layer, stride: Pair, padding: Pair, dilation: Pair, dty
             f"bias {list(bias.shape)} does not fit weight {list(weight.shape)}. It must be [{outs}]."
         )
     return Geometry(
-        *(images, channels, (height, width), outs, (out_h, out_w), (kernel_h, kernel_w)),
-        *(stride, padding, dilation, channels // shared, groups, mask is not None, dtype),
+        images=images,
+        channels=channels,
+        size=(height, width),
+        outs=outs,
+        out_size=(out_h, out_w),
+        kernel=(kernel_h, kernel_w),
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        weight_groups=channels // shared,
+        offset_groups=groups,
+        masked=mask is not None,
+        dtype=dtype,
     )
 
 
@@ -144,7 +154,7 @@ def require_32_bits(g: Geometry) -> None:
     """The kernels find an image with 64 bits, and a place within it with 32."""
     sides = (side + 2 * padding for side, padding in zip(g.size, g.padding, strict=True))
     pixels, points = g.size[0] * g.size[1], g.offset_groups * g.taps
-    counts = (g.channels * pixels, g.area * max(g.outs, 2 * points), g.channels * g.taps)
+    counts = (g.channels * pixels, g.area * max(g.outs, 2 * points), 16 * g.channels * g.taps)
     if max(counts) >= 2**31 or max(pixels, *sides, *g.stride, *g.dilation) >= 2**29:
         raise _refusal(
             f"an image of {[g.channels, *g.size]} with padding {g.padding} is too large. One image, its offsets and "

@@ -27,10 +27,7 @@ class DeformConv2d(nn.Module):
         self.padding, self.dilation = pair("padding", padding), pair("dilation", dilation)
         # Not a subclass, since code that looks for Conv2d layers would fuse or quantize this as a plain one.
         plain = nn.Conv2d(in_channels, out_channels, self.kernel_size, groups=groups, bias=bias)
-        self.weight = plain.weight
-        self.register_parameter("bias", plain.bias)
-
-    bias: nn.Parameter | None
+        self.weight, self.bias = plain.weight, plain.bias
 
     def reset_parameters(self) -> None:
         nn.Conv2d.reset_parameters(self)  # type: ignore[arg-type]

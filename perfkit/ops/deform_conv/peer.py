@@ -30,7 +30,7 @@ def _imported() -> Callable[..., Tensor]:
 
     # The limit counts the reference's matrix products, and torch cannot see inside these two ops.
     ops = torch.ops.torchvision
-    formulas = {
+    formulas: dict[Any, Callable[..., int]] = {
         ops.deform_conv2d: lambda x, weight, offset, *_, **__: _flops(weight, offset),
         ops._deform_conv2d_backward: lambda grad, x, weight, offset, *_, **__: 2 * _flops(weight, offset),
     }

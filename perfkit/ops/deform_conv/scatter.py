@@ -9,9 +9,11 @@ from typing import Any
 from perfkit.kernel import Kernel, Target, target
 from perfkit.ops._broadcast.rule import power
 from perfkit.ops.deform_conv.backward import Scatter
-from perfkit.ops.deform_conv.columns import TUNE, gather
+from perfkit.ops.deform_conv.columns import gather
 from perfkit.ops.deform_conv.geometry import Geometry
 
+_THREADS = 256
+_BINS_BYTES = 4 * 1025 + 128  # the rest of the kernel's Sorted, with room for its padding
 _HERE = Path(__file__).parent
 _ATOMICS = Kernel(_HERE / "v2_channels_last.cu", "scatter_atomics")
 _POINTS = Kernel(_HERE / "v2_channels_last.cu", "point_grads")
@@ -33,48 +35,42 @@ def fused(job: Scatter) -> None:
 
 
 def by_cell(job: Scatter) -> None:
-    tiles, launch, defines = _plan(job.g, target(job.x.device), tuple(TUNE.items()))
+    tiles, launch, defines = _plan(job.g, target(job.x.device))
     _SORTED(*_arguments(job), tiles, **launch, defines=defines | _wants(job))
 
 
 def _by_sample(kernel: Kernel, job: Scatter) -> None:
     g, width = job.g, _width(job.g)
     lanes = min(32, power(g.group / width))
-    blocks = -(-g.images * g.area * lanes // 256) * g.offset_groups * g.taps
+    blocks = -(-g.images * g.area * lanes // _THREADS) * g.offset_groups * g.taps
     defines = g.defines | _wants(job) | {"RUN": g.run, "WIDTH": width, "LANES": lanes}
-    kernel(*_arguments(job), grid=blocks, block=256, defines=defines)
+    kernel(*_arguments(job), grid=blocks, block=_THREADS, defines=defines)
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(g: Geometry, gpu: Target, tune: Any) -> tuple[bytes, dict[str, Any], dict[str, Any]]:
-    width, threads = _width(g), TUNE.get("threads", 256)
+def _plan(g: Geometry, gpu: Target) -> tuple[bytes, dict[str, Any], dict[str, Any]]:
+    """v4_sorted_scatter.cu's Tiles, its launch and its macros."""
+    width, itemsize = _width(g), g.accumulator.itemsize
     vectors = g.group // width
-    pieces = min(TUNE.get("pieces", 2), max(1, vectors // 2))
-    lanes = min(TUNE.get("lanes", 32 if vectors >= 128 else 16), power(vectors / pieces))
+    pieces = 2 if vectors >= 4 else 1
+    lanes = min(32 if vectors >= 128 else 16, power(vectors / pieces))
 
     # A larger tile saves more atomics, as long as there are enough tiles, and its samples fit in shared memory.
     taps = -(-g.taps // -(-g.taps // 32))
-    most = min(threads, 1 << (4608 // (taps * g.accumulator.itemsize)).bit_length() - 1)
-    most = min(most, 64) if g.group >= 64 else most  # long walks end unevenly, and leave threads idle
-    plenty = g.images * g.area * g.offset_groups / (2 * gpu.multiprocessors)
-    pixels = TUNE.get("pixels") or min(most, max(16, power(plenty / 1.5)))
-    height, across = _tile(g, pixels)
-    counts = -(-g.out_size[0] // height), -(-g.out_size[1] // across)
+    fit = 1 << (4608 // (taps * itemsize)).bit_length() - 1
+    most = min(fit, 64 if g.group >= 64 else _THREADS)  # long walks end unevenly, and leave threads idle
+    pixels = min(most, max(16, power(g.images * g.area * g.offset_groups / (3 * gpu.multiprocessors))))
+    tile = _tile(g, pixels)
+    counts = [-(-size // side) for size, side in zip(g.out_size, tile, strict=True)]
 
-    defines = {"RUN": g.run, "WIDTH": width, "LANES": lanes, "PIECES": pieces, "THREADS": threads}
-    defines |= {
-        "PIXELS": pixels,
-        "TILE_TAPS": taps,
-        "BATCH": TUNE.get("batch", 4),
-        "AHEAD": TUNE.get("ahead", 0),
-    }
-    defines["RESIDENT"] = TUNE.get("resident", 512 // threads)
+    defines = {"RUN": g.run, "WIDTH": width, "LANES": lanes, "PIECES": pieces, "THREADS": _THREADS}
+    defines |= {"PIXELS": pixels, "TILE_TAPS": taps, "BATCH": 2 if pieces * g.dtype.itemsize >= 8 else 4}
     launch = {
         "grid": (g.images * math.prod(counts) * g.offset_groups, -(-g.taps // taps)),
-        "block": threads,
-        "shared_bytes": pixels * taps * (12 + 8 * g.accumulator.itemsize) + 4 * 1025 + 128,
+        "block": _THREADS,
+        "shared_bytes": pixels * taps * (12 + 8 * itemsize) + _BINS_BYTES,
     }
-    return struct.pack("4i", height, across, *counts), launch, g.defines | defines
+    return struct.pack("4i", *tile, *counts), launch, g.defines | defines
 
 
 def _tile(g: Geometry, pixels: int) -> tuple[int, int]:

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from perfkit.device.tf32 import tf32_allowed
 from perfkit.kernel import Kernel, Target
 from perfkit.ops._broadcast.rule import power
-from perfkit.ops.deform_conv.columns import TUNE, is_channels_last, stage_x
+from perfkit.ops.deform_conv.columns import is_channels_last, stage_x
 from perfkit.ops.deform_conv.geometry import Geometry, Layer
 from perfkit.ops.deform_conv.layout import copy_all
 
@@ -26,30 +27,30 @@ class Tiling(NamedTuple):
     warp_outs: int
     depth: int
     resident: int  # blocks that are to fit on a multiprocessor
-    strip: int = 16
 
 
 def choose(g: Geometry, gpu: Target) -> Tiling | None:
     """None where the kernel cannot run, or where columns and cuBLAS are faster."""
-    if "tiling" in TUNE:
-        return TUNE["tiling"]
-    outs, width = g.outs // g.weight_groups, 16 // g.dtype.itemsize
+    outs, width, half = g.outs // g.weight_groups, 16 // g.dtype.itemsize, g.dtype.itemsize == 2
+    # With TF32, cuBLAS is several times faster than float64 tensor cores.
+    exact = g.dtype == torch.float32 and not tf32_allowed()
+    if not ((half and gpu.arch >= 80) or (exact and gpu.arch == 90)):
+        return None
     if g.channels // g.weight_groups % (4 * width) or g.group % width or outs % 16 or g.outs >= 2**20:
         return None
-    if g.dtype == torch.float32:
-        # With TF32, cuBLAS is several times faster than float64 tensor cores.
-        if gpu.arch != 90 or torch.backends.cuda.matmul.fp32_precision == "tf32":
-            return None
-    # Many outputs make the product the larger part, which cuBLAS does better, unless samples are only one vector.
-    elif g.dtype == torch.float64 or gpu.arch < 80 or (outs > 64 and g.group > width):
-        return None
 
-    tile = min(128, max(32, power(outs)))
-    work = g.images * g.area * g.weight_groups * -(-outs // tile) / gpu.multiprocessors  # pixels, for each
-    threads = 128 if work >= 96 and tile <= 64 else 256
-    pixels = min(32, max(8, power(work / 1.5)))
-    resident = 512 // threads if work >= 48 and g.dtype.itemsize == 2 else 1
-    return Tiling(threads, pixels, tile, min(32, tile // 2), depth=2, resident=resident)
+    work = g.images * g.area * g.weight_groups / gpu.multiprocessors  # pixels, for each
+    if outs <= 64:
+        tile = max(32, power(outs))
+        if work >= 96:
+            return Tiling(128, 32, tile, tile // 2, depth=2, resident=4 if half else 2)
+        return Tiling(256, 16, tile, 16, 1, 2) if work > 12 else Tiling(256, 8, tile, tile // 2, 1, 2)
+    # More outputs make the product the larger part, and cuBLAS does that better. But it cannot make up for
+    # columns that are written 16 bytes at a time, or for float32 arithmetic.
+    tiles = -(-outs // 128)
+    if work * tiles >= 48 and (g.group == width if half else outs in (128, 256)):
+        return Tiling(256 if half else 128, 32, 128, 32, depth=2, resident=2)
+    return None
 
 
 def multiply(g: Geometry, layer: Layer, out: Tensor, tiling: Tiling) -> None:

@@ -2,6 +2,7 @@
 // list with a cell's pixels and their gradients in registers, and send atomics only when they leave a pixel behind.
 // Any order gives the right result, so large offsets cost only speed.
 //   PIXELS, TILE_TAPS  the most that a block takes       PIECES  vectors that a thread takes of each sample
+//   BATCH              samples whose gradients are loaded together
 #include "vectors.cuh"
 
 constexpr int SAMPLES = PIXELS * TILE_TAPS, EACH = (SAMPLES + THREADS - 1) / THREADS;
@@ -57,13 +58,16 @@ template <typename Acc> __device__ void add_dots(Acc (&dots)[4], Sorted<Acc>& so
     bool upper = lane & distance;
     first += upper ? half : 0;
 #pragma unroll
-    for (int c = 0; c < half; c++)
-      dots[c] = (upper ? dots[c + half] : dots[c]) + __shfl_xor_sync(0xffffffff, upper ? dots[c] : dots[c + half], distance);
+    for (int c = 0; c < half; c++) {
+      Acc kept = upper ? dots[c + half] : dots[c], traded = upper ? dots[c] : dots[c + half];
+      dots[c] = kept + __shfl_xor_sync(0xffffffff, traded, distance);
+    }
   }
   if constexpr (LANES > 4) dots[0] = pk::warp_sum<LANES / 4, 4>(dots[0]);
 #pragma unroll
   for (int c = 0; c < KEPT; c++)
-    if (real && lane < 4) sorted.dots[i].at[first + c] = GROUP > SLAB ? sorted.dots[i].at[first + c] + dots[c] : dots[c];
+    if (real && lane < 4)
+      sorted.dots[i].at[first + c] = GROUP > SLAB ? sorted.dots[i].at[first + c] + dots[c] : dots[c];
 }
 
 // The cell that a thread is in: for its channels, the four pixels, and their gradients so far.
@@ -144,13 +148,6 @@ __device__ void walk(Cell<T> cell, Sorted<pk::Acc<T>>& sorted, int count, T* col
 #pragma unroll
       for (int p = 0; p < PIECES; p++)
         if (begin + step + b < end && cell.has(p)) grads[b][p] = load_to_overwrite(column(begin + step + b, p));
-#if AHEAD && defined(__CUDA_ARCH__)
-    // The next batch's gradients are far away, so L2 is asked for them now. A lane takes its own part of one.
-    if (int next = begin + step + AHEAD * BATCH + threadIdx.x % BATCH; LANES >= 2 * BATCH && next < end)
-#pragma unroll
-      for (int p = 0; p < PIECES; p++)
-        if (cell.has(p)) asm volatile("prefetch.global.L2 [%0];" ::"l"(column(next, p)));
-#endif
 #pragma unroll
     for (int b = 0; b < BATCH; b++) {
       int i = begin + step + b;
@@ -174,9 +171,9 @@ __device__ void walk(Cell<T> cell, Sorted<pk::Acc<T>>& sorted, int count, T* col
 
 // `columns` holds the columns' gradients, and the columns are written over them.
 template <typename T, typename Offset, typename Mask = Offset>
-__global__ void __launch_bounds__(THREADS, RESIDENT) sorted_scatter(const T* x, const Offset* offset, const Mask* mask,
-                                                          T* columns, pk::Acc<T>* grad_x, Offset* grad_offset,
-                                                          Mask* grad_mask, Geometry g, Tiles tiles) {
+__global__ void __launch_bounds__(THREADS, 2)
+    sorted_scatter(const T* x, const Offset* offset, const Mask* mask, T* columns, pk::Acc<T>* grad_x,
+                   Offset* grad_offset, Mask* grad_mask, Geometry g, Tiles tiles) {
   using Acc = pk::Acc<T>;
   extern __shared__ __align__(32) char memory[];
   Sorted<Acc>& sorted = *reinterpret_cast<Sorted<Acc>*>(memory);

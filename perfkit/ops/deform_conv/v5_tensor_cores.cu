@@ -75,7 +75,8 @@ template <typename T, typename Offset, typename Mask> struct Sampler {
     }
 #pragma unroll
     for (int d = 0; d < DEPTH; d++) {
-      auto told = [&](auto own) { return LANES == 1 ? own : __shfl_sync(~0u, own, (stage * DEPTH + d) % LANES, LANES); };
+      unsigned teller = (stage * DEPTH + d) % LANES;
+      auto told = [&](auto own) { return LANES == 1 ? own : __shfl_sync(0xffffffff, own, teller, LANES); };
       const Placed& own = placed[d / LANES];
       corners[d].load(g, x, told(own.first) + member * WIDTH, told(own.inside));
 #pragma unroll
@@ -86,7 +87,8 @@ template <typename T, typename Offset, typename Mask> struct Sampler {
   __device__ void write(Tile<T>& tile, unsigned stage) const {
 #pragma unroll
     for (int d = 0; d < DEPTH; d++)
-      tile.vector(stage, spot_of(d), term_of(d) + member * WIDTH) = __builtin_bit_cast(uint4, corners[d].blend(0, weights[d]));
+      tile.vector(stage, spot_of(d), term_of(d) + member * WIDTH) =
+          __builtin_bit_cast(uint4, corners[d].blend(0, weights[d]));
   }
 };
 
@@ -94,7 +96,8 @@ template <typename T, typename Offset, typename Mask> struct Sampler {
 template <typename T> struct Multiplier {
   const T* weights;
   const Product& product;
-  unsigned first_out, lane = threadIdx.x % 32, row = threadIdx.x / 32 % DOWN, sharer = threadIdx.x / 32 / DOWN % SHARERS;
+  unsigned first_out, lane = threadIdx.x % 32;
+  unsigned row = threadIdx.x / 32 % DOWN, sharer = threadIdx.x / 32 / DOWN % SHARERS;
   uint4 factors[STEPS][WARP_OUTS / 16][2];
   Sum<T> sums[WARP_OUTS / 16][PIXELS / 8][4] = {};
 
@@ -107,7 +110,8 @@ template <typename T> struct Multiplier {
       const T* rows = weights + (size_t)out * product.terms + lane * WIDTH;
 #pragma unroll
       for (int s = 0; s < STEPS; s++) {
-        auto words = reinterpret_cast<const uint4*>(at(rows, 16 * min(stage * STAGE + in_stage(s), product.terms - STEP)));
+        unsigned term = min(stage * STAGE + in_stage(s), product.terms - STEP);
+        auto words = reinterpret_cast<const uint4*>(at(rows, 16 * term));
         factors[s][m][0] = __ldg(words), factors[s][m][1] = __ldg(words + 32);
       }
     }
@@ -148,10 +152,11 @@ __global__ void __launch_bounds__(THREADS, RESIDENT)
   unsigned first_out = blockIdx.y % out_tiles * OUTS, first_pixel = blockIdx.x * PIXELS, pixels = g.images * g.area();
 
   unsigned member = threadIdx.x % LANES;
-  Pixel pixel = nth_pixel(g, min(first_pixel + spot_of(member), pixels - 1), STRIP);
+  Pixel pixel = nth_pixel(g, min(first_pixel + spot_of(member), pixels - 1), 16);
   if (term_of(member) == 0)
     tile.places[spot_of(member)] = pixel.image * product.image + pixel.in_image(g) * product.pixel;
-  Sampler<T, Offset, Mask> sampler = {g, x, {g, offset, mask, pixel}, weight_group * (product.terms / TAPS), product.terms};
+  unsigned first_channel = weight_group * (product.terms / TAPS);
+  Sampler<T, Offset, Mask> sampler = {g, x, {g, offset, mask, pixel}, first_channel, product.terms};
   Multiplier<T> multiplier = {weights + (size_t)weight_group * product.outs * product.terms, product, first_out};
 
   // Every load is issued just before a barrier or products that hide its wait.

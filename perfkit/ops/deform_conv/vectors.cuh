@@ -28,6 +28,17 @@ template <typename Real> __device__ unsigned corner_pixel(const Geometry& g, con
   return (unsigned(s.y) + corner / 2) * g.width + s.x + corner % 2;
 }
 
+template <typename Real> __device__ unsigned corners_inside(const Geometry& g, const Sample<Real>& s) {
+  unsigned inside = 0;
+#pragma unroll
+  for (int c = 0; c < 4; c++) inside |= g.holds(s.y + c / 2, s.x + c % 2) << c;
+  return inside;
+}
+
+template <typename Real> __device__ pk::Vec<Real, 4> masked_weights(const Sample<Real>& s) {
+  return {s.weight(0) * s.mask, s.weight(1) * s.mask, s.weight(2) * s.mask, s.weight(3) * s.mask};
+}
+
 // Raw words, so that nothing waits for the load until its values are used.
 template <typename T> struct Loaded {
   typename pk::Word<sizeof(Vector<T>)>::type word = {};
@@ -78,6 +89,10 @@ template <typename T, int COUNT = 1> struct Corners {
     }
   }
 
+  __device__ void load(const Geometry& g, const T* image, unsigned channel, const Sample<Acc>& s) {
+    load(g, image, corner_pixel(g, s, 0) * g.x_pixel + in_map(g, channel), corners_inside(g, s));
+  }
+
   __device__ Vector<T> blend(int piece, const pk::Vec<Acc, 4>& weights) const {
     Vector<Acc> sum;
 #pragma unroll
@@ -91,23 +106,13 @@ template <typename T, int COUNT = 1> struct Corners {
   }
 };
 
-template <typename Real> __device__ unsigned corners_inside(const Geometry& g, const Sample<Real>& s) {
-  unsigned inside = 0;
-#pragma unroll
-  for (int c = 0; c < 4; c++) inside |= g.holds(s.y + c / 2, s.x + c % 2) << c;
-  return inside;
-}
-
-template <typename Real> __device__ pk::Vec<Real, 4> masked_weights(const Sample<Real>& s) {
-  return {s.weight(0) * s.mask, s.weight(1) * s.mask, s.weight(2) * s.mask, s.weight(3) * s.mask};
-}
-
 // Hopper adds four floats with one instruction.
 template <typename Acc> __device__ void add_atomically(Acc* address, const Vector<Acc>& terms) {
 #if __CUDA_ARCH__ >= 900
   if constexpr (sizeof(Acc) == 4 && WIDTH == 4) {
     const float* t = reinterpret_cast<const float*>(&terms);
-    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(t[0]), "f"(t[1]), "f"(t[2]), "f"(t[3]));
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+                 ::"l"(address), "f"(t[0]), "f"(t[1]), "f"(t[2]), "f"(t[3]));
     return;
   }
 #endif

@@ -50,7 +50,7 @@ def grid_cases(outputs: Sequence[int], terms: Sequence[int], max_elements: int =
 
 # For the heat map, and patterns beyond the story's that the launch rule was not tuned on.
 GRID = grid_cases(outputs=[4 * 8**n for n in range(6)], terms=[4 * 8**n for n in range(7)])
-PATTERNS = random_cases(24, seed=2)
+PATTERNS = random_cases(24, seed=3)
 
 OP = Op(
     "expand_as",
@@ -79,7 +79,13 @@ OP = Op(
 _FIRST, *_, _LAST = RUNGS
 _QUICK = [_FIRST, _LAST, "torch eager"]
 _TO_TRY = [{"x": x, "other": [16, 807, 807]} for x in ([1, 807, 1], [1, 1, 807])]
+_ODD_ROWS = [
+    {"x": [13, 1, 1, 286], "other": [13, 174, 20, 286], "dtype": "float16"},
+    {"x": [1, 32, 1, 1, 125], "other": [8, 32, 5, 98, 125], "dtype": "bfloat16"},
+    {"x": [67, 1, 5, 1, 25], "other": [67, 54, 5, 49, 25], "dtype": "float16"},
+]
 FURTHER = [
+    (_ODD_ROWS, [_LAST, "torch eager"]),
     (PATTERNS, [_LAST, "torch eager", "torch.compile"]),
     ([*GRID, *_TO_TRY], _QUICK),
 ]

@@ -1,5 +1,7 @@
 """Where the error comes from, and how to judge it."""
 
+from typing import Any
+
 import pandas as pd
 import torch
 
@@ -13,7 +15,7 @@ from perfkit.report.tables import number
 from perfkit.results import Results
 
 
-def sampling_points(columns: tuple[int, int] = (8, 600), offset_px: float = 0.6, seed: int = 3) -> Plot:
+def sampling_points(columns: tuple[int, int] = (8, 600), offset_px: float = 0.45, seed: int = 3) -> Plot:
     """One output pixel's nine samples at two places in a row, and where float16 coordinates put them."""
     taps = torch.cartesian_prod(*[torch.tensor([-1.0, 0.0, 1.0])] * 2)
     offsets = (offset_px * torch.randn(9, 2, generator=torch.Generator().manual_seed(seed))).half()
@@ -53,7 +55,7 @@ def error_by_width(results: Results) -> Plot:
         f"and {widest[SECOND]:.2%} with float32 ones"
     )
     figure = Plot(title, 4.4, f"float16 tensors, against float64 on the same inputs. {results.provenance}")
-    looks = {
+    looks: dict[str, dict[str, Any]] = {
         PEER: {"label": PEER, "color": ORANGE, "marker": "D", "ms": 8},
         FIRST: {"label": "float16 coordinates (v0)", "color": INK, "marker": "x", "lw": 0.8},
         SECOND: {"label": "float32 coordinates (v1)", "color": BLUE, "marker": "o"},

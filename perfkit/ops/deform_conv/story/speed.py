@@ -73,7 +73,7 @@ def by_offset_size(results: Results, plain: Results) -> Plot:
     totals = results.df.query("phase == 'total'").assign(px=[row.case["offset_px"] for row in results.rows])
     times = totals.pivot(index="px", columns="variant", values="device_us")
     gains = times[PEER] / times[LAST]
-    title = f"The gain over torchvision runs from {number(gains.min())}× to {number(gains.max())}× with the offsets' size"
+    title = f"The gain over torchvision runs from {number(gains.min())}× to {number(gains.max())}×"
     case = {key: value for key, value in results.rows[0].case.items() if key != "offset_px"}
     figure = Plot(title, 4.4, f"x={case['x']}, {case['out_channels']} outputs, float16. {results.provenance}")
     axes = tidy(figure.subplots())
