@@ -1,9 +1,15 @@
 """deform_conv2d and its module in a model: autocast, compilation, graphs, determinism and bad arguments."""
 
+import functools
+
+import numpy as np
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torchvision import ops
 
+import perfkit as pk
+from perfkit.kernel import emulated_launches
 from perfkit.ops.deform_conv import OP, DeformConv2d, deform_conv2d
 from perfkit.ops.deform_conv.story.training import train
 
@@ -71,6 +77,38 @@ def test_its_gradients_can_be_differentiated(device):
     (slope,) = torch.autograd.grad(penalty(offset), offset)
     change = (penalty(offset + step) - penalty(offset - step)) / 2
     torch.testing.assert_close((slope * step).sum(), change, rtol=1e-5, atol=0)
+
+
+def test_selective_checkpointing_keeps_the_kernels(both_passes):
+    def checkpointed(*args):
+        contexts = functools.partial(
+            create_selective_checkpoint_contexts, [torch.ops.aten.convolution.default]
+        )
+        return checkpoint(deform_conv2d, *args, use_reentrant=False, context_fn=contexts)
+
+    args = inputs("cpu")
+    with pk.emulate():
+        before = emulated_launches()
+        found = both_passes(checkpointed, *args)
+        assert emulated_launches() > before
+        torch.testing.assert_close(found, both_passes(deform_conv2d, *args))
+
+
+def test_batched_gradients(device):
+    args, upstream = inputs(device), torch.randn(3, 2, 16, 4, 5, device=device)
+    grads = [
+        torch.autograd.grad(fn(*args), args[0], upstream, is_grads_batched=True)
+        for fn in (deform_conv2d, OP.reference)
+    ]
+    torch.testing.assert_close(*grads)
+
+
+def test_on_the_cpu_it_saves_only_its_inputs_and_its_output_can_be_written_to():
+    args = inputs("cpu")
+    out = deform_conv2d(*args[:4], np.array([1, 1]), *args[5:])
+    assert len(out.grad_fn.saved_tensors) == 5
+    grads = [torch.autograd.grad(each.relu_().sum(), args[:3]) for each in (out, OP.reference(*args))]
+    torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
 
 
 def test_deterministic_mode_refuses_only_the_inputs_gradient(device, both_passes, request):

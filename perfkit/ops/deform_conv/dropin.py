@@ -2,13 +2,13 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from perfkit.ops._broadcast import has_kernels
+from perfkit.ops._broadcast.eligible import are_plain, kernels_take, transforming
 from perfkit.ops.deform_conv import scatter
 from perfkit.ops.deform_conv.backward import backward, new_grads
 from perfkit.ops.deform_conv.composite import composite
@@ -33,11 +33,19 @@ def deform_conv2d(
     """
     layer = Layer(input, offset, weight, bias, mask)
     g = examine(layer, stride, padding, dilation)
-    if not has_kernels(*(tensor for tensor in layer if tensor is not None)) or 0 in g.size:
-        return composite(g, layer)
-    if torch.compiler.is_compiling():
+    tensors = [tensor for tensor in layer if tensor is not None]
+    launches = kernels_take(input) and 0 not in g.size
+    if are_plain(*tensors) and not torch.compiler.is_compiling():
+        return DeformConv.apply(*layer, g, LAST_RUNG if launches else _WITHOUT_KERNELS)
+    # torch.compile, dispatch modes such as selective checkpointing, and most subclasses can follow a custom op.
+    if launches and (are_plain(*tensors) or not _needs_torch_ops(tensors)):
         return _forward_op(*layer, [*g.stride, *g.padding, *g.dilation], g.dtype)
-    return DeformConv.apply(*layer, g, LAST_RUNG)
+    return composite(g, layer)
+
+
+def _needs_torch_ops(tensors: Sequence[Tensor]) -> bool:
+    wrapped = any(type(each).__torch_dispatch__ is not Tensor.__torch_dispatch__ for each in tensors)
+    return wrapped or transforming() or torch.jit.is_tracing()
 
 
 def examine(layer: Layer, stride: Any, padding: Any, dilation: Any) -> Geometry:
@@ -72,7 +80,7 @@ def examine(layer: Layer, stride: Any, padding: Any, dilation: Any) -> Geometry:
 
 def pair(name: str, value: Any) -> Pair:
     """One integer for both axes, or one for each."""
-    both = tuple(value) if isinstance(value, tuple | list) else (value, value)
+    both: tuple[Any, ...] = tuple(value) if isinstance(value, Iterable) else (value, value)
     if len(both) != 2 or not all(hasattr(each, "__index__") for each in both):
         raise TypeError(f"deform_conv2d: {name} must be an integer or a pair of them, not {value!r}.")
     return operator.index(both[0]), operator.index(both[1])
@@ -80,10 +88,12 @@ def pair(name: str, value: Any) -> Pair:
 
 class Passes(NamedTuple):
     forward: Callable[[Geometry, Layer], Tensor]
-    backward: Callable[[Geometry, Layer, Tensor, Sequence[bool]], Sequence[Tensor | None]]
+    backward: Callable[[Geometry, Layer, Tensor, Sequence[bool]], Sequence[Tensor | None]] | None
 
 
-LAST_RUNG = Passes(forward, functools.partial(backward, scatter=scatter.by_cell))
+_backward = functools.partial(backward, scatter=scatter.by_cell)
+LAST_RUNG = Passes(forward, _backward)
+_WITHOUT_KERNELS = Passes(lambda g, layer: new_output(g, layer).copy_(composite(g, layer)), None)
 
 
 class DeformConv(torch.autograd.Function):
@@ -98,9 +108,10 @@ class DeformConv(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         layer, wanted = Layer(*ctx.saved_tensors), ctx.needs_input_grad[:5]
-        if not torch.is_grad_enabled() and has_kernels(grad):
+        batched = transforming() or torch._C._functorch.is_legacy_batchedtensor(grad)
+        if ctx.passes.backward and not torch.is_grad_enabled() and not batched:
             return (*ctx.passes.backward(ctx.g, layer.readable(), grad.resolve_neg(), wanted), None, None)
-        # These gradients are to be differentiated in turn, or are batched, so torch's ops make them.
+        # With no kernels, or for gradients that are batched or are to be differentiated, torch's ops make them.
         with torch.enable_grad():
             # Views, so that a tensor which is given twice, or made from another, gets only its own gradient.
             views: list[Any] = [tensor if tensor is None else tensor.view_as(tensor) for tensor in layer]
@@ -133,7 +144,7 @@ def _forward_op(*args: Any) -> Tensor:
 )
 def _backward_op(*args: Any) -> list[Tensor]:
     g, layer = _unpack(args[:5], *args[5:7])
-    return [grad for grad in LAST_RUNG.backward(g, layer.readable(), *args[7:]) if grad is not None]
+    return [grad for grad in _backward(g, layer.readable(), *args[7:]) if grad is not None]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
