@@ -1,5 +1,6 @@
 """Is a GPU kernel right, how fast is it, and how far is it from the limit?"""
 
+from perfkit.cases import read_cases
 from perfkit.checking import Check, check, gradcheck, tolerance
 from perfkit.compare import Comparison, compare
 from perfkit.explore import explore
@@ -27,6 +28,7 @@ __all__ = [
     "limits",
     "load",
     "measure",
+    "read_cases",
     "sweep",
     "tolerance",
 ]

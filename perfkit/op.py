@@ -12,7 +12,9 @@ from typing import Any
 
 import torch
 
-from perfkit.cases import Case, arguments, describe, dtype_name, stored
+from perfkit.cases import Case, arguments, describe, dtype_name, renamed, stored
+from perfkit.cases.case import RESERVED, call_count
+from perfkit.cases.tensors import altered, traits
 from perfkit.checking.judge import Budget, describe_override
 
 Function = Callable[..., Any]
@@ -27,7 +29,8 @@ class Op:
         inputs: takes a case's keys, then `dtype` and `device`, and returns the arguments as a tuple.
         reference: the truth. It is run in float64.
         variants: your implementations by name. The first is the baseline.
-        cases: dicts of keys for `inputs`. A case may also have a "label", and a "dtype" of its own.
+        cases: dicts of keys for `inputs`. A case may also have a "label", a "dtype" of its own, a number of
+            "calls", and keys such as "x.strides", which docs/cases.md lists.
         peers: other people's implementations, to be beaten. By default, the reference.
         dtypes: for the cases that have none.
         inplace: positions of the arguments that a variant may overwrite.
@@ -38,6 +41,10 @@ class Op:
         sources: files and folders whose hash is saved with results. By default, the variants' own text.
         recorded: a results file to show where there is no GPU. For `results.json`, those with a warm cache are
             in `results-warm.json` beside it.
+        translate: takes a case whose keys `inputs` does not, from a file or a model, and returns one whose keys it
+            does. It raises a ValueError for a case that is not this Op's.
+        watch: the functions that `capture` counts as calls of this Op, beside its own, or their dotted names.
+            By default, the torch function that the reference calls.
     """
 
     name: str
@@ -54,6 +61,8 @@ class Op:
     small_cases: Sequence[Case] = ()
     sources: Sequence[str | Path] = ()
     recorded: str | Path | None = None
+    translate: Callable[[dict[str, Any]], Case] | None = None
+    watch: Sequence[Function | str] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.variants, Mapping) or not self.variants:
@@ -102,20 +111,59 @@ class Op:
         """Each distinct case and dtype, once `inputs` is known to take them. `dtypes` overrides the cases'."""
         if isinstance(cases, Mapping) or not all(isinstance(case, Mapping) for case in cases):
             raise TypeError(f'{self.name}: cases must be a list of dicts, as in [{{"rows": 64}}].')
-        signature = inspect.signature(self.inputs)
         points: dict[tuple[str, str], tuple[Case, str]] = {}
-        for position, case in enumerate(cases):
+        for position, given in enumerate(cases):
             try:
-                signature.bind(**arguments(case), dtype=None, device=None)
-            except TypeError as error:
-                raise ValueError(
-                    f"{self.name}: case {position} ({describe(case)}) does not fit inputs: {error}. "
-                    f"It takes {', '.join(signature.parameters)}."
-                ) from None
+                case = self.fitted(given)
+            except ValueError as error:
+                raise ValueError(f"{self.name}: case {position} ({describe(given):.300}) {error}") from None
             chosen = dtypes or ([case["dtype"]] if "dtype" in case else self.dtypes)
-            for dtype in map(dtype_name, [chosen] if isinstance(chosen, str | torch.dtype) else chosen):
-                points.setdefault((describe(case), dtype), (case, dtype))
+            names = map(dtype_name, [chosen] if isinstance(chosen, str | torch.dtype) else chosen)
+            for dtype in dict.fromkeys(names):
+                if (key := (describe(case), dtype)) not in points:
+                    points[key] = case, dtype
+                elif "calls" in (first := points[key][0]) or "calls" in case:
+                    points[key] = {**first, "calls": first.get("calls", 1) + case.get("calls", 1)}, dtype
         return list(points.values())
+
+    def fitted(self, case: Case) -> Case:
+        """`case` in the keys that `inputs` takes. A ValueError's text goes on from the case's name."""
+        signature = inspect.signature(self.inputs)
+        spellings = {name.lower(): name for name in signature.parameters}
+        if "count" not in spellings and not any(
+            p.kind is p.VAR_KEYWORD for p in signature.parameters.values()
+        ):
+            spellings["count"] = "calls"
+        foreign = {str(key).partition(".")[0] for key in case} - set(signature.parameters)
+        try:
+            case = renamed(case, **{name: spellings.get(name.lower(), name) for name in foreign})
+            if self.translate and not _takes(signature, case):
+                case = {
+                    **self.translate(arguments(case)),
+                    **{key: case[key] for key in RESERVED if key in case},
+                }
+            signature.bind(**_keys(case), dtype=None, device=None)
+            traits(case)
+            return {**case, "calls": call_count(case["calls"])} if "calls" in case else case
+        except (TypeError, ValueError, LookupError, AttributeError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+            raise ValueError(
+                f"does not fit inputs: {cause}. It takes {', '.join(signature.parameters)}."
+            ) from None
+
+    def make(self, case: Case, dtype: str, device: torch.device) -> tuple[Any, ...]:
+        """The arguments for one of `points`, with the strides, dtypes and gradients that its dotted keys ask for."""
+        args = self.inputs(**_keys(case), dtype=getattr(torch, dtype), device=device)
+        args = tuple(args) if isinstance(args, tuple | list) else (args,)
+        return altered(args, self.argument_names(len(args)), case) if traits(case) else args
+
+    def argument_names(self, count: int) -> list[str]:
+        """The reference's names for its arguments, or else arg0, arg1 and so on."""
+        names = []
+        with contextlib.suppress(ValueError, TypeError):  # built-in functions have no signature
+            parameters = inspect.signature(self.reference).parameters.values()
+            names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        return names[:count] + [f"arg{position}" for position in range(len(names), count)]
 
     def source_hash(self) -> str:
         """Changes when the code that is timed does."""
@@ -130,6 +178,18 @@ class Op:
             with contextlib.suppress(OSError, TypeError):  # built-in functions have no text
                 digest.update(inspect.getsource(fn).encode())
         return digest.hexdigest()[:16]
+
+
+def _keys(case: Case) -> dict[str, Any]:
+    return {key: value for key, value in arguments(case).items() if "." not in key}
+
+
+def _takes(signature: inspect.Signature, case: Case) -> bool:
+    try:
+        signature.bind(**_keys(case), dtype=None, device=None)
+    except TypeError:
+        return False
+    return True
 
 
 def _whole_if_possible(text: str) -> float:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from perfkit.kernel.source import INCLUDE_FOLDER
 
-_UNTIMED = {"__init__.py", "__pycache__", "investigation.py", "story.py"}
+_UNTIMED = {"__init__.py", "__pycache__", "investigation.py", "paddle.py", "story.py"}
 
 
 def timed_sources(*folders: str) -> list[Path]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import pandas as pd
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from perfkit.cases import describe
 from perfkit.device import Traffic
@@ -20,6 +20,7 @@ _NUMBERS = ["device_us", "wall_us", "host_us", "noise", "peak_bytes", "limit_us"
 class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     case: dict[str, Any]
     label: str = ""
+    calls: int | None = Field(None, ge=1)  # how often a model calls this case
     dtype: str
     variant: str
     role: Literal["variant", "peer"]

@@ -11,7 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 from tqdm.auto import tqdm
 
-from perfkit.cases import FLOAT_DTYPES, Case, arguments, dtype_name, stored
+from perfkit.cases import FLOAT_DTYPES, Case, dtype_name, stored
 from perfkit.checking import Judge
 from perfkit.checking.judge import describe_override
 from perfkit.checking.settings import recording, seeded
@@ -137,6 +137,7 @@ class Sweep:
         identity = {
             "case": stored(case),
             "label": str(case.get("label", "")),
+            "calls": case.get("calls"),
             "dtype": dtype,
             "variant": name,
         }
@@ -154,7 +155,11 @@ class Sweep:
         for name, key in self._keys(case, dtype).items():
             if row := self.known.get(key):
                 yield row.model_copy(
-                    update={"case": stored(case), "label": str(case.get("label") or row.label)}
+                    update={
+                        "case": stored(case),
+                        "label": str(case.get("label") or row.label),
+                        "calls": case.get("calls"),
+                    }
                 )
             elif self.recorded:
                 yield self._row(case, dtype, name, status="not recorded", message="Measuring it needs a GPU.")
@@ -163,9 +168,7 @@ class Sweep:
         op, failure = self.op, ""
         try:
             with self._isolated():
-                make = self._cancellable(op.inputs)
-                args = make(**arguments(case), dtype=getattr(torch, dtype), device=self.device)
-                args = tuple(args) if isinstance(args, tuple | list) else (args,)
+                args = self._cancellable(op.make)(case, dtype, self.device)
                 _require_dtype(args, dtype)
                 judge = Judge(self._cancellable(op.reference), args, op.inplace, op.budget)
                 work = traffic(op, args) if self.limits else {}

@@ -11,8 +11,9 @@ from perfkit.cases import Case
 from perfkit.device import shipped_folder
 from perfkit.op import Op
 from perfkit.ops._sources import timed_sources
-from perfkit.ops.deform_conv.dropin import pair
+from perfkit.ops.deform_conv.dropin import deform_conv2d, pair
 from perfkit.ops.deform_conv.ladder import RUNGS
+from perfkit.ops.deform_conv.paddle import translate
 from perfkit.ops.deform_conv.peer import torchvision_deform_conv2d
 
 
@@ -103,4 +104,6 @@ OP = Op(
     small_cases=_cases(([1, 32, 4, 6], 16, 2)),
     sources=timed_sources("deform_conv", "_broadcast"),
     recorded=shipped_folder("data") / "deform_conv" / "results.json",
+    translate=translate,
+    watch=[deform_conv2d, "torchvision.ops.deform_conv2d"],
 )

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 import torch
 
-from perfkit.cases import Case
+from perfkit.cases import Case, renamed
 from perfkit.device import shipped_folder
 from perfkit.op import Op
 from perfkit.ops._peers import torch_peers
 from perfkit.ops._sources import timed_sources
+from perfkit.ops.expand_as.dropin import expand_as
 from perfkit.ops.expand_as.ladder import RUNGS
 from perfkit.sweep.axes import Axis, doubling, grid, with_odd
 
@@ -73,6 +74,8 @@ OP = Op(
     small_cases=[{"x": [2, 1, 1], "other": [2, 37, 41]}],
     sources=timed_sources("expand_as", "_broadcast"),
     recorded=shipped_folder("data") / "expand_as" / "results.json",
+    translate=lambda case: renamed(case, y="other", input="x"),  # Paddle's name, and torch's
+    watch=[torch.Tensor.expand_as, expand_as],
 )
 
 # What the notebook sweeps beyond the Op's cases, or asks its reader to try.

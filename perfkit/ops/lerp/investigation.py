@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from perfkit.cases import Case
+from perfkit.cases import Case, renamed
 from perfkit.device import shipped_folder
 from perfkit.op import Op
 from perfkit.ops._peers import torch_peers
 from perfkit.ops._sources import timed_sources
+from perfkit.ops.lerp.dropin import lerp
 from perfkit.ops.lerp.ladder import RUNGS
 from perfkit.sweep.axes import Axis, doubling, grid, with_odd
 
@@ -70,6 +71,8 @@ OP = Op(
     small_cases=[{"x": [2, 1, 1], "y": [2, 3, 101], "weight": 0.5, "dtype": "float32"}],
     sources=timed_sources("lerp", "expand_as", "_broadcast"),
     recorded=shipped_folder("data") / "lerp" / "results.json",
+    translate=lambda case: renamed(case, w="weight", input="x", end="y"),  # Paddle's name, and torch's
+    watch=[torch.lerp, lerp],
 )
 
 # What the notebook sweeps beyond the Op's cases, or asks its reader to try.

@@ -1,0 +1,21 @@
+"""Cases: what they are, and how they come from files."""
+
+from perfkit.cases.case import FLOAT_DTYPES, Case, arguments, as_text, describe, dtype_name, renamed, stored
+from perfkit.cases.collection import Cases
+from perfkit.cases.file import read_cases
+from perfkit.cases.typed import parse_shape, parse_value
+
+__all__ = [
+    "FLOAT_DTYPES",
+    "Case",
+    "Cases",
+    "arguments",
+    "as_text",
+    "describe",
+    "dtype_name",
+    "parse_shape",
+    "parse_value",
+    "read_cases",
+    "renamed",
+    "stored",
+]
