@@ -7,17 +7,22 @@ channels:
 dependencies:
   - python>=3.11
   - pytorch >=2.10 cuda*  # plain "pytorch" resolves to a CPU build
+  - torchvision >=0.25 cuda*
+  - cloudpickle>=3
   - cupy>=13.4
   - cuda-pathfinder>=1.4
   - cuda-cudart-dev  # cuda_fp16.h, for NVRTC
   - cxx-compiler  # for the emulator
+  - filelock>=3.13
   - ipywidgets>=8.1
   - jupyterlab>=4.2
+  - loky>=3.5
   - matplotlib-base>=3.9
   - nvidia-ml-py>=12.535
   - pandas>=2.2
   - platformdirs>=4
   - pydantic>=2.7
+  - scipy>=1.11
   - tabulate>=0.9
   - tqdm>=4.66
   - typer>=0.15

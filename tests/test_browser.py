@@ -152,7 +152,7 @@ def test_change_a_shape_run_cancel_export_and_reopen(page, tmp_path):
         exported = tmp_path / "double-report"
         shapes = [row.case["shape"] for row in pk.load(exported / "results.json").rows]
         assert shapes == [[rows, 5] for rows in range(1, kept + 1)]
-        assert {"report.md", "view-time.png", "view-time.svg"} <= {path.name for path in exported.iterdir()}
+        assert {"report.md", "view.png", "view.svg"} <= {path.name for path in exported.iterdir()}
 
         with redrawn(figure):
             button("error").click()

@@ -97,7 +97,7 @@ def test_a_reports_run_command_is_the_one_that_made_it(tmp_path, monkeypatch, fl
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        (["run", "lurp"], "Choose from: expand_as, lerp"),
+        (["run", "lurp"], "expand_as, lerp, or give file.py:NAME"),
         (["run", "lerp", "--dtype", "float17"], "not a dtype"),
         (["run", "lerp", "--dtype", "int32"], "does not run in int32"),
         (["run", "lerp", "expand_as"], "'expand_as' was not expected"),

@@ -14,7 +14,7 @@ from nbclient import NotebookClient
 import perfkit as pk
 from benchmarks.record import record
 from perfkit.ops import expand_as, lerp
-from perfkit.sweep import passes, plan
+from perfkit.sweep import passes
 from perfkit.sweep.axes import Axis, doubling, grid, with_odd
 
 OP = pk.Op(
@@ -283,7 +283,7 @@ def test_export_writes_the_report_and_the_view_and_says_what_went_wrong(tmp_path
     explorer.folder.value, explorer.views.view.value = str(tmp_path), "speed-up"
     explorer.export.click()
     assert pk.load(tmp_path / "results.json").rows == explorer.results.rows
-    assert (tmp_path / "view-speed-up.svg").exists()
+    assert (tmp_path / "view.svg").exists()
     assert "It is now report.old-1.md" in explorer.status.value
 
 
@@ -351,10 +351,10 @@ def test_the_roofline_is_of_arithmetic_where_there_are_matrix_products(reference
         return torch.randn(n, n, dtype=dtype), torch.randn(n, n, dtype=dtype)
 
     op = pk.Op("two", inputs, reference, {"mine": reference}, [{"n": 16}], peers={})
-    run = plan(op)
-    run.limits = pk.load(lerp.OP.recorded).limits
-    (row,) = run.steps()
-    explorer = pk.explore(dataclasses.replace(op, recorded=run.results().save(tmp_path / "r.json")))
+    results = pk.sweep(op, progress=False)
+    row = results.rows[0].model_copy(update={"traffic": passes.traffic(op, inputs(16, torch.float32, "cpu"))})
+    results = results.model_copy(update={"rows": [row], "limits": pk.load(lerp.OP.recorded).limits})
+    explorer = pk.explore(dataclasses.replace(op, recorded=results.save(tmp_path / "r.json")))
     explorer.views.view.value = "roofline"
     (axes,), us = explorer.figure.axes, row.timings["forward"].device_us
     moved, flops = 3 * 4 * 16**2, 2 * 16**3

@@ -1,33 +1,30 @@
 """The `perfkit` command."""
 
-import importlib
 import io
 import os
-import pkgutil
 import sys
-import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, cast
 
-import torch
 import typer
 
-from perfkit import ops
-from perfkit.cases import FLOAT_DTYPES
+from perfkit.cli import op_file
 from perfkit.cli.notebooks import copy_notebooks
+from perfkit.cli.progress import checkpoint_for
+from perfkit.cli.request import Request
 from perfkit.compare import Comparison, compare
 from perfkit.kernel import emulate
-from perfkit.op import Op
 from perfkit.results import Results
-from perfkit.sweep import plan, sweep
+from perfkit.sweep import Sweep
+from perfkit.sweep.faults import REFUSED
+from perfkit.sweep.request import TIMEOUT_S, finish, require_writable
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-_OPS = [module.name for module in pkgutil.iter_modules(ops.__path__) if not module.name.startswith("_")]
 _OUT = "A folder for report.md, its figures, CSV and results.json."
 
 
@@ -58,11 +55,23 @@ def lab(context: typer.Context, folder: Annotated[str, typer.Argument()] = "perf
 @app.command(context_settings={"allow_extra_args": True})
 def run(
     context: typer.Context,
-    op: Annotated[str, typer.Argument(help=f"One of: {', '.join(_OPS)}.")],
+    op: Annotated[str, typer.Argument(help=f"One of: {', '.join(op_file.SHIPPED)}, or file.py:NAME.")],
+    cases: Annotated[
+        Path | None, typer.Option(help="A JSON, CSV or Paddle file of cases, in place of the Op's.")
+    ] = None,
     dtype: Annotated[
         list[str] | None, typer.Option(help="One or more dtypes, in place of the cases' own.")
     ] = None,
     out: Annotated[Path | None, typer.Option(help=_OUT)] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from the rows that an interrupted run finished.")
+    ] = False,
+    isolate: Annotated[
+        bool, typer.Option(help="Use a worker process, where a crash or a hang costs only its row.")
+    ] = True,
+    timeout: Annotated[
+        float | None, typer.Option(help=f"Seconds for one call, compiling aside.  [default: {TIMEOUT_S:g}]")
+    ] = None,
 ) -> None:
     """Check and time each variant of OP.
 
@@ -71,23 +80,36 @@ def run(
     with _bad_input():
         if context.args and not dtype:
             raise ValueError(f"{context.args[0]!r} was not expected. Give one op, and dtypes after --dtype.")
-        chosen, dtypes = _find(op), [*dtype, *context.args] if dtype else None
-        for _, name in plan(chosen, dtypes=dtypes).points:
-            if name not in FLOAT_DTYPES:
-                raise ValueError(f"{op} does not run in {name}. Choose from: {', '.join(FLOAT_DTYPES)}.")
-        if out:  # now, so that a folder that cannot be written does not cost a whole sweep
-            out.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=out).close()
+        request = Request.read(op, cases, [*(dtype or ()), *context.args], isolate, timeout)
+        sweep = request.plan(request.cases)
+        if out:
+            require_writable(out)
+        if not sweep.recorded:
+            sweep.keep_in(checkpoint_for(request.command, out, resume))
 
-    results = sweep(chosen, dtypes=dtypes)
-    print(results)
+    with _interruptible(sweep):
+        shown = judged = finish(sweep)
+        print(shown)
+        needs_gpu = any(row.role == "variant" and row.status == "skipped" for row in shown.rows)
+        passed = bool(sweep.recorded) or shown.passed
+        if sweep.device.type == "cpu" and (sweep.recorded or needs_gpu):
+            with emulate():
+                judged = finish(request.plan(request.op.small_cases or request.cases))
+            which = "small cases" if request.op.small_cases else "those cases"
+            print(f"\nThere is no GPU here, so the kernels as they are now were run on {which}.\n{judged}")
+    kept = sweep.checkpoint
     if out:
-        _export(results, out)
-    if not torch.cuda.is_available():
-        with emulate():
-            results = sweep(chosen, dtypes=dtypes)
-        print(f"\nThere is no GPU here, so the kernels as they are now were run on small cases.\n{results}")
-    raise typer.Exit(0 if results.passed else 1)
+        exported = shown if sweep.recorded else judged
+        if kept:  # out of the export's way, and there until that is written
+            kept = kept.replace(out / "unfinished.json")
+        _export(
+            exported.model_copy(update={"command": request.command}) if request.has_files else exported, out
+        )
+    if kept:
+        kept.unlink(missing_ok=True)
+    if any(row.message.startswith(REFUSED) for row in (*shown.rows, *judged.rows)):
+        raise typer.Exit(2)
+    raise typer.Exit(0 if passed and judged.passed else 1)
 
 
 @app.command("compare")
@@ -134,11 +156,16 @@ def _export(found: Results | Comparison, folder: Path) -> None:
     print(f"\nSaved {folder / 'report.md'}, with its figures, CSV and results.json")
 
 
-def _find(name: str) -> Op:
-    if name not in _OPS:
-        raise ValueError(f"There is no op {name!r}. Choose from: {', '.join(_OPS)}.")
-    found: Op = importlib.import_module(f"perfkit.ops.{name}").OP
-    return found
+@contextmanager
+def _interruptible(sweep: Sweep) -> Iterator[None]:
+    try:
+        with _bad_input():  # such as a file that a worker cannot load
+            yield
+    except KeyboardInterrupt:
+        if sweep.checkpoint and sweep.checkpoint.exists():
+            kept = f"The finished rows are in {sweep.checkpoint}. Add --resume to go on from there."
+            print(f"\nperfkit: Interrupted. {kept}", file=sys.stderr)
+        raise typer.Exit(130) from None
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The conditions that two results were measured under, and where those spoil a comparison."""
 
+from perfkit.cases import describe
 from perfkit.compare.noise import DRIFT
 from perfkit.results import Results
 
@@ -9,7 +10,9 @@ def conditions(results: Results) -> dict[str, str]:
     methods = {timing.method for row in results.rows for timing in row.timings.values()}
     found = {
         "op": results.op,
-        "GPU": environment.gpu or ("none (emulator)" if results.emulated else "none"),
+        "GPU": " and ".join(sorted({each.gpu or "none" for each in results.environments}))
+        or environment.gpu
+        or ("none (emulator)" if results.emulated else "none"),
         "compute capability": environment.capability,
         "multiprocessors": environment.multiprocessors,
         "driver": environment.driver,
@@ -39,6 +42,9 @@ def mismatches(before: Results, after: Results) -> dict[str, str]:
             found.setdefault(
                 what, f"Different {what}: {name} is {old[name]} before, and {new[name]} after. {effect}"
             )
+    gpus = {(describe(row.case), row.dtype): row.gpu for row in before.rows if row.gpu}
+    if any(row.gpu and gpus.get((describe(row.case), row.dtype), row.gpu) != row.gpu for row in after.rows):
+        found.setdefault("GPUs", f"Different GPUs: some cases changed GPU. {spoilers['GPU'][1]}")
     return found
 
 

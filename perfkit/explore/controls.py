@@ -27,6 +27,10 @@ def toggles(names: Iterable[str]) -> dict[str, widgets.ToggleButton]:
     return {name: widgets.ToggleButton(description=name, layout={"width": "auto"}) for name in names}
 
 
+def checkbox(description: str, value: bool) -> widgets.Checkbox:
+    return widgets.Checkbox(value, description=description, indent=False, layout={"width": "auto"})
+
+
 def choice(options: Iterable[str]) -> widgets.ToggleButtons:
     """Exactly one of these is on."""
     return widgets.ToggleButtons(options=list(options), style={"button_width": "auto"})

@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from perfkit.cases import FLOAT_DTYPES, Case, arguments, as_text, parse_value
-from perfkit.explore.controls import choice, dropdown, row, show, text, toggles
+from perfkit.explore.controls import checkbox, choice, dropdown, row, show, text, toggles
 from perfkit.explore.presets import Request, presets, recorded_values
 from perfkit.explore.ranges import AxisControls
 from perfkit.sweep import Sweep
+from perfkit.sweep.request import TIMEOUT_S
 
 
 class Form:
@@ -46,19 +47,24 @@ class Form:
         self.cache = choice(["cold", "warm"])
         cache = row("L2 cache", self.cache)
         show(cache, start.recorded or start.device.type == "cuda")
+        self.isolate = checkbox("survive a crash or a hang", start.job.timeout_s is not None)
+        self.time_limit = text("seconds for a call", 4, value=f"{start.job.timeout_s or TIMEOUT_S:g}")
+        isolation = row("isolate", self.isolate, self.time_limit)
+        show(isolation, not start.recorded)
         self.rows = [
             row("preset", self.preset),
             row("case", *self.fields.values()),
             *(axis.row for axis in self.axes),
             row("dtype", self.dtype, *self.more_dtypes.values(), cache),
             row("variants", *self.variants.values()),
+            isolation,
         ]
 
         self._fill(replace(self._presets[self.preset.value], variants=tuple(start.names)))
         self._arrange()
         ranges = [control for axis in self.axes for control in axis.controls]
         others = [*self.fields.values(), self.dtype, *self.more_dtypes.values(), *self.variants.values()]
-        for control in (self.preset, *ranges, *others, self.cache):
+        for control in (self.preset, *ranges, *others, self.cache, self.isolate):
             control.observe(self._changed, "value")
 
     def read(self) -> Request:
@@ -71,6 +77,14 @@ class Form:
             raise ValueError("No variant is switched on. Choose at least one.")
         case = self._whole(case) if axes else case
         return Request(case, axes, tuple(dict.fromkeys(dtypes)), variants, self.cache.value)
+
+    def timeout_s(self) -> float | None:
+        try:
+            return float(self.time_limit.value) if self.isolate.value else None
+        except ValueError:
+            raise ValueError(
+                f"The time limit is a number of seconds, not {self.time_limit.value!r}."
+            ) from None
 
     def _changed(self, change: Any) -> None:
         if self._adjusting:
@@ -117,6 +131,7 @@ class Form:
         with contextlib.suppress(ValueError):  # likewise
             for axis in self.axes:
                 axis.fit(self._whole(self._case()))
+        show(self.time_limit, self.isolate.value)
         show(self.axes[1].row, any(axis.active for axis in self.axes))
         for name, toggle in self.more_dtypes.items():
             show(toggle, name != self.dtype.value)

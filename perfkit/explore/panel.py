@@ -37,14 +37,17 @@ def explore(
     *,
     variants: Sequence[str] | None = None,
     device: torch.device | str | None = None,
+    isolate: bool = False,
+    timeout_s: float | None = None,
 ) -> "Explorer":
     """A panel that checks and times `op` on a case, or over a range of one or two of its sizes.
 
     `cases` are the presets, by default the Op's, and the first is run at once. `variants` are those that are
     switched on at the start. With no GPU the panel browses the Op's recorded results, if it has any;
-    `device="cpu"` measures on the CPU all the same.
+    `device="cpu"` measures on the CPU all the same. `isolate` and `timeout_s` are as in `sweep`, and have
+    controls in the panel.
     """
-    return Explorer(op, cases, variants, device)
+    return Explorer(op, cases, variants, device, isolate, timeout_s)
 
 
 class Explorer:
@@ -58,10 +61,14 @@ class Explorer:
         cases: Sequence[Case] | None,
         variants: Sequence[str] | None,
         device: torch.device | str | None = None,
+        isolate: bool = False,
+        timeout_s: float | None = None,
     ) -> None:
         from perfkit.explore.views import Views  # which imports matplotlib
 
-        self._sweep = start = plan(op, cases, variants=variants, device=device)
+        self._sweep = start = plan(
+            op, cases, variants=variants, device=device, isolate=isolate, timeout_s=timeout_s
+        )
         if not start.points:
             raise ValueError(f"{op.name} has no cases to make controls from. Pass at least one.")
         # By its index, since the current GPU is each thread's own setting.
@@ -76,6 +83,7 @@ class Explorer:
 
         self.form = Form(start, lambda: self._start(asked=False))
         self.preset, self.fields, self.dtype = self.form.preset, self.form.fields, self.form.dtype
+        self.isolate = self.form.isolate
         self.views = Views(op.variants, lambda: self._driver.call(self._draw))
         self.run, self.cancel = button("Run", button_style="primary"), button("Cancel", disabled=True)
         self.again = button(
@@ -138,6 +146,8 @@ class Explorer:
             variants=request.variants,
             cache=request.cache or "cold",
             device=self._device,
+            isolate=self.form.isolate.value,
+            timeout_s=self.form.timeout_s(),
             known=self._known,
         )
 
@@ -244,7 +254,7 @@ class Explorer:
             with warnings.catch_warnings(record=True) as caught:  # that a file of the user's was set aside
                 warnings.simplefilter("always", UserWarning)
                 folder = self.results.export(self.folder.value.strip())
-                figure.export(folder, f"view-{self.views.view.value.replace(' ', '-')}")
+                figure.export(folder, "view")
             done = f"Exported {len(self.results.rows):,} rows and this figure to {self.folder.value}."
             self._say(
                 "".join(

@@ -65,6 +65,16 @@ class Kernel:
     def __repr__(self) -> str:
         return f"Kernel {self.name}({', '.join(each.declaration for each in self._signature.parameters)})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For another process, which has another clock and must load its own code."""
+        return vars(self) | {"_built": {}, "_recheck_at": 0.0}
+
+    def text(self) -> str:
+        """The CUDA C that a launch would compile now, and then its headers."""
+        if self._source.edited():
+            self._read()
+        return "\n".join([self._source.text, *self._source.headers])
+
     def __call__(
         self,
         *args: Any,

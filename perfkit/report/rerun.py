@@ -33,6 +33,9 @@ def rerun(comparison: Comparison) -> str:
 
 
 def _sweep(results: Results, file: str, folder: str) -> str:
+    if results.command and len(command := shlex.join(["perfkit", "run", *results.command])) <= _LONGEST:
+        advice = "\n\nThe paths were taken out of this export: put yours back first." * (PATH_TAG in command)
+        return fenced(f"{command} --out {folder}", "sh") + advice
     op = _shipped(results)
     if op and (flags := _flags(op, results)) is not None:
         return fenced(shlex.join(["perfkit", "run", op.name, *flags, "--out", folder]), "sh")

@@ -35,6 +35,10 @@ class Results(BaseModel, frozen=True):
     rows: list[Row]
     origin: Literal["measured now", "recorded"] = Field("recorded", exclude=True)
     stale: bool = False  # a recording, whose sources had changed when it was shown
+    unfinished: bool = False
+    fingerprint: str | None = None  # of the code and the settings, which must be the same to resume
+    environments: list[Environment] = []  # all of them, where an executor's workers had several
+    command: list[str] | None = None  # the arguments with which `perfkit run` measured these rows
 
     @property
     def df(self) -> pd.DataFrame:
@@ -48,13 +52,15 @@ class Results(BaseModel, frozen=True):
 
     @property
     def passed(self) -> bool:
-        """Whether no variant was wrong or crashed. Peers do not count."""
-        return not any(row.role == "variant" and row.status in ("wrong", "crashed") for row in self.rows)
+        """Whether the sweep was finished, and no variant was wrong or crashed. Peers do not count."""
+        failed = any(row.role == "variant" and row.status in ("wrong", "crashed") for row in self.rows)
+        return not (failed or self.unfinished)
 
     @property
     def provenance(self) -> str:
         """Where these numbers came from, and any reason to doubt them."""
         notice = f" The error budget is overridden: {self.budget_override}." if self.budget_override else ""
+        notice += " UNFINISHED: some rows were not measured." if self.unfinished else ""
         if self.emulated:
             return f"Checked in the emulator, on the CPU. Emulated code is never timed.{notice}"
         timings = [timing for row in self.rows for timing in row.timings.values()]
@@ -64,7 +70,11 @@ class Results(BaseModel, frozen=True):
         if self.environment.gpu and methods - {"cupti"}:
             how += f", timed by {' and '.join(sorted(methods))}"
         notice += " STALE: the sources have changed since." if self.stale else ""
-        return f"{self.origin.capitalize()} on {self.environment}; {how}.{notice}"
+        if (cards := len({row.gpu_id for row in self.rows} - {None})) > 1 or self.environments:
+            which = f"{cards} GPUs" if cards > 1 else "several machines"
+            notice += f" The rows are from {which}, so times of different cases may not be comparable."
+        where = " and ".join(map(str, self.environments or [self.environment]))
+        return f"{self.origin.capitalize()} on {where}; {how}.{notice}"
 
     def select(self, case: str | None = None, dtype: torch.dtype | str | None = None) -> "Results":
         """The rows of one case (by its label or its text in `df`), of one dtype, or both."""
@@ -77,7 +87,7 @@ class Results(BaseModel, frozen=True):
         if not rows:
             known = dict.fromkeys(f"{row.label or describe(row.case)!r} in {row.dtype}" for row in self.rows)
             raise ValueError(f"No row has case {case!r} and dtype {dtype}. There are: {', '.join(known)}.")
-        return self.model_copy(update={"rows": rows})
+        return self.model_copy(update={"rows": rows, "command": None})
 
     def summary(self, variant: str | None = None) -> pd.DataFrame:
         """A line for each case: one variant's total time (by default the last's) and its three yardsticks."""

@@ -13,7 +13,7 @@ from perfkit.timing import Timing
 
 POINT = ["case", "dtype"]
 _COLUMNS = [*POINT, "label", "variant", "role", "status", "phase", "device_us", "wall_us", "host_us", "noise"]
-_COLUMNS += ["peak_bytes", "method", "limit_us", "error_over_budget", "message"]
+_COLUMNS += ["peak_bytes", "method", "limit_us", "error_over_budget", "message", "gpu", "gpu_id"]
 _NUMBERS = ["device_us", "wall_us", "host_us", "noise", "peak_bytes", "limit_us", "error_over_budget"]
 
 
@@ -26,6 +26,8 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     role: Literal["variant", "peer"]
     status: Literal["ok", "wrong", "crashed", "skipped", "not recorded"]
     message: str = ""
+    gpu: str | None = None
+    gpu_id: str | None = None  # tells two cards of one model apart
     error_over_budget: float | None = None
     errors: dict[str, float] = {}  # relative L2 error against float64, for each output and gradient
     timings: dict[str, Timing] = {}  # "forward", and "backward" where there are gradients

@@ -1,0 +1,55 @@
+"""Find the Op that the command line names: one of perfkit's, or `file.py:NAME`."""
+
+import importlib
+import pkgutil
+import re
+import sys
+import traceback
+import types
+from pathlib import Path
+
+from perfkit import ops
+from perfkit.op import Op
+
+SHIPPED = [module.name for module in pkgutil.iter_modules(ops.__path__) if not module.name.startswith("_")]
+
+
+def split(text: str) -> tuple[Path, str]:
+    """The file and the name in `file.py:NAME`. The name may be left out."""
+    file, name = (text, "") if text.endswith(".py") else text.rpartition(":")[::2]
+    if not file.endswith(".py"):
+        raise ValueError(f"There is no op {text!r}. Choose from: {', '.join(SHIPPED)}, or give file.py:NAME.")
+    return Path(file).expanduser(), name
+
+
+def shipped(name: str) -> Op:
+    found: Op = importlib.import_module(f"perfkit.ops.{name}").OP
+    return found
+
+
+def from_file(path: Path, name: str) -> Op:
+    """Run the file as Python runs a script, with its folder first on the path, but not as `__main__`."""
+    source = path.read_bytes()
+    if str(path.parent) not in sys.path:
+        sys.path.insert(0, str(path.parent))
+    # Not under its own name, which may be a library's.
+    module = types.ModuleType("perfkit_op_" + re.sub(r"\W", "_", path.stem))
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    try:
+        exec(compile(source, path, "exec"), vars(module))
+    except (Exception, SystemExit) as error:
+        lines = [
+            each.lineno for each in traceback.extract_tb(error.__traceback__) if each.filename == str(path)
+        ]
+        where = f" at line {lines[-1]}" if lines else ""
+        raise ValueError(f"{path} failed{where}. {type(error).__name__}: {error}") from None
+
+    found = {key: value for key, value in vars(module).items() if isinstance(value, Op)}
+    if name in found or (not name and len(found) == 1):
+        return found[name or next(iter(found))]
+    if name in vars(module):
+        problem = f"{name} in {path} is a {type(vars(module)[name]).__name__}, not a pk.Op."
+    else:
+        problem = f"{path} has no {name!r}." if name else f"Name an Op, as in {path.name}:NAME."
+    raise ValueError(f"{problem} " + (f"Its Ops are: {', '.join(found)}." if found else "It defines no Op."))

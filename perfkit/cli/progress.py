@@ -1,0 +1,38 @@
+"""Where `perfkit run` keeps its rows until it has finished."""
+
+import hashlib
+import itertools
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from perfkit.results import load
+from perfkit.sweep.request import require_writable, unfinished_folder
+
+
+def checkpoint_for(command: Sequence[str], out: Path | None, resume: bool) -> Path:
+    """It is `results.json` in `out`, unless that would take the place of finished results."""
+    if out is None:
+        key = hashlib.sha256(repr((Path.cwd(), command)).encode()).hexdigest()[:16]
+        require_writable(unfinished_folder())
+        path = unfinished_folder() / f"{key}.json"
+        if not resume:
+            path.unlink(missing_ok=True)
+        return path
+
+    results, beside = out / "results.json", out / "unfinished.json"
+    path = beside if beside.exists() or (results.exists() and not _is_unfinished(results)) else results
+    if path.exists() and not resume:
+        names = (out / f"unfinished.old-{count}.json" for count in itertools.count(1))
+        kept = path.rename(next(name for name in names if not name.exists()))
+        print(
+            f"perfkit: Starting afresh, without --resume. An unfinished run is now {kept}.", file=sys.stderr
+        )
+    return path
+
+
+def _is_unfinished(path: Path) -> bool:
+    try:
+        return load(path).unfinished
+    except ValueError:
+        return False

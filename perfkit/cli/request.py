@@ -1,0 +1,72 @@
+"""What `perfkit run` was asked to sweep."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from perfkit.cases import FLOAT_DTYPES, Case, read_cases
+from perfkit.cli import op_file
+from perfkit.op import Op
+from perfkit.sweep import Sweep, plan
+
+
+@dataclass(frozen=True)
+class Request:
+    op: Op
+    rebuild: (
+        Callable[[], Op] | None
+    )  # a worker runs the user's file itself, so nothing in it need be picklable
+    cases: Sequence[Case] | None
+    dtypes: list[str]
+    isolate: bool
+    timeout_s: float | None
+    command: list[str]  # the arguments that ask for it again, from the same folder
+
+    @classmethod
+    def read(
+        cls, name: str, cases: Path | None, dtypes: list[str], isolate: bool, timeout_s: float | None
+    ) -> "Request":
+        listed = read_cases(cases) if cases else None
+        if name in op_file.SHIPPED:
+            op, rebuild, command = op_file.shipped(name), None, [name]
+        else:
+            path, variable = op_file.split(name)
+            rebuild = functools.partial(op_file.from_file, path.resolve(), variable)
+            op, command = rebuild(), [_shortest(path) + f":{variable}" * bool(variable)]
+        command += ["--cases", _shortest(cases)] if cases else []
+        command += ["--dtype", *dtypes] if dtypes else []
+        command += ["--timeout", f"{timeout_s:g}"] if timeout_s else []
+        command += [] if isolate else ["--no-isolate"]
+
+        allowed = dict.fromkeys([*FLOAT_DTYPES, *(dtype for _, dtype in op.points(op.cases))])
+        points = op.points(op.cases if listed is None else listed, dtypes)
+        if not points:
+            raise ValueError(
+                f"{op.name} has no cases to run. Give the Op some, or a file of them with --cases."
+            )
+        for _, dtype in points:
+            if dtype not in allowed:
+                raise ValueError(f"{op.name} does not run in {dtype}. Choose from: {', '.join(allowed)}.")
+        return cls(op, rebuild, listed, dtypes, isolate, timeout_s, command)
+
+    @property
+    def has_files(self) -> bool:
+        """Whether it names a file, which a report cannot work out from the rows."""
+        return self.rebuild is not None or self.cases is not None
+
+    def plan(self, cases: Sequence[Case] | None) -> Sweep:
+        return plan(
+            self.op,
+            cases,
+            dtypes=self.dtypes,
+            isolate=self.isolate,
+            timeout_s=self.timeout_s,
+            rebuild=self.rebuild,
+        )
+
+
+def _shortest(path: Path) -> str:
+    """From the current folder if it is below that, since an export takes absolute paths out."""
+    text = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    return f"./{text}" if text.startswith(("-", "~")) else text

@@ -1,0 +1,65 @@
+"""Say what happened to a row that crashed."""
+
+import re
+
+import torch
+
+REFUSED = "Refused before anything was allocated"
+SPOILED = (
+    "After such an error every CUDA call in this process fails, so restart it (in a notebook, the kernel). "
+    "With isolate=True, a kernel that does this costs only its own row."
+)
+_SIGNALS = {
+    "SIGSEGV": "made an illegal memory access on the host (a segmentation fault)",
+    "SIGBUS": "made an illegal memory access on the host (a bus error)",
+    "SIGABRT": "aborted, as a failed assertion or an uncaught C++ exception does",
+    "SIGKILL": "was killed from outside, most often by the system for a lack of host memory",
+}
+
+
+class TooLargeError(ValueError):
+    """A case cannot fit in the memory of its device."""
+
+
+class SpoiledContextError(RuntimeError):
+    """This process can no longer use its GPU."""
+
+
+def explain(error: BaseException) -> str:
+    lead = "Out of memory. " if out_of_memory(error) else ""
+    return f"{lead}{type(error).__name__}: {error}"[:2000]
+
+
+def out_of_memory(error: BaseException) -> bool:
+    # torch and CuPy each have an error of this name, and torch's allocator for the CPU has only its text.
+    named = type(error).__name__ == "OutOfMemoryError"
+    return named or isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+
+
+def sticky_error(device: torch.device) -> str:
+    """The error that has spoiled this process's CUDA context, if one has. It is the kind that a wait repeats."""
+    if device.type == "cuda":
+        try:
+            torch.cuda.synchronize(device)
+        except RuntimeError as error:
+            return str(error).partition("\n")[0].rstrip(".")
+    return ""
+
+
+def death(report: str, stack: str) -> str:
+    """From loky's report of a worker that ended, and the Python stack that the worker wrote as it did."""
+    name, number = found.groups() if (found := re.search(r"\{(\w+)\((-?\d+)\)", report)) else ("", "")
+    what = _SIGNALS.get(name, "exited" if name == "EXIT" else "ended")
+    how = f" [status {number}]" if name == "EXIT" else f" [{name}]" if name else ""
+    frame = re.search(r'File "(.*)", line (\d+) in (\S+)', stack)
+    where = f", in {frame[3]} at {frame[1]}:{frame[2]}" if frame else ""
+    return f"Its process {what}{how}{where}."
+
+
+def hang(timeout_s: float, compiling: bool) -> str:
+    if compiling:
+        return f"It hung while compiling or importing: it timed out after {timeout_s:g} s, and was killed."
+    return (
+        f"It hung: one call timed out after {timeout_s:g} s, and its process was killed. "
+        "Look for an endless loop, or raise the time limit."
+    )

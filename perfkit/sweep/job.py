@@ -1,0 +1,24 @@
+"""All that another process or thread needs to measure a sweep's rows."""
+
+import uuid
+from dataclasses import dataclass, field
+
+from perfkit.sweep.examiner import Cancelled
+from perfkit.sweep.parcel import Parcel
+from perfkit.sweep.settings import Settings
+from perfkit.timing.result import Cache
+
+
+@dataclass
+class Job:
+    parcel: Parcel
+    cache: Cache
+    device: str | None  # None leaves it to the worker
+    timeout_s: float | None  # None where there is no isolation
+    settings: Settings = field(default_factory=Settings.current)
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+    cancelled: bool = False
+
+    def raise_if_cancelled(self) -> None:
+        if self.cancelled:
+            raise Cancelled

@@ -1,0 +1,105 @@
+"""pk.sweep(executor=), on threads and on a Dask cluster."""
+
+import itertools
+import os
+import threading
+import time
+from collections import defaultdict
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import distributed
+import pytest
+import torch
+
+import perfkit as pk
+from tests.synthetic import results, row
+
+
+def make_op(variants, count=4):
+    def inputs(n, dtype, device):
+        return (torch.randn(n, dtype=dtype, device=device),)
+
+    cases = [{"n": n} for n in range(1, count + 1)]
+    return pk.Op("double", inputs, lambda x: x * 2, variants, cases, peers={}, dtypes=["float32", "float64"])
+
+
+def test_threads_take_turns_and_each_has_whole_cases():
+    calls = []
+
+    def noted(x):
+        calls.append((len(x), threading.get_ident()))
+        return x * 2
+
+    with ThreadPoolExecutor(3) as executor:
+        found = pk.sweep(make_op({"a": noted, "b": noted}), executor=executor, progress=False)
+    assert found.passed
+    assert [each.case["n"] for each in found.rows] == [n for n in (1, 2, 3, 4) for _ in range(4)]
+    assert sorted(n for (n, _), _ in itertools.groupby(calls)) == [1, 2, 3, 4]
+    assert {each.gpu for each in found.rows} == {found.environment.gpu}
+
+
+def test_a_failed_future_costs_its_rows_and_only_those_are_redone(tmp_path):
+    class Flaky(ThreadPoolExecutor):
+        submitted = 0
+
+        def submit(self, *args):
+            self.submitted += 1
+            if self.submitted != 2:
+                return super().submit(*args)
+            future = Future()
+            future.set_exception(ConnectionError("the node went away"))
+            return future
+
+    with Flaky(1) as executor:
+        options = {"executor": executor, "checkpoint": tmp_path / "kept.json", "progress": False}
+        first = pk.sweep(make_op({"a": lambda x: x + x}, 3), **options)
+        assert [each.status for each in first.rows] == ["ok", "ok", "crashed", "crashed", "ok", "ok"]
+        assert "the node went away" in first.rows[2].message
+        assert pk.sweep(make_op({"a": lambda x: x + x}, 3), **options).passed
+    assert executor.submitted == 4
+
+
+def test_on_dask_all_of_a_case_runs_on_one_worker_and_isolation_still_holds():
+    def where(x):
+        time.sleep(0.05)
+        raise LookupError(os.getpid())
+
+    with (
+        distributed.LocalCluster(n_workers=2, threads_per_worker=1, dashboard_address=None) as cluster,
+        distributed.Client(cluster) as client,
+    ):
+        options = {"executor": client.get_executor(), "progress": False}
+        found = pk.sweep(make_op({"right": lambda x: x + x, "a": where, "b": where}, 8), **options)
+        isolated = pk.sweep(
+            make_op({"right": lambda x: x + x, "abort": lambda x: os.abort()}, 1),
+            dtypes=["float32"],
+            isolate=True,
+            **options,
+        )
+    workers = defaultdict(set)
+    for each in found.rows:
+        assert bool(each.timings) == (each.variant == "right")
+        workers[each.case["n"]] |= {each.message} - {""}
+    assert [len(each) for each in workers.values()] == [1] * 8
+    assert len(set.union(*workers.values()) - {f"LookupError: {os.getpid()}"}) == 2
+    assert [each.status for each in isolated.rows] == ["ok", "crashed"]
+    assert "aborted" in isolated.rows[1].message
+
+
+def test_rows_from_several_gpus_say_so_and_so_does_a_comparison_across_them():
+    def spread(*names):
+        rows = [row(10, n=n, gpu=name, gpu_id=name) for n, name in enumerate(names)]
+        return results(*rows, environments=[results(gpu=name).environment for name in sorted(names)])
+
+    before = spread("A", "B")
+    assert "rows are from 2 GPUs" in before.provenance
+    assert set(before.df.gpu) == {"A", "B"}
+    assert "different GPUs" not in pk.compare(before, spread("A", "B")).headline
+    assert "different GPUs" in pk.compare(before, spread("B", "A")).headline
+
+
+def test_an_executor_that_takes_no_work_is_an_error():
+    with ThreadPoolExecutor(1) as executor:
+        pass
+    with pytest.raises(RuntimeError, match="after shutdown"):
+        pk.sweep(make_op({"a": lambda x: x + x}), executor=executor, progress=False)
