@@ -43,7 +43,7 @@ __global__ void spin(const float* unused, long long ns) {
 }
 """
 TWICE, SPIN = pk.Kernel(SOURCE, "twice"), pk.Kernel(SOURCE, "spin")
-HANG_S, TIMEOUT_S, POINTS = 30, 4, 2000
+HANG_S, TIMEOUT_S, POINTS = 30, 6, 2000
 BEGAN = time.monotonic()
 Say = Callable[..., None]
 

@@ -50,12 +50,13 @@ def test_a_failed_future_costs_its_rows_and_only_those_are_redone(tmp_path):
             future.set_exception(ConnectionError("the node went away"))
             return future
 
+    op = make_op({"a": lambda x: x + x}, 3)
     with Flaky(1) as executor:
         options = {"executor": executor, "checkpoint": tmp_path / "kept.json", "progress": False}
-        first = pk.sweep(make_op({"a": lambda x: x + x}, 3), **options)
+        first = pk.sweep(op, **options)
         assert [each.status for each in first.rows] == ["ok", "ok", "crashed", "crashed", "ok", "ok"]
         assert "the node went away" in first.rows[2].message
-        assert pk.sweep(make_op({"a": lambda x: x + x}, 3), **options).passed
+        assert pk.sweep(op, **options).passed
     assert executor.submitted == 4
 
 

@@ -27,9 +27,8 @@ def shipped(name: str) -> Op:
     return found
 
 
-def from_file(path: Path, name: str) -> Op:
+def from_file(path: Path, source: bytes, name: str) -> Op:
     """Run the file as Python runs a script, with its folder first on the path, but not as `__main__`."""
-    source = path.read_bytes()
     if str(path.parent) not in sys.path:
         sys.path.insert(0, str(path.parent))
     # Not under its own name, which may be a library's.

@@ -32,7 +32,7 @@ class Request:
             op, rebuild, command = op_file.shipped(name), None, [name]
         else:
             path, variable = op_file.split(name)
-            rebuild = functools.partial(op_file.from_file, path.resolve(), variable)
+            rebuild = functools.partial(op_file.from_file, path.resolve(), path.read_bytes(), variable)
             op, command = rebuild(), [_shortest(path) + f":{variable}" * bool(variable)]
         command += ["--cases", _shortest(cases)] if cases else []
         command += ["--dtype", *dtypes] if dtypes else []

@@ -14,7 +14,6 @@ import marshal
 import os
 import pickle
 import sys
-import time
 import types
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +24,7 @@ import torch
 from perfkit.op import Op
 
 _ADVICE = "Make that object inside the variant, or define it in a module that can be imported."
-_checked_ns = time.time_ns()
+_imported: dict[str, tuple[str, int | None] | None] = {}
 
 
 class Parcel:
@@ -58,21 +57,28 @@ class Parcel:
         return _unpack(self._packed)
 
 
+def note_modules() -> None:
+    """Remember the files of the modules that were imported since the last call, as they are now."""
+    for name in sys.modules.keys() - _imported.keys():
+        path = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+        # A script's definitions come by value, and torch.compile names the modules that it writes by their text.
+        watched = str(path).endswith(".py") and not name.startswith(("__m", "torch._inductor.runtime"))
+        _imported[name] = (path, _changed_ns(path)) if watched else None
+
+
 def edited_module() -> str | None:
     """The file of a module that has changed since this process imported it."""
-    global _checked_ns
-    now = time.time_ns()
-    for module in list(sys.modules.values()):
-        path = getattr(module, "__dict__", {}).get("__file__")
-        # A script's definitions come by value, and torch.compile names the modules that it writes by their text.
-        if isinstance(path, str) and not module.__name__.startswith(("__m", "torch._inductor.runtime")):
-            try:
-                if os.stat(path).st_ctime_ns > _checked_ns:
-                    return path
-            except OSError:
-                continue
-    _checked_ns = now
-    return None
+    note_modules()
+    return next(
+        (each[0] for each in list(_imported.values()) if each and _changed_ns(each[0]) != each[1]), None
+    )
+
+
+def _changed_ns(path: str) -> int | None:
+    try:
+        return os.stat(path).st_mtime_ns
+    except OSError:
+        return None
 
 
 @functools.lru_cache(maxsize=1)  # so that what was compiled for one case or sweep serves the next
@@ -87,6 +93,8 @@ def _unpack(packed: bytes) -> Op:
         raise ValueError(
             f"A worker process could not load the Op. {type(error).__name__}: {error}. {_ADVICE}"
         ) from error
+    finally:
+        note_modules()
     return op
 
 
@@ -110,8 +118,12 @@ class _Pickler(cloudpickle.Pickler):
             return _extension, (obj.__name__, obj.__file__)
         if isinstance(obj, types.BuiltinFunctionType) and (library := _library_of(obj)):
             return getattr, (library, obj.__name__)
+        if isinstance(obj, torch.library.CustomOpDef):
+            if reduced := _by_name(obj, obj._init_fn):
+                return reduced
+            raise pickle.PicklingError(f"the custom op {obj._qualname} is registered in this process only")
         if reduced := _wrapper(obj):
-            return _by_name(obj) or reduced
+            return _by_name(obj, obj) or reduced
         return super().reducer_override(obj)
 
 
@@ -133,8 +145,8 @@ def _wrapper(obj: Any) -> tuple[Any, ...] | None:
     return None
 
 
-def _by_name(obj: Any) -> tuple[Any, ...] | None:
-    home, name = getattr(obj, "__module__", None), getattr(obj, "__name__", "")
+def _by_name(obj: Any, named: Any) -> tuple[Any, ...] | None:
+    home, name = getattr(named, "__module__", None), getattr(named, "__name__", "")
     module = sys.modules.get(home or "__main__")
     return (getattr, (module, name)) if home != "__main__" and getattr(module, name, None) is obj else None
 

@@ -12,10 +12,13 @@ import traceback
 import warnings
 
 import torch
+from tqdm.auto import tqdm
 
 from perfkit.cases import Case
+from perfkit.checking import check
 from perfkit.sweep.examiner import Cancelled, Examiner, Found, Site
 from perfkit.sweep.job import Job
+from perfkit.sweep.parcel import note_modules
 from perfkit.timing import measure
 
 TICK_S = 0.05
@@ -47,6 +50,7 @@ _settings = contextlib.ExitStack()
 def move_in(descriptor: int) -> None:
     global _pulse
     _pulse = Pulse.in_file(descriptor)
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed process would leak
     threading.Thread(target=_watch_for_compilers, daemon=True).start()
 
 
@@ -61,6 +65,9 @@ def start(job: Job, place: str, environment: dict[str, str]) -> Site:
         torch.cuda.set_device(device)
         with warnings.catch_warnings(action="ignore"):
             measure(torch.ones(1, device=device).neg, device=device, budget_s=0.01)  # starts the profiler
+            check(
+                torch.neg, torch.neg, (torch.ones(8, device=device, requires_grad=True),)
+            )  # loads its kernels
     _examiner = Examiner(job.parcel.open(), job.cache, device, _beat)
     return _examiner.site
 
@@ -79,6 +86,7 @@ def examine(name: str) -> tuple[Found, bool]:
 
 def release() -> None:
     _examiner.release()
+    note_modules()  # which a variant may have imported
 
 
 def _beat() -> None:

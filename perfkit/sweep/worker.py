@@ -28,6 +28,7 @@ _Result = TypeVar("_Result")
 
 _workers: dict[torch.device, "_Worker"] = {}
 _turns: dict[torch.device, threading.RLock] = {}
+os.register_at_fork(after_in_child=_workers.clear)  # they answer to the parent
 
 
 class _LostError(Exception):
