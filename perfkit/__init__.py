@@ -1,5 +1,6 @@
 """Is a GPU kernel right, how fast is it, and how far is it from the limit?"""
 
+from perfkit.capture import capture
 from perfkit.cases import read_cases
 from perfkit.checking import Check, check, gradcheck, tolerance
 from perfkit.compare import Comparison, compare
@@ -20,6 +21,7 @@ __all__ = [
     "Results",
     "Timing",
     "TimingWarning",
+    "capture",
     "check",
     "compare",
     "emulate",

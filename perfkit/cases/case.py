@@ -28,6 +28,11 @@ def renamed(case: Case, **names: str) -> dict[str, Any]:
     return {names.get(name, name) + dot + rest: value for (name, dot, rest), value in parts}
 
 
+def free_key(name: str) -> str:
+    """A loss has a tensor called label, and a cast an argument called dtype. Those get an underscore."""
+    return f"{name}_" if name.lower() in (*RESERVED, "device") else name
+
+
 def call_count(value: Any) -> int:
     if type(value) not in (int, float) or not 1 <= value <= 2**53 or value != int(value):
         raise ValueError(f"{value!r:.80} is not a number of calls. Give a whole number, from 1 up.")

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from perfkit.cases.case import FLOAT_DTYPES, RESERVED, dtype_name
+from perfkit.cases.case import FLOAT_DTYPES, dtype_name, free_key
 from perfkit.cases.errors import at
 from perfkit.cases.typed import parse_literal
 
@@ -19,8 +19,7 @@ def case_from(entry: dict[str, Any], position: int) -> dict[str, Any]:
     others: dict[str, Any] = {}
     dtypes: dict[str, str] = {}
     for name in sorted(parameters, key=lambda name: (name not in ("x", "input"), name)):
-        # A loss has a tensor called label, and a cast an argument called dtype.
-        key = f"{name}_" if name.lower() in (*RESERVED, "device") else name
+        key = free_key(name)
         with at(f"field {name!r:.80}"):
             info = _object(parameters[name])
             kind = _field(info, "type")

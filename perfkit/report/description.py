@@ -28,6 +28,7 @@ def description(comparison: Comparison) -> str:
     writer = _Tables(comparison)
     sections = [
         bullets("What fails", comparison.failures, "comparison.csv"),
+        writer.weighted(),
         writer.times(gated=True),
         writer.yardsticks(),
         writer.accuracy(),
@@ -55,7 +56,46 @@ class _Tables:
     def name(self, row: Row, *, dtype: bool = True, variant: bool = True) -> str:
         parts = [text(row.label, 80) or code(describe(row.case), 160)]
         parts += [text(row.dtype, 30)] * dtype + [code(row.variant, 80)] * (variant and self.several)
+        parts += [f"{row.calls:,} call{'s' * (row.calls != 1)}"] if row.calls else []
         return ", ".join(filter(None, parts))
+
+    def weighted(self) -> Section:
+        before, after = self.comparison.before, self.comparison.after
+
+        def lines() -> Iterator[Lines]:
+            # The earlier times are weighted by today's counts, so that both sums are of the same calls.
+            olds = by_key(before)
+            untimed = {"timings": {}, "status": "not recorded"}
+            rows = [
+                olds.get(each, row.model_copy(update=untimed)).model_copy(update={"calls": row.calls})
+                for each, row in self.rows.items()
+            ]
+            earlier_us = after.model_copy(update={"rows": rows}).weighted.total_us
+            for line, old_us in zip(after.weighted.itertuples(), earlier_us, strict=True):
+                old_us = math.nan if before is after else old_us
+                gain = old_us / line.total_us if line.status == "ok" and line.total_us else math.nan
+                check = "ok" if line.status == "ok" else f"**{line.status}**"
+                cells = [code(line.variant, 80), text(line.dtype, 80), f"{line.calls:,}", check, _us(old_us)]
+                cells += [_us(line.total_us), *map(_ratio, (gain, line.speedup, line.vs_best_peer))]
+                yield [[*cells, f"{line.share_of_limit:.0%}" if line.share_of_limit >= 0 else ""]]
+
+        columns = [
+            "variant",
+            "dtype",
+            ">calls",
+            "check",
+            ">before µs",
+            ">total µs",
+            ">vs before",
+            ">vs baseline",
+        ]
+        return table(
+            "Time, weighted by calls",
+            [*columns, ">vs best peer", ">share of the limit"],
+            lines() if after.counted and any(row.timings for row in after.rows) else (),
+            "results.csv",
+            "Each case's time, times how often it is called, summed. A variant that lacks a case's time has no sum.",
+        )
 
     def times(self, gated: bool) -> Section:
         def lines(pair: Pair) -> Iterator[list[str]]:

@@ -40,6 +40,7 @@ def _sweep(results: Results, file: str, folder: str) -> str:
     cases = {
         (describe(row.case), row.dtype): row.case
         | ({"label": row.label} if row.label else {})
+        | ({"calls": row.calls} if row.calls else {})
         | {"dtype": row.dtype}
         for row in results.rows
     }
@@ -49,6 +50,9 @@ def _sweep(results: Results, file: str, folder: str) -> str:
     if len(listed) + len(names) > _LONGEST:
         lines.append(f"rows = pk.load({file!r}).rows  # exported with this report")
         listed = "[{**row.case, 'label': row.label, 'dtype': row.dtype} for row in rows]"
+        if results.counted:  # once each, since a case that is listed twice has its calls added up
+            calls = "'calls': row.calls or 1} for row in rows if row.variant == rows[0].variant]"
+            listed = "[{**row.case, 'label': row.label, 'dtype': row.dtype, " + calls
         names = "[row.variant for row in rows]"
     device = "" if results.environment.gpu else ", device='cpu'"
     call = f"pk.sweep(op, cases, variants=variants, cache={results.cache!r}{device}).export({folder!r})"
@@ -78,7 +82,12 @@ def _shipped(results: Results) -> Op | None:
 def _flags(op: Op, results: Results) -> list[str] | None:
     """The flags with which `perfkit run` measures exactly these rows, or None if there are none."""
     names = list(dict.fromkeys(row.variant for row in results.rows))
-    if results.cache != "cold" or not results.environment.gpu or names != list(op.functions):
+    if (
+        results.counted
+        or results.cache != "cold"
+        or not results.environment.gpu
+        or names != list(op.functions)
+    ):
         return None
     rows = {(describe(row.case), row.dtype, row.variant) for row in results.rows}
     for dtypes in ([], list(dict.fromkeys(row.dtype for row in results.rows if row.dtype in FLOAT_DTYPES))):

@@ -12,6 +12,7 @@ from perfkit.results import Results
 from perfkit.results.rows import POINT
 
 _HEADINGS = {"speedup": "vs baseline", "vs_best_peer": "vs best peer", "share_of_limit": "share of limit"}
+_SHOWN = ["variant", "check", "forward_us", "backward_us", "total_us", *_HEADINGS]
 
 
 def number(value: float) -> str:
@@ -62,15 +63,36 @@ def _sections(results: Results) -> list[tuple[str, pd.DataFrame, list[str]]]:
         totals = lines[lines.phase == "total"].set_index("variant")
         times = lines.pivot(index="variant", columns="phase", values="device_us").add_suffix("_us")
         table = totals.join(times).reset_index().rename(columns={"status": "check"})
-        columns = ["variant", "check", "forward_us", "backward_us", "total_us", *_HEADINGS]
-        table = table.reindex(columns=columns).dropna(axis="columns", how="all")
+        table = table.reindex(columns=_SHOWN).dropna(axis="columns", how="all")
         label = totals.label.iloc[0]
         notes = [
             f"{', '.join(names.index)}: {message}"
             for message, names in totals[totals.message != ""].groupby("message", sort=False)
         ]
-        sections.append((f"{label + ': ' if label else ''}{case} {dtype}", readable(table), notes))
+        calls = totals.calls.max() if results.counted else math.nan
+        heading = f"{label + ': ' if label else ''}{case} {dtype}" + (
+            f", {_calls(calls)}" if calls > 0 else ""
+        )
+        sections.append((heading, readable(table), notes))
+    return sections + _weighted_sections(results)
+
+
+def _weighted_sections(results: Results) -> list[tuple[str, pd.DataFrame, list[str]]]:
+    if not results.counted or not any(row.timings for row in results.rows):
+        return []
+    sections = []
+    for dtype, lines in results.weighted.groupby("dtype", sort=False):
+        table = lines.rename(columns={"status": "check"})[_SHOWN].dropna(axis="columns", how="all")
+        untimed = ", ".join(lines.variant[lines.total_us.isna()])
+        notes = [f"{untimed}: no sum, since not every case has a time."] if untimed else []
+        sections.append(
+            (f"Weighted by calls: the time of {_calls(lines.calls.max())} in {dtype}", readable(table), notes)
+        )
     return sections
+
+
+def _calls(count: float) -> str:
+    return f"{count:,.0f} call{'' if count == 1 else 's'}"
 
 
 def _alignment(table: pd.DataFrame) -> list[str]:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 from perfkit.cases import describe, dtype_name
 from perfkit.device import Environment, Limits, write_atomically
 from perfkit.results.rows import POINT, Row, kernel_table, long_table
+from perfkit.results.weighted import weighted_table
 from perfkit.timing.result import Cache
 
 if TYPE_CHECKING:
@@ -40,6 +41,19 @@ class Results(BaseModel, frozen=True):
     def df(self) -> pd.DataFrame:
         """Long form: a line for each case, dtype, variant and phase (forward, backward, total)."""
         return long_table(self.rows, self.baseline)
+
+    @property
+    def weighted(self) -> pd.DataFrame:
+        """A line for each variant: its time summed over the cases, each as often as its "calls" says, or once.
+
+        A variant that is wrong in any case is credited with no speed-up.
+        """
+        return weighted_table(self.df, self.baseline)
+
+    @property
+    def counted(self) -> bool:
+        """Whether the cases say how often they are called, as those from `capture` do."""
+        return any(row.calls for row in self.rows)
 
     @property
     def kernels(self) -> pd.DataFrame:

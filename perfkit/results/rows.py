@@ -35,7 +35,8 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
 
 def long_table(rows: Sequence[Row], baseline: str) -> pd.DataFrame:
     """A line for each row and phase, with its three yardsticks."""
-    table = pd.DataFrame([line for row in rows for line in _lines(row)], columns=_COLUMNS)
+    columns = _COLUMNS + ["calls"] * any(row.calls for row in rows)
+    table = pd.DataFrame([line for row in rows for line in _lines(row)], columns=columns)
     table = table.astype(dict.fromkeys(_NUMBERS, float))
     groups = [table[column] for column in (*POINT, "phase")]
 

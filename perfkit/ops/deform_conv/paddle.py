@@ -10,8 +10,7 @@ _DEFAULTS = {"kernel": 3, "stride": 1, "padding": 1, "dilation": 1, "groups": 1,
 def translate(case: dict[str, Any]) -> Case:
     if "weight" not in case:
         return case
-    traits = {key: value for key, value in renamed(case, x="input").items() if "." in key}
-    rest = {key: value for key, value in renamed(case, input="x").items() if "." not in key}
+    rest = renamed(case, input="x")
     x, offset, weight = (_shape(name, rest.pop(name)) for name in ("x", "offset", "weight"))
     found = {
         "kernel": _one(weight[2:]),
@@ -32,7 +31,7 @@ def translate(case: dict[str, Any]) -> Case:
         raise ValueError(f"offset is {offset}, and needs {2 * points} channels for each deformable group.")
     # Spelt as the Op's own cases are, so that the two can be compared. Neither source says how large offsets are.
     own = {"x": x, "out_channels": weight[0], "offset_groups": offset[1] // (2 * points), "offset_px": 1.0}
-    return own | {key: value for key, value in found.items() if value != _DEFAULTS[key]} | rest | traits
+    return own | {key: value for key, value in found.items() if value != _DEFAULTS[key]} | rest
 
 
 def _shape(name: str, value: Any) -> list[int]:

@@ -1,0 +1,146 @@
+"""`capture`: run a model once, and count its distinct calls of an op."""
+
+import contextlib
+import inspect
+import pkgutil
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from perfkit.capture.call import Call, traits_of
+from perfkit.capture.fitting import Fitter
+from perfkit.capture.untouched import untouched
+from perfkit.capture.watcher import Watcher, torch_functions
+from perfkit.cases import Case, Cases, describe
+from perfkit.op import Function, Op
+
+_Seen = list[tuple[Call, list[str]]]  # each distinct call, and the module that made it each time
+
+
+def capture(
+    model: Function, args: Sequence[Any], op: Op | Function | str, *, kwargs: Mapping[str, Any] | None = None
+) -> Cases:
+    """Run `model(*args, **kwargs)` once, and return the distinct cases with which it called `op`.
+
+    Each has its dtype, its number of "calls", and keys such as "x.strides" and "x.requires_grad", so that `sweep`
+    rebuilds what the model ran and weights the times. The model, its inputs and the random state are left as they were.
+
+    Args:
+        model: a module, or any function that runs some. Under `torch.no_grad()` the cases have no backward pass.
+        op: an Op, whose keys the cases then have. Or a function, or its name, such as `torch.softmax` or "softmax":
+            the keys are then the names of its arguments, with a shape for each tensor.
+    """
+    if not callable(model):
+        raise TypeError(f"capture takes a module or a function as the model, not a {type(model).__name__}.")
+    args = tuple(args) if isinstance(args, tuple | list) else (args,)
+    found: dict[str, tuple[Call, list[str]]] = {}
+
+    def count(call: Call) -> None:
+        found.setdefault(call.signature(), (call, []))[1].append(_caller(modules))
+
+    with untouched(model, (args, kwargs)) as modules:
+        with torch.random.fork_rng(devices=[]):
+            fitter = Fitter(op) if isinstance(op, Op) else None
+            watcher = Watcher(_of_op(fitter) if fitter else _functions(op), count)
+        with _uncompiled(), watcher.watching():
+            model(*args, **(kwargs or {}))
+        name = op.name if isinstance(op, Op) else getattr(op, "__name__", str(op))
+        if not found:
+            hint = " If it calls the op by another function, list that in the Op's `watch`." * bool(fitter)
+            raise ValueError(
+                f"The model never called {name}.{hint} A call inside TorchScript, C++ or another thread is not seen."
+            )
+        return _merged(_fitted(fitter, list(found.values())) if fitter else _plain(list(found.values())))
+
+
+def _functions(wanted: Any) -> list[Function]:
+    if callable(wanted) and not inspect.isclass(wanted):
+        return [wanted]
+    if inspect.isclass(wanted) and issubclass(wanted, torch.autograd.Function):
+        return [wanted.apply]
+    if not isinstance(wanted, str):
+        raise TypeError(
+            f"capture counts the calls of an Op or a function, such as torch.softmax, not {wanted!r:.80}."
+        )
+    with contextlib.suppress(ImportError, AttributeError, ValueError):
+        if functions := [pkgutil.resolve_name(wanted)] if "." in wanted else torch_functions(wanted):
+            return functions
+    raise ValueError(
+        f"There is no function {wanted!r}. Give torch's name for it, its dotted name, or the function."
+    )
+
+
+def _of_op(fitter: Fitter) -> list[Function]:
+    op = fitter.op
+    others = [function for each in op.watch for function in _functions(each)] or fitter.stands_for
+    return [op.reference, *op.functions.values(), *others]
+
+
+def _uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """A compiled model makes no calls to see. Importing the compiler takes seconds, and then there is none."""
+    return (
+        torch.compiler.set_stance("force_eager")
+        if "torch._dynamo" in sys.modules
+        else contextlib.nullcontext()
+    )
+
+
+def _caller(modules: Mapping[int, str]) -> str:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == "forward" and id(frame.f_locals.get("self")) in modules:
+            return modules[id(frame.f_locals["self"])]
+    return ""
+
+
+def _plain(seen: _Seen) -> list[tuple[Case, list[str]]]:
+    """An argument that is never given is left out."""
+    given = {name for call, _ in seen for name in call.values.keys() - call.defaulted}
+    cases: list[tuple[Case, list[str]]] = []
+    for call, callers in seen:
+        case = call.without(call.defaulted - given).plain()
+        for name, x in call.tensors.items():
+            shown = {"strides": not x.is_contiguous(), "requires_grad": x.is_floating_point()}
+            traits = traits_of(x)
+            shown["dtype"] = traits["dtype"] != call.dtype
+            case |= {f"{name}.{key}": value for key, value in traits.items() if shown[key]}
+        cases.append((case | ({"dtype": call.dtype} if call.dtype else {}), callers))
+    return cases
+
+
+def _fitted(fitter: Fitter, seen: _Seen) -> list[tuple[Case, list[str]]]:
+    cases, left_out = [], []
+    for call, callers in seen:
+        try:
+            cases.append((fitter.case(call), callers))
+        except ValueError as error:
+            left_out += [f"{describe(call.without(call.defaulted).plain())}: {error}"] * len(callers)
+    if left_out:
+        total = sum(len(callers) for _, callers in seen)
+        message = (
+            f"{len(left_out):,} of the model's {total:,} calls are not cases of {fitter.op.name}. The first is "
+            f"{left_out[0]} To take such calls in, give the Op a `translate` from those keys to its own."
+        )
+        if not cases:
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=3)
+    return cases
+
+
+def _merged(cases: list[tuple[Case, list[str]]]) -> Cases:
+    """Two spellings of a call give one case. Each is labelled with the first module that made it."""
+    distinct: dict[str, tuple[Case, list[str]]] = {}
+    for case, callers in cases:
+        distinct.setdefault(repr(sorted(case.items())), (case, []))[1].extend(callers)
+    merged, used = Cases(), Counter[str]()
+    for case, callers in distinct.values():
+        first, *others = dict.fromkeys(callers)
+        label = f"{first} and {len(others)} more" if first and others else first
+        used[label] += 1
+        label += f" ({used[label]})" if label and used[label] > 1 else ""
+        merged.append({**case, "calls": len(callers), **({"label": label} if label else {})})
+    return merged
