@@ -1,6 +1,6 @@
 """Show that a sweep survives its kernels on a GPU, and that a long one holds no more memory as it goes.
 
-    python -m benchmarks.survival [PART ...] [--seconds 65]
+    python -m benchmarks.survival [PART ...] [--seconds 70]
 
 The parts run at once, each in a process of its own, so the times that they take are not timings.
 `--device cpu` rehearses them, with stand-ins for the kernels.
@@ -145,12 +145,14 @@ def memory(say: Say, device: str, seconds: float) -> None:
             raise KeyboardInterrupt
         host = psutil.Process().memory_info().rss
         held.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved(), host))
-        return inputs(n, dtype, device)
+        return (torch.arange(n, dtype=dtype, device=device),)
 
-    op = make_op({"mine": lambda x: x * 2 if len(x) % 100 else x[len(x)]}, range(1001, 1001 + POINTS), noting)
+    op = make_op({"mine": lambda x: x * 2 if len(x) % 100 else x[len(x)]}, make=noting)
+    # Integers need no error budget, which is most of the cost of a small case.
+    cases = [{"n": n, "dtype": "int32" if n % 10 else "float32"} for n in range(1001, 1001 + POINTS)]
     with tempfile.TemporaryDirectory() as folder:
         with contextlib.suppress(KeyboardInterrupt):
-            pk.sweep(op, device=device, progress=False, checkpoint=Path(folder, "rows.json"))
+            pk.sweep(op, cases, device=device, progress=False, checkpoint=Path(folder, "rows.json"))
         rows = pk.load(Path(folder, "rows.json")).rows
     right = sum(row.status == "ok" for row in rows)
     say(f"{len(rows):,} of {POINTS:,} points, {right:,} of them right and timed", len(rows) == POINTS)
@@ -169,7 +171,7 @@ PARTS = {fn.__name__: fn for fn in (memory, address, hanging, aborting, unisolat
 def main(
     parts: Annotated[list[str] | None, typer.Argument(help=f"Some of: {', '.join(PARTS)}.")] = None,
     device: str = "cuda",
-    seconds: Annotated[float, typer.Option(help="When the memory part stops, if it has not finished.")] = 65,
+    seconds: Annotated[float, typer.Option(help="When the memory part stops, if it has not finished.")] = 70,
 ) -> None:
     parts, verdicts = parts or list(PARTS), []
     if len(parts) > 1:

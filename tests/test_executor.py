@@ -7,7 +7,6 @@ import time
 from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 
-import distributed
 import pytest
 import torch
 
@@ -61,6 +60,8 @@ def test_a_failed_future_costs_its_rows_and_only_those_are_redone(tmp_path):
 
 
 def test_on_dask_all_of_a_case_runs_on_one_worker_and_isolation_still_holds():
+    distributed = pytest.importorskip("distributed")
+
     def where(x):
         time.sleep(0.05)
         raise LookupError(os.getpid())
