@@ -16,6 +16,7 @@ from perfkit.cases import Case, arguments, describe, dtype_name, renamed, stored
 from perfkit.cases.case import RESERVED, call_count
 from perfkit.cases.tensors import altered, traits
 from perfkit.checking.judge import Budget, describe_override
+from perfkit.fingerprint import source_texts
 
 Function = Callable[..., Any]
 _SOURCE_SUFFIXES = {".py", ".cu", ".cuh", ".h", ".cpp"}
@@ -38,7 +39,8 @@ class Op:
         backward_reads: takes the arguments, and returns those that any backward pass must read.
             They count towards its limit, beside the upstream gradient and the gradients written.
         small_cases: stand in for `cases` in the emulator, and wherever else those would be too slow.
-        sources: files and folders whose hash is saved with results. By default, the variants' own text.
+        sources: files and folders whose hash is saved with results. By default, the text of the variants, and
+            of the Kernels and functions that they name.
         recorded: a results file to show where there is no GPU. For `results.json`, those with a warm cache are
             in `results-warm.json` beside it.
         translate: takes a case whose keys `inputs` does not, from a file or a model, and returns one whose keys it
@@ -175,8 +177,7 @@ class Op:
                 ):
                     digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
         for fn in () if self.sources else self.variants.values():
-            with contextlib.suppress(OSError, TypeError):  # built-in functions have no text
-                digest.update(inspect.getsource(fn).encode())
+            digest.update("".join(source_texts(fn, set())).encode())
         return digest.hexdigest()[:16]
 
 

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from perfkit.cases.case import MOST_CASES
 
 
-class _PlacedError(ValueError):
-    pass
+class CaseFileError(ValueError):
+    """Its message starts with the place."""
 
 
 @contextmanager
@@ -16,7 +16,7 @@ def at(place: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise _PlacedError(f"{place}{',' if isinstance(error, _PlacedError) else ':'} {error}") from None
+        raise CaseFileError(f"{place}{',' if isinstance(error, CaseFileError) else ':'} {error}") from None
 
 
 def require_few(count: int) -> None:

@@ -9,6 +9,7 @@ from perfkit.cases import paddle, sheet
 from perfkit.cases.case import MOST_BYTES, MOST_NESTING, RESERVED, call_count, dtype_name
 from perfkit.cases.collection import Cases
 from perfkit.cases.errors import at, require_few
+from perfkit.cases.tensors import traits
 
 _TOO_DEEP = f"it nests more than {MOST_NESTING} deep, which is the limit."
 
@@ -100,6 +101,7 @@ def _checked(entry: dict[str, Any]) -> dict[str, Any]:
                 continue
             if key == "dtype" or key.endswith(".dtype"):
                 value = dtype_name(value)
+            traits({key: value})
             case[key] = call_count(value) if key == "calls" else str(value) if key == "label" else value
     return case
 

@@ -1,8 +1,10 @@
 """Cases in a CSV, as people type it or a spreadsheet saves it."""
 
+import contextlib
 import csv
 import io
 import itertools
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +15,7 @@ from perfkit.cases.typed import parse_literal, parse_shape
 _Line = tuple[int, list[str]]
 _NAME = re.compile(r"[^\W\d][\w. -]*")
 _PAIR = re.compile(r"-?\d+,\d+(?:e[-+]?\d+)?", re.IGNORECASE)  # a shape, a decimal comma or thousands
-_DECIMAL = re.compile(r"0,\d+|-\d+,\d+|-?\d+,0|-?\d+,\d+e[-+]?\d+", re.IGNORECASE)
+_DECIMAL = re.compile(r"0,\d+|-\d+,\d+|\d+,0\d?|-?\d+,\d+e[-+]?\d+", re.IGNORECASE)
 _SHAPE = re.compile(r"(?:torch\.Size.*|\d+(?:(?:\s*[,x×*]\s*|\s+)\d+)+,?|\d+,)", re.IGNORECASE)
 
 
@@ -21,12 +23,16 @@ def entries(text: str) -> dict[str, dict[str, Any]]:
     """Each row below the header, by its place in the file. An empty cell leaves its key out."""
     delimiter, start, header = _header(text)
     keys = _keys(header)
+    exported = {"case", "variant", "phase"} <= set(keys)
     rows: dict[str, dict[str, str]] = {}
     for number, cells in _lines(text, delimiter):
         if number > start and cells != header:
             with at(place := f"line {number}"):
                 rows[place] = _row(keys, cells, delimiter)
-            require_few(len(rows))
+            if not exported:
+                require_few(len(rows))
+    if exported:
+        return _exported(rows)
     kinds = {key: _kinds([row[key] for row in rows.values() if key in row]) for key in keys}
     found: dict[str, dict[str, Any]] = {place: {} for place in rows}
     for place, row in rows.items():
@@ -36,11 +42,31 @@ def entries(text: str) -> dict[str, dict[str, Any]]:
     return found
 
 
+def _exported(rows: dict[str, dict[str, str]]) -> dict[str, dict[str, Any]]:
+    """An export's CSV has many lines for a case, whose keys are in one cell, as in `x=[16,3] weight=0.5`."""
+    found: dict[tuple[str, ...], tuple[str, dict[str, Any]]] = {}
+    for place, row in rows.items():
+        if (point := (row.get("case", ""), row.get("dtype", ""))) in found:
+            continue
+        _, *parts = re.split(r"(?:^| )([\w.]+)=", point[0])
+        case: dict[str, Any] = dict(zip(parts[::2], parts[1::2], strict=True))
+        for key, text in case.items():
+            with contextlib.suppress(ValueError, RecursionError):  # text is there without quotes
+                case[key] = json.loads(text)
+        case |= {"dtype": point[1], "label": re.sub(r"^'(?=\s*[-=+@])", "", row.get("label", ""))}
+        with at(place), at("field 'calls'"):
+            found[point] = place, case | {"calls": parse_literal(row.get("calls", "None"))}
+        require_few(len(found))
+    return dict(found.values())
+
+
 def _lines(text: str, delimiter: str) -> Iterator[_Line]:
     """The rows that hold something and are no comment, with their line numbers."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     try:
         for row in reader:
+            if any("\n" in cell and delimiter in cell and cell.endswith("\n") for cell in row[-1:]):
+                raise csv.Error("a quote is never closed")
             cells = _rejoined([cell.strip() for cell in row], delimiter)
             if any(cells) and not re.match(r"#(?!\d)", cells[0]):
                 yield reader.line_num, cells
@@ -68,13 +94,18 @@ def _header(text: str) -> tuple[str, int, list[str]]:
     """The widest row of names near the top. Of those above the first row of values, it is the last."""
     found = []
     for delimiter in ",;\t|":
-        lines = list(itertools.islice(_lines(text, delimiter), 50))
-        values = next((number for number, cells in lines if any(map(_is_value, cells))), 0)
+        lines: list[_Line] = []
+        with contextlib.suppress(ValueError):  # which the right delimiter raises again, for the whole file
+            lines.extend(itertools.islice(_lines(text, delimiter), 50))
+        first = next((line for line in lines if any(map(_is_value, line[1]))), (0, []))
         for number, cells in lines:
             names = [cell for cell in cells if cell]
-            if all(_NAME.fullmatch(name) and not _is_value(name) for name in names):
-                nearness = (number < values, number if number < values else -number)
-                found.append(((len(names), *nearness), delimiter, number, cells))
+            if all(_NAME.fullmatch(name) for name in names):
+                above = number < first[0]
+                fits = above and len(cells) >= len(first[1]) > 1
+                found.append(
+                    ((fits, len(names), above, number if above else -number), delimiter, number, cells)
+                )
     if not found:
         raise ValueError("it has no header. Put the keys' names above the cases, as in rows,cols,dtype.")
     return max(found, key=lambda each: each[0])[1:]

@@ -6,8 +6,19 @@ import os
 from pathlib import Path
 
 import pydantic
+import torch
 
+from perfkit.device import cache_folder, describe
 from perfkit.results.results import FORMAT, VERSION, Results
+
+
+def recording_if_any(path: str | os.PathLike[str]) -> Path:
+    """For an Op's `recorded`: `path`, or until that exists a file with no rows, so that each is "not recorded"."""
+    if Path(path).exists():
+        return Path(path)
+    environment = describe(torch.device("cpu"))
+    nothing = Results(op="", baseline="", source_hash="", environment=environment, cache="cold", rows=[])
+    return nothing.save(cache_folder() / "nothing-recorded.json")
 
 
 def load(path: str | os.PathLike[str]) -> Results:

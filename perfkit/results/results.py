@@ -71,6 +71,8 @@ class Results(BaseModel, frozen=True):
         notice = f" The error budget is overridden: {self.budget_override}." if self.budget_override else ""
         if self.emulated:
             return f"Checked in the emulator, on the CPU. Emulated code is never timed.{notice}"
+        if not self.source_hash and not any(row.timings for row in self.rows):
+            return "Nothing is recorded yet, and there is no GPU to measure on."
         timings = [timing for row in self.rows for timing in row.timings.values()]
         methods = {timing.method for timing in timings}
         notice += "".join(sorted({f" {warning}" for timing in timings for warning in timing.warnings}))
