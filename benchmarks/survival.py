@@ -100,7 +100,7 @@ def isolated(say: Say, device: str, faults: dict[Callable[..., Any], str]) -> No
     results = pk.sweep(make_op(variants), device=device, progress=False, isolate=True, timeout_s=TIMEOUT_S)
     expect(say, results, {fn.__name__: words for fn, words in faults.items()})
     if device == "cuda":
-        created = torch._C._cuda_hasPrimaryContext(torch.cuda.current_device())
+        created = torch._C._cuda_hasPrimaryContext(torch.cuda.current_device())  # type: ignore[attr-defined]
         say(f"the sweep created a CUDA context in the parent: {created}")
     total = good(torch.ones(100, device=device)).sum().item()
     say(f"a kernel in the parent afterwards gives {total:g}", total == 200)

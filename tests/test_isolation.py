@@ -21,6 +21,14 @@ from perfkit.checking.settings import float32_as
 from perfkit.sweep import faults
 
 
+@pytest.fixture(scope="module", autouse=True)
+def importable(tmp_path_factory):
+    """On the path throughout, since a change of the path replaces the worker."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder := tmp_path_factory.mktemp("modules"))
+        yield folder
+
+
 def inputs(n, dtype, device):
     return (torch.randn(n, dtype=dtype, device=device, requires_grad=True),)
 
@@ -94,11 +102,11 @@ def test_the_explorers_checkbox_moves_the_variants_to_the_worker():
     assert "number of seconds" in explorer.status.value
 
 
-def test_a_module_that_was_edited_and_reloaded_is_not_served_stale(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
+def test_a_module_that_was_edited_and_reloaded_is_not_served_stale(importable):
     statuses = []
     for factor in ("2", "2.5"):
-        (tmp_path / "edited_variant.py").write_text(f"def scale(x):\n    return x * {factor}\n")
+        (importable / "edited_variant.py").write_text(f"def scale(x):\n    return x * {factor}\n")
+        importlib.invalidate_caches()
         module = importlib.reload(importlib.import_module("edited_variant"))
         statuses.append(run(make_op({"mine": module.scale}), isolate=True).rows[0].status)
     assert statuses == ["ok", "wrong"]

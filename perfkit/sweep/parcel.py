@@ -60,9 +60,9 @@ class Parcel:
 def note_modules() -> None:
     """Remember the files of the modules that were imported since the last call, as they are now."""
     for name in sys.modules.keys() - _imported.keys():
-        path = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+        path = str(getattr(sys.modules.get(name), "__dict__", {}).get("__file__"))
         # A script's definitions come by value, and torch.compile names the modules that it writes by their text.
-        watched = str(path).endswith(".py") and not name.startswith(("__m", "torch._inductor.runtime"))
+        watched = path.endswith(".py") and not name.startswith(("__m", "torch._inductor.runtime"))
         _imported[name] = (path, _changed_ns(path)) if watched else None
 
 

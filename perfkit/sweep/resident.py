@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import importlib
 import mmap
 import os
 import re
@@ -58,6 +59,7 @@ def start(job: Job, place: str, environment: dict[str, str]) -> Site:
     """Everything that is slow only once, and so must not count against a time limit."""
     global _examiner
     os.environ.update(environment)
+    importlib.invalidate_caches()  # a module may have been written since the last sweep
     _settings.close()
     _settings.enter_context(job.settings.applied())
     device = torch.device(place)
