@@ -4,7 +4,9 @@ import contextlib
 import functools
 import hashlib
 import inspect
+import itertools
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
@@ -13,10 +15,11 @@ from typing import Any
 import torch
 
 from perfkit.cases import Case, arguments, describe, dtype_name, renamed, stored
-from perfkit.cases.case import RESERVED, call_count
+from perfkit.cases.case import RESERVED, FileCase, call_count
 from perfkit.cases.tensors import altered, traits
+from perfkit.cases.typed import like
 from perfkit.checking.judge import Budget, describe_override
-from perfkit.fingerprint import source_texts
+from perfkit.source_text import source_texts
 
 Function = Callable[..., Any]
 _SOURCE_SUFFIXES = {".py", ".cu", ".cuh", ".h", ".cpp"}
@@ -118,7 +121,8 @@ class Op:
             try:
                 case = self.fitted(given)
             except ValueError as error:
-                raise ValueError(f"{self.name}: case {position} ({describe(given):.300}) {error}") from None
+                place = given.place if isinstance(given, FileCase) else f"case {position}"
+                raise ValueError(f"{self.name}: {place} ({describe(given):.300}) {error}") from None
             chosen = dtypes or ([case["dtype"]] if "dtype" in case else self.dtypes)
             names = map(dtype_name, [chosen] if isinstance(chosen, str | torch.dtype) else chosen)
             for dtype in dict.fromkeys(names):
@@ -137,6 +141,7 @@ class Op:
         ):
             spellings["count"] = "calls"
         foreign = {str(key).partition(".")[0] for key in case} - set(signature.parameters)
+        from_file = isinstance(case, FileCase)
         try:
             case = renamed(case, **{name: spellings.get(name.lower(), name) for name in foreign})
             if self.translate and not _takes(signature, case):
@@ -146,12 +151,28 @@ class Op:
                 }
             signature.bind(**_keys(case), dtype=None, device=None)
             traits(case)
+            if from_file:
+                case = {**case, **{key: self._typed(key, value) for key, value in _keys(case).items()}}
             return {**case, "calls": call_count(case["calls"])} if "calls" in case else case
         except (TypeError, ValueError, LookupError, AttributeError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise ValueError(
                 f"does not fit inputs: {cause}. It takes {', '.join(signature.parameters)}."
             ) from None
+
+    def _typed(self, key: str, value: Any) -> Any:
+        parameter = inspect.signature(self.inputs).parameters.get(key)
+        if parameter and re.search(r"\b(?:str|Literal|Any)\b", str(parameter.annotation)):
+            return value
+        own = [
+            case
+            for case in (self.defaults, *itertools.islice(self.cases, 20))
+            if not isinstance(case, FileCase)
+        ]
+        try:
+            return like(value, [case[key] for case in own if key in case])
+        except ValueError as error:
+            raise ValueError(f"in field {key!r}, {error}") from None
 
     def make(self, case: Case, dtype: str, device: torch.device) -> tuple[Any, ...]:
         """The arguments for one of `points`, with the strides, dtypes and gradients that its dotted keys ask for."""

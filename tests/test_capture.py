@@ -239,6 +239,22 @@ def test_nothing_captured_is_an_error(op, message):
         pk.capture(nn.Softmax(0), (leaf(3, 5),), op)
 
 
+def test_captured_cases_go_through_a_worker_and_the_explorer():
+    cases = pk.capture(lambda x: x.t().lerp(x.t().detach(), 0.5), (leaf(4, 6),), lerp.OP)
+    options = {"variants": ["torch eager"], "device": "cpu"}
+    for results in (
+        pk.sweep(lerp.OP, cases, isolate=True, **options),
+        pk.explore(lerp.OP, cases, **options).results,
+    ):
+        (row,) = results.rows
+        assert (row.status, row.calls, row.case["x.strides"], row.case["y.requires_grad"]) == (
+            "ok",
+            1,
+            [1, 6],
+            False,
+        )
+
+
 def counted(scale=1, **changes):
     times = {"old": (10, 100), "new": (5, 120), "torch": (8, 80)}
     return synthetic.results(

@@ -62,7 +62,7 @@ def test_a_csv_reads_the_same_however_it_was_saved(read, text):
     ("text", "expected"),
     [
         ('x,w\n[16, 3],0.5\n"16,3",TRUE\n16x3,None\n', [0.5, True, None]),
-        ("x;w\n(16, 3);0,5\n16,3;1,5\ntorch.Size([16, 3]);fro\n", [0.5, 1.5, "fro"]),
+        ("x;w\n(16, 3);0,5\n16,3;1,5\ntorch.Size([16, 3]);'fro'\n", [0.5, 1.5, "fro"]),
         ("x,w\n16 × 3,[]\n[16x3],-inf\n", [[], -math.inf]),
     ],
 )
@@ -87,7 +87,7 @@ def test_what_is_written_reads_back(read, tmp_path_factory, rows, delimiter):
     cases = [dict(zip("nab", row, strict=True)) for row in rows]
     folder = tmp_path_factory.mktemp("written")
     with (folder / "cases.csv").open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file, delimiter=delimiter).writerows([list("nab"), *([*map(str, row)] for row in rows)])
+        csv.writer(file, delimiter=delimiter).writerows([list("nab"), *([*map(repr, row)] for row in rows)])
     assert pk.read_cases(folder / "cases.csv") == cases
     assert pk.read_cases(Cases(cases).save(folder / "cases.json")) == cases
 
@@ -170,6 +170,17 @@ def test_keys_meet_the_ops_own_in_any_case_and_count_is_its_own_first(read):
     assert expand_as.OP.points(read("x,other,count\n[1],[4],9"))[0][0]["calls"] == 9
 
 
+def test_values_take_the_kinds_of_the_ops_own_cases(read):
+    cases = read([{"x": 3, "y": "16x3", "weight": "0.5"}, {"x": ["1"], "y": [2.0], "weight": 1.0}])
+    assert repr([case for case, _ in lerp.OP.points(cases, ["float32"])]) == repr(
+        [{"x": [3], "y": [16, 3], "weight": 0.5}, {"x": [1], "y": [2], "weight": 1.0}]
+    )
+    with pytest.raises(ValueError, match=r"mine.csv, line 2 .* in field 'y', 'wide' is not a shape"):
+        pk.sweep(lerp.OP, read("x,y,weight\n1,wide,0.5"))
+    with pytest.raises(ValueError, match=r"mine.json, case 1 .* 'weight'"):
+        pk.sweep(lerp.OP, read([{"x": [1], "y": [1], "weight": 1}, {"x": [1], "y": [1]}])[1:])
+
+
 def test_an_export_reads_back_as_its_cases(read, tmp_path):
     def make_inputs(shape, mode, dtype, device):
         return (torch.randn(shape, dtype=dtype, device=device),)
@@ -202,6 +213,8 @@ def test_an_export_reads_back_as_its_cases(read, tmp_path):
         ("64,4096\n", "no header"),
         ("n,n\n1,2\n", "'n' twice"),
         ("title\n\nrows,cols\n1,2\n3,4O96\n", "mine.csv, line 5, field 'cols': '4O96' is not a number"),
+        ("rows,cols\n1,2\n3,n/a\n", "line 3, field 'cols': 'n/a' is text in a column of numbers"),
+        ("label,rows\na,2\nb,3\nTotal,5\n", "line 4: a row of totals"),
         ("x,w\n16,3,0.5\n", "line 2: '0.5' is under no name"),
         ('x,w\n"16,0.5\n4,1\n', "line 3 is not CSV"),
         ("x,w\n[16,0.5\n", "line 2, field 'x'"),

@@ -18,6 +18,12 @@ RESERVED = ("dtype", "label", "calls")
 _SHORT_DTYPES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
+class FileCase(dict[str, Any]):
+    """A case that was read from a file, and knows where."""
+
+    place: str
+
+
 def arguments(case: Case) -> dict[str, Any]:
     return {key: value for key, value in case.items() if key not in RESERVED}
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from perfkit.cases import paddle, sheet
-from perfkit.cases.case import MOST_BYTES, MOST_NESTING, RESERVED, call_count, dtype_name
+from perfkit.cases.case import MOST_BYTES, MOST_NESTING, RESERVED, FileCase, call_count, dtype_name
 from perfkit.cases.collection import Cases
 from perfkit.cases.errors import at, require_few
 from perfkit.cases.tensors import traits
@@ -29,7 +29,8 @@ def read_cases(path: str | os.PathLike[str]) -> Cases:
         cases = Cases()
         for place, entry in entries.items():
             with at(place):
-                cases.append(_checked(entry))
+                cases.append(case := FileCase(_checked(entry)))
+                case.place = f"{path}, {place}"
         return cases
 
 

@@ -33,6 +33,10 @@ def entries(text: str) -> dict[str, dict[str, Any]]:
                 require_few(len(rows))
     if exported:
         return _exported(rows)
+    for place, row in list(rows.items())[1:][-1:]:
+        if re.fullmatch(r"(?:grand )?total:?", next(iter(row.values())), re.IGNORECASE):
+            with at(place):
+                raise ValueError("a row of totals is not a case. Delete it, or start it with #.")
     kinds = {key: _kinds([row[key] for row in rows.values() if key in row]) for key in keys}
     found: dict[str, dict[str, Any]] = {place: {} for place in rows}
     for place, row in rows.items():
@@ -142,7 +146,8 @@ def _kinds(column: list[str]) -> set[str]:
     """What a column's cells plainly are, which settles those that could be either."""
     decimals = {cell for cell in column if _DECIMAL.fullmatch(cell)}
     shapes = any(cell[0] in "[(" or (_SHAPE.fullmatch(cell) and not _PAIR.fullmatch(cell)) for cell in column)
-    return ({"decimal"} if decimals else set()) | ({"shape"} if shapes else set())
+    found = {"decimal": decimals, "shape": shapes, "number": any(map(_is_value, column))}
+    return {kind for kind, there in found.items() if there}
 
 
 def _value(cell: str, kinds: set[str], delimiter: str) -> Any:
@@ -161,6 +166,10 @@ def _value(cell: str, kinds: set[str], delimiter: str) -> Any:
     except ValueError:
         if re.match(r"[-+−.]?\d|[\[(=#]", cell):
             raise
+        if "number" in kinds:
+            raise ValueError(
+                f"{cell!r:.80} is text in a column of numbers. If that is meant, put it in 'single quotes'."
+            ) from None
         return cell
     # A spreadsheet may show 4096 as 4096.00 or 4.096E+03, and a size has to be an int.
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
@@ -169,10 +178,12 @@ def _value(cell: str, kinds: set[str], delimiter: str) -> Any:
 def _pair(cell: str, kinds: set[str], delimiter: str) -> Any:
     """Where commas part the cells, they are not decimal marks."""
     number = cell.replace(",", ".")
-    if delimiter != "," and (_DECIMAL.fullmatch(cell) or kinds == {"decimal"}):
+    if delimiter != "," and (_DECIMAL.fullmatch(cell) or kinds - {"number"} == {"decimal"}):
         return _value(number, kinds, ",")
     thousands = re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell)
-    if not _DECIMAL.fullmatch(cell) and (kinds == {"shape"} or (delimiter == "," and not thousands)):
+    if not _DECIMAL.fullmatch(cell) and (
+        kinds - {"number"} == {"shape"} or (delimiter == "," and not thousands)
+    ):
         return parse_shape(cell)
     number = cell.replace(",", "") if thousands else number
     raise ValueError(f"{cell!r} could be a number or a shape. Write {number} or [{cell}].")

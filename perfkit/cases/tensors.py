@@ -61,7 +61,9 @@ def _remade(name: str, tensor: Tensor, wanted: Mapping[str, Any]) -> Tensor:
                 f"{name}.strides is {strides}, which does not fit the shape {list(tensor.shape)}."
             )
         extent = 1 + sum(max(size - 1, 0) * step for size, step in zip(tensor.shape, strides, strict=True))
-        laid_out = result.new_zeros(extent).as_strided(tensor.shape, strides)
+        laid_out = torch.zeros(extent, dtype=result.dtype, device=result.device).as_strided(
+            tensor.shape, strides
+        )
         distinct = tuple(slice(None) if step else slice(1) for step in strides)
         laid_out[distinct] = result[distinct]
         result = laid_out.detach()

@@ -1,5 +1,6 @@
 """Shapes and values as people type them."""
 
+import contextlib
 import json
 import re
 from collections.abc import Sequence
@@ -45,6 +46,23 @@ def parse_value(text: str, examples: Sequence[Any]) -> Any:
     if float in kinds and re.fullmatch(r"0,\d+", word):
         raise ValueError(f"{text!r} could be a number or a shape. Type {word.replace(',', '.')} or [{word}].")
     return parse_shape(text)
+
+
+def like(value: Any, examples: Sequence[Any]) -> Any:
+    """A value from a file, which knows no types, as the kind that an Op's own cases have for its key."""
+    known = [each for each in examples if each is not None]
+    if not known or any(not isinstance(each, int | float | list | tuple) for each in known):
+        return value
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            return like(parse_literal(value), examples)
+        return parse_value(value, examples)
+    lists = [each for each in known if isinstance(each, list | tuple)]
+    if isinstance(value, list):
+        return [like(each, [item for example in lists for item in example]) for each in value]
+    if type(value) is float and value.is_integer() and not any(isinstance(each, float) for each in known):
+        value = int(value)
+    return [value] if type(value) is int and len(lists) == len(known) else value
 
 
 def parse_literal(text: str) -> Any:

@@ -15,7 +15,7 @@ def source_texts(code: Any, seen: set[int]) -> Iterator[str]:
         return
     seen.add(id(code))
     if isinstance(code, Kernel):
-        yield from (code._source.text, *code._source.headers)
+        yield code.text()
     elif isinstance(code, functools.partial):
         yield from source_texts(code.func, seen)
     elif inspect.isclass(owner := getattr(code, "__self__", code)):  # or the `apply` of an autograd Function
