@@ -25,7 +25,7 @@ def execute(path: Path) -> nbformat.NotebookNode:
 def run(notebook: nbformat.NotebookNode, **options: Any) -> nbformat.NotebookNode:
     """The notebook after a run in a scratch folder, without its widgets: those are dead once the kernel is."""
     client = NotebookClient(notebook, timeout=600, record_timing=False, store_widget_state=False, **options)
-    paths = [NOTEBOOKS.parent, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    paths = [str(NOTEBOOKS.parent), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     with tempfile.TemporaryDirectory() as scratch:
         client.execute(
             cwd=scratch, env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths))}

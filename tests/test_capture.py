@@ -140,6 +140,19 @@ def test_a_users_op_needs_no_ceremony(cases):
         ]
 
 
+def test_keys_are_found_among_sizes_and_arguments():
+    def make_inputs(n, c, side, k, stride, dtype, device):
+        shapes = (n, c, side, side), (k, c, 3, 3)
+        return *(leaf(*shape, dtype=dtype, device=device) for shape in shapes), stride
+
+    def conv(x, weight, stride):
+        return functional.conv2d(x, weight, stride=stride)
+
+    op = pk.Op("conv", make_inputs, conv, {"mine": conv}, [{"n": 4, "c": 4, "side": 4, "k": 4, "stride": 1}])
+    (case,) = pk.capture(nn.Conv2d(3, 5, 3, stride=2, bias=False), (leaf(2, 3, 9, 9),), op)
+    assert [case[key] for key in ("n", "c", "side", "k", "stride", "label")] == [2, 3, 9, 5, 2, "Conv2d"]
+
+
 def test_an_op_can_say_what_to_watch_and_how_to_read_it():
     op = softmax_op(
         watch=["log_softmax"], translate=lambda call: dict(zip(("cols", "rows"), call["input"], strict=True))

@@ -106,6 +106,8 @@ class Fitter:
             found = [slots[slot] for slot in sorted(places, key=lambda slot: slot != (key, None))]
             default = [self.op.defaults[key]] if key in self.op.defaults else []
             usual = [arguments(case)[key] for case, _ in self._examples[:1] if key in case]
+            if any(type(each) is int for each in (*usual, *default)):
+                found = [_single(each) for each in found]
             options = [*found, *usual, *default] if seen else [*default, *found]
             choices[key] = list({repr(each): each for each in options}.values())
         for values in itertools.product(*choices.values()):
@@ -114,7 +116,8 @@ class Fitter:
     def _finished(self, case: Case, dtype: str, call: Call) -> Case:
         args = self.op.make(case, dtype, self._device)
         made = named_tensors(args, self.op.argument_names(len(args)))
-        unpaired, traits = list(call.tensors.values()), {}
+        unpaired = list(call.tensors.values())
+        traits: dict[str, Any] = {}
         for name, ours in made.items():
             # In order, by size: a reference may pass its tensors on in another order, and `translate` reshape them.
             fitting = [x for x in unpaired if x.shape == ours.shape] or [
@@ -155,6 +158,12 @@ def _slots(call: Call) -> dict[tuple[str, int | None], Any]:
     return slots
 
 
+def _single(value: Any) -> Any:
+    """A stride of (2, 2) is one of 2."""
+    repeats = isinstance(value, list) and value and all(type(n) is int and n == value[0] for n in value)
+    return value[0] if repeats else value
+
+
 def _same(expected: Call, found: Call) -> bool:
     def comparable(call: Call) -> dict[str, Any]:
         values = call.plain()
@@ -164,8 +173,8 @@ def _same(expected: Call, found: Call) -> bool:
                 values[name] = tuple(value)
             elif name == "dim" and type(value) is int and rank:
                 values[name] = value % rank
-            elif isinstance(value, list) and value and all(type(n) is int and n == value[0] for n in value):
-                values[name] = value[0]  # a stride of 2 is one of (2, 2)
+            else:
+                values[name] = _single(value)
         return values
 
     ours, theirs = comparable(expected), comparable(found)

@@ -32,7 +32,7 @@ def traits(case: Case) -> dict[str, dict[str, Any]]:
 
 def named_tensors(args: Sequence[Any], names: Sequence[str]) -> dict[str, Tensor]:
     """The tensors among `args`. Those in a list called `x` are `x.0`, `x.1` and so on."""
-    found = {}
+    found: dict[str, Tensor] = {}
     for name, arg in zip(names, args, strict=False):
         leaves = [leaf for leaf in pytree.tree_leaves(arg) if isinstance(leaf, Tensor)]
         found |= {name if leaf is arg else f"{name}.{number}": leaf for number, leaf in enumerate(leaves)}

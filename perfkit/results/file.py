@@ -17,7 +17,9 @@ def recording_if_any(path: str | os.PathLike[str]) -> Path:
     if Path(path).exists():
         return Path(path)
     environment = describe(torch.device("cpu"))
-    nothing = Results(op="", baseline="", source_hash="", environment=environment, cache="cold", rows=[])
+    nothing = Results(
+        op="", baseline="", source_hash="", environment=environment, cache="cold", rows=[], origin="recorded"
+    )
     return nothing.save(cache_folder() / "nothing-recorded.json")
 
 
