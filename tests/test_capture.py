@@ -140,6 +140,19 @@ def test_a_users_op_needs_no_ceremony(cases):
         ]
 
 
+def test_keys_are_found_among_sizes_and_arguments():
+    def make_inputs(n, c, side, k, stride, dtype, device):
+        shapes = (n, c, side, side), (k, c, 3, 3)
+        return *(leaf(*shape, dtype=dtype, device=device) for shape in shapes), stride
+
+    def conv(x, weight, stride):
+        return functional.conv2d(x, weight, stride=stride)
+
+    op = pk.Op("conv", make_inputs, conv, {"mine": conv}, [{"n": 4, "c": 4, "side": 4, "k": 4, "stride": 1}])
+    (case,) = pk.capture(nn.Conv2d(3, 5, 3, stride=2, bias=False), (leaf(2, 3, 9, 9),), op)
+    assert [case[key] for key in ("n", "c", "side", "k", "stride", "label")] == [2, 3, 9, 5, 2, "Conv2d"]
+
+
 def test_an_op_can_say_what_to_watch_and_how_to_read_it():
     op = softmax_op(
         watch=["log_softmax"], translate=lambda call: dict(zip(("cols", "rows"), call["input"], strict=True))
@@ -237,6 +250,22 @@ def test_an_earlier_graph_can_still_run_backward():
 def test_nothing_captured_is_an_error(op, message):
     with pytest.raises((ValueError, TypeError), match=message):
         pk.capture(nn.Softmax(0), (leaf(3, 5),), op)
+
+
+def test_captured_cases_go_through_a_worker_and_the_explorer():
+    cases = pk.capture(lambda x: x.t().lerp(x.t().detach(), 0.5), (leaf(4, 6),), lerp.OP)
+    options = {"variants": ["torch eager"], "device": "cpu"}
+    for results in (
+        pk.sweep(lerp.OP, cases, isolate=True, **options),
+        pk.explore(lerp.OP, cases, **options).results,
+    ):
+        (row,) = results.rows
+        assert (row.status, row.calls, row.case["x.strides"], row.case["y.requires_grad"]) == (
+            "ok",
+            1,
+            [1, 6],
+            False,
+        )
 
 
 def counted(scale=1, **changes):
