@@ -31,7 +31,7 @@ def save_results(names: Mapping[str, Any], folder: str) -> None:
     for name in dict.fromkeys(results.op for results in sweeps):
         same = [results for results in sweeps if results.op == name]
         if same[0].origin != "measured now" or not same[0].environment.gpu:
-            print(f"{name or 'An Op'}: not saved, since it was not measured on a GPU.")
+            print(f"{name}: not saved, since it was not measured on a GPU.")
             continue
         rows = {
             (repr(row.case), row.dtype, row.variant): row.model_copy(update={"calls": None})

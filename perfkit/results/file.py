@@ -18,9 +18,15 @@ def recording_if_any(path: str | os.PathLike[str]) -> Path:
         return Path(path)
     environment = describe(torch.device("cpu"))
     nothing = Results(
-        op="", baseline="", source_hash="", environment=environment, cache="cold", rows=[], origin="recorded"
+        op=Path(path).stem,
+        baseline="",
+        source_hash="",
+        environment=environment,
+        cache="cold",
+        rows=[],
+        origin="recorded",
     )
-    return nothing.save(cache_folder() / "nothing-recorded.json")
+    return nothing.save(cache_folder() / "nothing-recorded" / Path(path).name)
 
 
 def load(path: str | os.PathLike[str]) -> Results:
