@@ -1,5 +1,7 @@
 """Is a GPU kernel right, how fast is it, and how far is it from the limit?"""
 
+from perfkit.capture import capture
+from perfkit.cases import read_cases
 from perfkit.checking import Check, check, gradcheck, tolerance
 from perfkit.compare import Comparison, compare
 from perfkit.explore import explore
@@ -19,6 +21,7 @@ __all__ = [
     "Results",
     "Timing",
     "TimingWarning",
+    "capture",
     "check",
     "compare",
     "emulate",
@@ -27,6 +30,7 @@ __all__ = [
     "limits",
     "load",
     "measure",
+    "read_cases",
     "sweep",
     "tolerance",
 ]

@@ -10,6 +10,7 @@ _UNTIMED = {
     "investigation.py",
     "story.py",
     "story",
+    "paddle.py",
     "module.py",
     "composite.py",
 }

@@ -33,6 +33,9 @@ def rerun(comparison: Comparison) -> str:
 
 
 def _sweep(results: Results, file: str, folder: str) -> str:
+    if results.command and len(command := shlex.join(["perfkit", "run", *results.command])) <= _LONGEST:
+        advice = "\n\nThe paths were taken out of this export: put yours back first." * (PATH_TAG in command)
+        return fenced(f"{command} --out {folder}", "sh") + advice
     op = _shipped(results)
     if op and (flags := _flags(op, results)) is not None:
         return fenced(shlex.join(["perfkit", "run", op.name, *flags, "--out", folder]), "sh")
@@ -40,6 +43,7 @@ def _sweep(results: Results, file: str, folder: str) -> str:
     cases = {
         (describe(row.case), row.dtype): row.case
         | ({"label": row.label} if row.label else {})
+        | ({"calls": row.calls} if row.calls else {})
         | {"dtype": row.dtype}
         for row in results.rows
     }
@@ -49,6 +53,9 @@ def _sweep(results: Results, file: str, folder: str) -> str:
     if len(listed) + len(names) > _LONGEST:
         lines.append(f"rows = pk.load({file!r}).rows  # exported with this report")
         listed = "[{**row.case, 'label': row.label, 'dtype': row.dtype} for row in rows]"
+        if results.counted:  # once each, since a case that is listed twice has its calls added up
+            calls = "'calls': row.calls or 1} for row in rows if row.variant == rows[0].variant]"
+            listed = "[{**row.case, 'label': row.label, 'dtype': row.dtype, " + calls
         names = "[row.variant for row in rows]"
     device = "" if results.environment.gpu else ", device='cpu'"
     call = f"pk.sweep(op, cases, variants=variants, cache={results.cache!r}{device}).export({folder!r})"
@@ -78,7 +85,12 @@ def _shipped(results: Results) -> Op | None:
 def _flags(op: Op, results: Results) -> list[str] | None:
     """The flags with which `perfkit run` measures exactly these rows, or None if there are none."""
     names = list(dict.fromkeys(row.variant for row in results.rows))
-    if results.cache != "cold" or not results.environment.gpu or names != list(op.functions):
+    if (
+        results.counted
+        or results.cache != "cold"
+        or not results.environment.gpu
+        or names != list(op.functions)
+    ):
         return None
     rows = {(describe(row.case), row.dtype, row.variant) for row in results.rows}
     for dtypes in ([], list(dict.fromkeys(row.dtype for row in results.rows if row.dtype in FLOAT_DTYPES))):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import pandas as pd
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from perfkit.cases import describe
 from perfkit.device import Traffic
@@ -13,18 +13,21 @@ from perfkit.timing import Timing
 
 POINT = ["case", "dtype"]
 _COLUMNS = [*POINT, "label", "variant", "role", "status", "phase", "device_us", "wall_us", "host_us", "noise"]
-_COLUMNS += ["peak_bytes", "method", "limit_us", "error_over_budget", "message"]
+_COLUMNS += ["peak_bytes", "method", "limit_us", "error_over_budget", "message", "gpu", "gpu_id"]
 _NUMBERS = ["device_us", "wall_us", "host_us", "noise", "peak_bytes", "limit_us", "error_over_budget"]
 
 
 class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     case: dict[str, Any]
     label: str = ""
+    calls: int | None = Field(None, ge=1)  # how often a model calls this case
     dtype: str
     variant: str
     role: Literal["variant", "peer"]
     status: Literal["ok", "wrong", "crashed", "skipped", "not recorded"]
     message: str = ""
+    gpu: str | None = None
+    gpu_id: str | None = None  # tells two cards of one model apart
     error_over_budget: float | None = None
     errors: dict[str, float] = {}  # relative L2 error against float64, for each output and gradient
     timings: dict[str, Timing] = {}  # "forward", and "backward" where there are gradients
@@ -34,7 +37,8 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
 
 def long_table(rows: Sequence[Row], baseline: str) -> pd.DataFrame:
     """A line for each row and phase, with its three yardsticks."""
-    table = pd.DataFrame([line for row in rows for line in _lines(row)], columns=_COLUMNS)
+    columns = _COLUMNS + ["calls"] * any(row.calls for row in rows)
+    table = pd.DataFrame([line for row in rows for line in _lines(row)], columns=columns)
     table = table.astype(dict.fromkeys(_NUMBERS, float))
     groups = [table[column] for column in (*POINT, "phase")]
 
