@@ -85,12 +85,15 @@ async def cancel(explorer: Explorer, name: str) -> Line:
 
 
 async def out_of_memory(explorer: Explorer) -> Line:
-    set_axis(explorer, 0, "y[0]", 2, 16, 2**24)
+    """torch's allocator is held to 2% of the GPU, since a case that is plainly too large is refused unrun."""
+    torch.cuda.set_per_process_memory_fraction(0.02)
+    set_axis(explorer, 0, "y[0]", 2, 16, 8192)
     set_axis(explorer, 1, "y[3]", 32, 224)
     explorer.run.click()
     await finished(explorer)
+    torch.cuda.set_per_process_memory_fraction(1.0)
     statuses = [row.status for row in explorer.results.rows[:: len(VARIANTS)]]
-    passed = statuses == ["ok", "ok", "crashed"] * 2 and "out of memory" in explorer.status.value
+    passed = statuses == ["ok", "ok", "crashed"] * 2 and "out of memory" in explorer.status.value.lower()
     return "out of memory shows, and the sweep goes on", " ".join(statuses), passed
 
 

@@ -386,7 +386,7 @@ def test_on_a_gpu_a_new_shape_is_checked_and_timed():
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_a_sweep_in_the_background_is_timed_by_cupti_and_outlives_a_lack_of_memory():
+def test_on_a_gpu_a_sweep_in_the_background_is_timed_by_cupti_and_outlives_a_case_too_large():
     async def session():
         explorer = pk.explore(lerp.OP, lerp.OP.cases[2:], variants=["v6 fused backward", "torch eager"])
         sweep_over(explorer, "y[0]", f"2 {2**24}")
@@ -397,6 +397,6 @@ def test_on_a_gpu_a_sweep_in_the_background_is_timed_by_cupti_and_outlives_a_lac
 
     explorer = asyncio.run(session())
     assert [row.status for row in explorer.results.rows[::2]] == ["ok", "crashed"] * 2
-    assert "out of memory" in explorer.status.value
+    assert "too large" in explorer.status.value
     assert set(explorer.results.df.method.dropna()) == {"cupti"}
     assert all(title.startswith("v6 fused backward") for title in titles(explorer).values())

@@ -9,7 +9,7 @@ import torch
 import perfkit as pk
 from perfkit.device import Limits, Traffic
 from perfkit.device.limits import MIXES
-from perfkit.ops import lerp
+from perfkit.ops import deform_conv, lerp
 from perfkit.sweep.passes import traffic
 
 
@@ -171,6 +171,12 @@ def test_the_limit_counts_each_byte_once_and_the_matrix_products():
     assert traffic(product, (y, torch.ones(100, 2)))["forward"].flops == 2 * 4 * 100 * 2
 
 
+def test_work_is_counted_for_a_dtype_that_the_reference_lacks():
+    args = deform_conv.OP.inputs([1, 2, 3, 3], 4, dtype=torch.bfloat16, device="cpu")
+    assert pk.check(deform_conv.deform_conv2d, deform_conv.OP.reference, args)
+    assert traffic(deform_conv.OP, args)["forward"] == Traffic(2 * (18 + 27 * 9 + 72), 2 * 36, 2 * 72 * 9)
+
+
 def test_the_limit_is_read_off_the_curves():
     curves = {mix: [2.0 - place / 4, 10.0 - place] for place, mix in enumerate(MIXES)}
     limits = Limits(gpu="a test's", total_bytes=[1000, 3000], stream_us=curves, tflops={"float16": 2.0})
@@ -180,6 +186,8 @@ def test_the_limit_is_read_off_the_curves():
     assert limits.floor_us(Traffic(4, 0), "float16") == 2
     assert limits.floor_us(Traffic(0, 0), "float16") == 0
     assert math.isclose(limits.floor_us(Traffic(10, 10, flops=10**8), "float16"), 50)
+    wide = limits.model_copy(update={"tflops": {"float32": 1.0, "float64": 2.0, "tf32": 8.0}})
+    assert math.isclose(wide.floor_us(Traffic(10, 10, flops=10**8), "float32"), 50)
 
 
 @pytest.mark.gpu

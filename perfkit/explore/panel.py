@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from perfkit.report.style import Plot
 
 # While a sweep runs, a figure is left up for this many times as long as it took to draw.
-_REST_PER_DRAW = 7
+_REST_PER_DRAW = 15
 
 
 def explore(

@@ -79,12 +79,15 @@ def events(fn: Callable[[], object], bench: Bench, repeats: int) -> list[float]:
     return samples
 
 
-def host(fn: Callable[[], object], bench: Bench, repeats: int) -> list[tuple[float, float]]:
-    """For each repeat, the µs until the call returned and until the device was idle."""
+def host(
+    fn: Callable[[], object], bench: Bench, repeats: int, ready: Callable[[], object] = lambda: None
+) -> list[tuple[float, float]]:
+    """For each repeat, the µs until the call returned and until the device was idle. `ready` runs just before."""
     samples = []
     for _ in range(repeats):
         bench.prepare()
         bench.synchronize()
+        ready()
         start = time.perf_counter()
         fn()
         returned = time.perf_counter()

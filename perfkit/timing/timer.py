@@ -43,7 +43,7 @@ def measure(
     Args:
         cache: "cold" evicts the GPU's L2 cache before each repeat, and "warm" leaves it alone.
         setup: runs before each repeat, untimed. Use it to restore what `fn` overwrites.
-        budget_s: when to stop repeating a figure that is not yet steady. `fn` runs at least four times.
+        budget_s: when to stop repeating a figure that is not yet steady. `fn` runs at least three times.
         device: the GPU that `fn` uses, if not the current one.
     """
     if not callable(fn):
@@ -80,10 +80,16 @@ def _on_cpu(fn: Callable[[], object], bench: Bench, budget_s: float) -> Timing:
 def _on_gpu(fn: Callable[[], object], bench: Bench, budget_s: float) -> Timing:
     # The host's times are taken with the profiler off, since it adds to each launch.
     spans: list[tuple[float, float]] = []
-    repeat_s = _seconds(lambda: spans.extend(clocks.host(fn, bench, 1)))
+    held: list[int] = []
+
+    def note_memory() -> None:
+        torch.cuda.reset_peak_memory_stats(bench.device)
+        held.append(torch.cuda.memory_allocated(bench.device))
+
+    repeat_s = _seconds(lambda: spans.extend(clocks.host(fn, bench, 1, note_memory)))
+    peak_bytes = torch.cuda.max_memory_allocated(bench.device) - held[0]
     spans += clocks.host(fn, bench, min(8, int(_FIRST_BATCH_S / 2 / repeat_s)))
     host_us, wall_us = (statistics.median(column) for column in zip(*spans, strict=True))
-    peak_bytes = _peak_bytes(fn, bench)
 
     notes = []
     method: Method = "cupti"
@@ -130,7 +136,8 @@ def _until_steady(
     budget_s: float,
 ) -> list[_Sample]:
     """Take batches of samples, each as large as all before it, until their median holds still or time is up."""
-    samples = batch(max(1, min(24, max(5, int(_FIRST_BATCH_S / repeat_s)), int(budget_s / repeat_s))))
+    fewest = 5 if repeat_s < _FIRST_BATCH_S else 3
+    samples = batch(max(1, min(24, max(fewest, int(_FIRST_BATCH_S / repeat_s)), int(budget_s / repeat_s))))
     deadline = time.perf_counter() + budget_s - len(samples) * repeat_s
     while True:
         times = [time_us(sample) for sample in samples]
@@ -140,15 +147,6 @@ def _until_steady(
         if affordable < 1 or (len(times) >= 3 and error_us <= max(_STEADY_SHARE * middle, _STEADY_US)):
             return samples
         samples += batch(min(len(samples), affordable, 500))
-
-
-def _peak_bytes(fn: Callable[[], object], bench: Bench) -> int:
-    bench.prepare()
-    torch.cuda.reset_peak_memory_stats(bench.device)
-    before = torch.cuda.memory_allocated(bench.device)
-    fn()
-    bench.synchronize()
-    return torch.cuda.max_memory_allocated(bench.device) - before
 
 
 def _seconds(fn: Callable[[], Any]) -> float:

@@ -51,27 +51,28 @@ def backward(
     g: Geometry, layer: Layer, grad: Tensor, wanted: Sequence[bool], scatter: Callable[[Scatter], None]
 ) -> list[Tensor | None]:
     """The gradients that are `wanted`, in the order of a Layer."""
-    grads = grad_x, grad_offset, grad_weight, grad_bias, grad_mask = new_grads(layer, wanted)
     if grad.numel() == 0:
-        return [None if each is None else each.zero_() for each in grads]
-    if grad_x is not None:
+        return [None if each is None else each.zero_() for each in new_grads(layer, wanted)]
+    if wanted[0]:
         alert_not_deterministic("perfkit's deform_conv2d (the gradient of its input)")
+    _, grad_offset, _, grad_bias, grad_mask = new_grads(layer, (False, wanted[1], False, *wanted[3:]))
     if grad_bias is not None:
         grad_bias.copy_(grad.sum((0, 2, 3), dtype=g.accumulator))
-    if all(each is None for each in (grad_x, grad_offset, grad_weight, grad_mask)):
-        return grads
 
-    weight_sum = None
-    for part, sizes, tensors in batches(g, layer):
-        x_part, *points = (None if each is None else each[part] for each in (grad_x, grad_offset, grad_mask))
+    grad_x = grad_weight = weight_sum = None
+    for part, sizes, tensors in batches(g, layer) if any(wanted[:3]) or wanted[4] else ():
+        points = [None if each is None else each[part] for each in (grad_offset, grad_mask)]
         x_sum, weight_part = _sums(sizes, tensors, grad[part], wanted, points, scatter)
-        copies = [] if x_part is None else [(by_group(x_part, g.offset_groups), x_sum)]
+        if not part.start:  # only now that the columns are freed, since those make the peak
+            grad_x, _, grad_weight, *_ = new_grads(layer, (wanted[0], False, wanted[2], False, False))
+        copies = [] if grad_x is None else [(by_group(grad_x[part], g.offset_groups), x_sum)]
         if grad_weight is not None and weight_part is not None:
             weight_sum = weight_part if weight_sum is None else weight_sum.add_(weight_part)
             to = by_run(grad_weight, g.run).unflatten(0, (g.weight_groups, -1))
             copies.append((to, weight_sum.view(to.shape)))
         copy_all(*copies)
-    return grads
+        del copies, x_sum
+    return [grad_x, grad_offset, grad_weight, grad_bias, grad_mask]
 
 
 def _sums(

@@ -55,16 +55,21 @@ def time_by_kernel(results: Results) -> Plot:
 
     peer = table.loc[f"{PEER}, float16"]
     title = f"Atomics are {peer.iloc[0] / peer.sum():.0%} of torchvision's time in float16"
-    figure = Plot(title, 2.0 + 0.36 * len(table), f"{kernels.case.iloc[0]}. {results.provenance}")
-    axes = tidy(figure.subplots())
-    for job, (_, colour) in _JOBS.items():
-        drawn = axes.barh(
-            table.index, table[job], left=table.cumsum(axis=1)[job] - table[job], color=colour, label=job
-        )
-    axes.bar_label(drawn, [f"{number(us)} µs" for us in table.sum(axis=1)], padding=3, fontsize=9)
-    axes.set(xlabel="GPU time, forward plus backward, µs", xlim=(0, 1.14 * table.sum(axis=1).max()))
-    axes.invert_yaxis()
-    axes.legend(loc="lower right", fontsize=9, frameon=False)
+    figure = Plot(title, 3.0 + 0.3 * len(table), f"{kernels.case.iloc[0]}. {results.provenance}")
+    # The fast rungs would be slivers beside the slow ones, so they have a scale of their own.
+    parts = table.iloc[:-4], table.iloc[-4:]
+    for axes, part in zip(figure.subplots(2), parts, strict=True):
+        for job, (_, colour) in _JOBS.items():
+            left = part.cumsum(axis=1)[job] - part[job]
+            drawn = tidy(axes).barh(part.index, part[job], left=left, color=colour, label=job)
+        axes.bar_label(drawn, [f"{number(us)} µs" for us in part.sum(axis=1)], padding=3, fontsize=9)
+        axes.set_xlim(0, 1.14 * part.sum(axis=1).max())
+        axes.invert_yaxis()
+    axes.set_title(
+        f"magnified {parts[0].sum(axis=1).max() / parts[1].sum(axis=1).max():.0f} times", loc="left", size=10
+    )
+    axes.set_xlabel("GPU time, forward plus backward, µs")
+    figure.axes[0].legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, fontsize=9, frameon=False)
     return figure
 
 
