@@ -41,11 +41,11 @@ def set_axis(explorer: Explorer, place: int, slot: str, *values: int) -> None:
 async def speed(explorer: Explorer) -> list[Line]:
     set_axis(explorer, 0, "y[0]", *range(1, 21))
     await finished(explorer)
-    for case in explorer.form.read().cases:  # compiles the kernels
-        for name in VARIANTS:
-            OP.functions[name](*(args := OP.inputs(**case, dtype=torch.float32, device="cuda"))).backward(
-                args[1]
-            )
+    # A check also calls each variant on strided inputs, which have kernels of their own.
+    began = time.perf_counter()
+    explorer.again.click()
+    await finished(explorer)
+    compiling_s = time.perf_counter() - began
 
     began, before = time.perf_counter(), explorer.figure
     explorer.again.click()
@@ -64,9 +64,10 @@ async def speed(explorer: Explorer) -> list[Line]:
     await finished(explorer)
     again_s = time.perf_counter() - began
     return [
+        ("20 shapes × 3 variants, with their kernels still to compile", f"{compiling_s:.2f} s", True),
         ("first point, within 2 s", f"{first_s:.2f} s", first_s <= 2),
         (
-            "20 shapes × 3 variants, within 15 s",
+            "the same once compiled, within 15 s",
             f"{whole_s:.2f} s, {complete} rows",
             whole_s <= 15 and complete == 60,
         ),

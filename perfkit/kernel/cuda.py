@@ -83,7 +83,8 @@ class Function:
             self._module = self._cuda.Module()
             self._module.load(cubin)
             self._handle = self._module.get_function(symbol).ptr
-        _loaded.append(self._module)
+        # Never unloaded: a queued launch or a CUDA graph may still run it, and a spoiled context would complain.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._module))
 
         # The driver wants an array of pointers to the arguments, so both arrays are laid out once.
         self._packer = struct.Struct("".join(f"0q{code}" for code in codes))
@@ -121,7 +122,3 @@ class Function:
         finally:
             if previous != self._index:
                 set_device(previous)
-
-
-# Modules are never unloaded: a queued launch or a captured CUDA graph may still run their code.
-_loaded: list[Any] = []
