@@ -14,6 +14,7 @@ dependencies:
   - cuda-cudart-dev  # cuda_fp16.h, for NVRTC
   - cxx-compiler  # for the emulator
   - filelock>=3.13
+  - huggingface_hub>=0.26
   - ipywidgets>=8.1
   - jupyterlab>=4.2
   - loky>=3.5
@@ -22,10 +23,11 @@ dependencies:
   - pandas>=2.2
   - platformdirs>=4
   - pydantic>=2.7
+  - safetensors>=0.4.3
   - scipy>=1.11
   - tabulate>=0.9
   - tqdm>=4.66
   - typer>=0.15
   - pip
   - pip:
-      - --editable .
+      - --editable .[onnx]

@@ -1,0 +1,77 @@
+"""Open an ONNX model in ONNX Runtime, on a named provider."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+CPU_PROVIDER = "CPUExecutionProvider"
+
+
+@dataclass(frozen=True)
+class Session:
+    """`provider` is the one that ONNX Runtime tries first. `notes` say so if that is not the one asked for."""
+
+    session: Any  # an onnxruntime.InferenceSession
+    provider: str
+    notes: tuple[str, ...]
+
+    def feed(self, args: Sequence[Any]) -> dict[str, Any]:
+        """`args` as arrays on the host, by the names of the model's inputs."""
+        names = [each.name for each in self.session.get_inputs()]
+        if len(args) != len(names):
+            raise ValueError(f"The ONNX model takes the inputs {names}, but args has {len(args)} items.")
+        return {name: torch.as_tensor(arg).numpy(force=True) for name, arg in zip(names, args, strict=True)}
+
+    def __call__(self, *args: Any) -> list[Tensor]:
+        return [torch.as_tensor(output) for output in self.session.run(None, self.feed(args))]
+
+
+def require_onnx() -> tuple[Any, Any]:
+    """The modules `onnx` and `onnxruntime`."""
+    try:
+        import onnx
+        import onnxruntime
+    except ImportError as error:
+        raise ImportError(
+            f'ONNX models need {error.name}. In perfkit\'s folder, run: pip install ".[onnx]"'
+        ) from error
+    return onnx, onnxruntime
+
+
+def open_session(
+    model: str | os.PathLike[str] | bytes,
+    provider: str = CPU_PROVIDER,
+    *,
+    optimize: bool = True,
+    profile_prefix: Path | None = None,
+) -> Session:
+    """`model` is a file or its bytes. With `profile_prefix`, `session.end_profiling()` names a trace of each node."""
+    _, ort = require_onnx()
+    if not isinstance(model, bytes) and not Path(model).is_file():
+        raise FileNotFoundError(f"There is no ONNX file at {model}.")
+    if provider not in ort.get_all_providers():
+        raise ValueError(
+            f"{provider!r} is not a provider of ONNX Runtime. This install has {ort.get_available_providers()}."
+        )
+    options = ort.SessionOptions()
+    options.log_severity_level = 3
+    # Left alone, it starts a thread for each core of the host, however few this process may use.
+    options.intra_op_num_threads = torch.get_num_threads()
+    if not optimize:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if profile_prefix is not None:
+        options.enable_profiling, options.profile_file_prefix = True, str(profile_prefix)
+
+    installed = provider in ort.get_available_providers()
+    providers = list(dict.fromkeys([provider if installed else CPU_PROVIDER, CPU_PROVIDER]))
+    session = ort.InferenceSession(model if isinstance(model, bytes) else str(model), options, providers)
+    actual = session.get_providers()[0]
+    if actual == provider:
+        return Session(session, actual, ())
+    reason = "it failed to start" if installed else "this install of onnxruntime does not have it"
+    return Session(session, actual, (f"{provider} was asked for, but {reason}. The model ran on {actual}.",))
