@@ -6,6 +6,7 @@ from perfkit.checking import Check, check, gradcheck, tolerance
 from perfkit.compare import Comparison, compare
 from perfkit.explore import explore
 from perfkit.kernel import CompileError, Kernel, KernelError, emulate
+from perfkit.models import diverge
 from perfkit.op import Op
 from perfkit.results import Results, load
 from perfkit.sweep import sweep
@@ -24,6 +25,7 @@ __all__ = [
     "capture",
     "check",
     "compare",
+    "diverge",
     "emulate",
     "explore",
     "gradcheck",

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 CPU_PROVIDER = "CPUExecutionProvider"
+_FLOATS = {"tensor(float16)": torch.float16, "tensor(float)": torch.float32, "tensor(double)": torch.float64}
 
 
 @dataclass(frozen=True)
@@ -21,11 +22,16 @@ class Session:
     notes: tuple[str, ...]
 
     def feed(self, args: Sequence[Any]) -> dict[str, Any]:
-        """`args` as arrays on the host, by the names of the model's inputs."""
-        names = [each.name for each in self.session.get_inputs()]
-        if len(args) != len(names):
-            raise ValueError(f"The ONNX model takes the inputs {names}, but args has {len(args)} items.")
-        return {name: torch.as_tensor(arg).numpy(force=True) for name, arg in zip(names, args, strict=True)}
+        """`args` as arrays on the host, by the names of the model's inputs and in their floating dtypes."""
+        wanted = {each.name: _FLOATS.get(each.type) for each in self.session.get_inputs()}
+        if len(args) != len(wanted):
+            raise ValueError(
+                f"The ONNX model takes the inputs {list(wanted)}, but args has {len(args)} items."
+            )
+        return {
+            name: torch.as_tensor(arg, dtype=dtype).numpy(force=True)
+            for (name, dtype), arg in zip(wanted.items(), args, strict=True)
+        }
 
     def __call__(self, *args: Any) -> list[Tensor]:
         return [torch.as_tensor(output) for output in self.session.run(None, self.feed(args))]

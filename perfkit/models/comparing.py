@@ -1,0 +1,153 @@
+"""`diverge` and `compare_backends`: a model beside its reference."""
+
+import threading
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from perfkit.capture.untouched import untouched
+from perfkit.checking.tensors import Noise
+from perfkit.device import describe
+from perfkit.models.backend import Backend, Model, placed, weights
+from perfkit.models.divergence import Backends, Divergence, Row
+from perfkit.models.findings import Findings
+from perfkit.models.lanes import tensors_in
+from perfkit.models.layers import compare_layers
+from perfkit.models.nodes import compare_nodes
+from perfkit.models.rounding import is_plain
+from perfkit.models.runtime import open_session
+from perfkit.timing import Timing, TimingWarning, measure
+
+_ONE_AT_A_TIME = threading.Lock()  # a comparison borrows torch's global settings, and three threads
+
+
+def diverge(
+    reference_model: Model,
+    model: Model | Backend,
+    args: Sequence[Any],
+    *,
+    second_args: Sequence[Any] | None = None,
+) -> Divergence:
+    """Run `model` beside `reference_model`, and name the first layer that is off by more than rounding.
+
+    Each is a module or an ONNX file, and gets copies of `args` on its own device and in its own dtype.
+    The reference runs with neither TF32 nor autocast. A second pass, which catches a stale cache, runs on
+    `second_args`: by default, `args` with their values shifted and scaled.
+    """
+    backend = model if isinstance(model, Backend) else Backend(model)
+    if isinstance(reference_model, Backend):
+        raise TypeError("The reference runs with neither TF32 nor autocast. Pass its module or file itself.")
+    Backend(reference_model)  # refuses anything but a module or a path
+    if any(map(nn.parameter.is_lazy, [*weights(reference_model), *weights(backend.model)])):
+        raise ValueError("A lazy module has no weights to compare yet. Run it once, and then copy it.")
+    _require_args(args, "args")
+    passes = [args, _other_values(args) if second_args is None else _require_args(second_args, "second_args")]
+    with _ONE_AT_A_TIME, torch.no_grad():
+        if not isinstance(backend.model, nn.Module):
+            return _result(compare_nodes(reference_model, backend, passes))
+        if not isinstance(reference_model, nn.Module):
+            raise TypeError("To compare a module with an ONNX file, give the module as the reference.")
+        return _result(compare_layers(reference_model, backend, passes))
+
+
+def compare_backends(
+    reference_model: Model,
+    backends: Mapping[str, Model | Backend],
+    args: Sequence[Any],
+    *,
+    budget_s: float = 0.5,
+) -> Backends:
+    """`diverge` and `measure` for each of several named backends. `budget_s` limits each one's timing."""
+    if not isinstance(backends, Mapping) or not backends or not all(isinstance(n, str) for n in backends):
+        raise TypeError('backends is a dict of models by name, such as {"float16": half_model}.')
+    ways = {name: each if isinstance(each, Backend) else Backend(each) for name, each in backends.items()}
+    divergences = {name: diverge(reference_model, backend, args) for name, backend in ways.items()}
+    timings = {name: _time(backend, args, budget_s) for name, backend in ways.items()}
+    environments = [each.environment for each in divergences.values()]
+    return Backends(
+        environment=max(environments, key=lambda each: each.gpu is not None),
+        divergences=divergences,
+        wall_ms={name: each.wall_us / 1000 for name, each in timings.items()},
+        gpu_ms={name: None if t.method == "wall" else t.device_us / 1000 for name, t in timings.items()},
+        notes=[f"{name}: {warning}" for name, each in timings.items() for warning in each.warnings],
+    )
+
+
+def _require_args(args: Sequence[Any], name: str) -> Sequence[Any]:
+    if not isinstance(args, tuple | list):
+        raise TypeError(
+            f"{name} is a tuple of the model's arguments, such as (x,), not a {type(args).__name__}."
+        )
+    if not tensors_in(args):
+        raise ValueError(f"{name} holds no dense tensor, so there is nothing to run the models on.")
+    return args
+
+
+def _other_values(args: Sequence[Any]) -> Sequence[Any]:
+    """Values that keep the range, signs and zeros of `args`. Only the first tensor moves: the rest may be masks."""
+    noise, first = Noise(0, stream=2), next(iter(tensors_in(args).values()))
+
+    def other(tensor: Any) -> Any:
+        if not is_plain(tensor):
+            return tensor
+        values = tensor.detach().roll(1, -1) if tensor is first and tensor.dim() else tensor.detach()
+        if tensor.is_floating_point():
+            values = values * noise.uniform(values, 0.5, 1).where(values.abs() < 1e4, 1)
+        return torch.empty_like(tensor).copy_(values)
+
+    return pytree.tree_map(other, list(args))
+
+
+def _result(findings: Findings) -> Divergence:
+    visits, notes, first = list(findings.visits.values()), findings.notes, findings.first
+    if strays := [each.layer for each in visits if "cpu" in each.ran_on and findings.device.type == "cuda"]:
+        notes.append(f"Work ran on the CPU, not on {findings.device}, in {_some(strays)}.")
+    if random := [each.layer for each in visits if each.random]:
+        notes.append(f"Random numbers are drawn in {_some(random)}: not judged. Call .eval() on both models.")
+    problem = first.worst.problem if first else ""
+    if first and 0 not in first.wrong_in:
+        problem = f"on new inputs {problem}. It was right on the first inputs, as a stale cache would be"
+    rows = [
+        Row(
+            layer=each.layer,
+            call=each.call,
+            kind=each.kind,
+            ran_on=" + ".join(sorted(each.ran_on)),
+            precision=each.precision,
+            accumulated_error=each.accumulated,
+            own_error=each.worst.error,
+            budget=each.worst.budget,
+            over_budget=each.worst.over_budget,
+            verdict=each.verdict,
+        )
+        for each in visits
+    ]
+    environment = describe(findings.device)
+    result = Divergence(
+        environment=environment, first=first and first.layer, problem=problem, rows=rows, notes=notes
+    )
+    result._suspect = findings.suspect
+    return result
+
+
+def _some(names: list[str]) -> str:
+    names = list(dict.fromkeys(names))
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
+
+
+def _time(backend: Backend, args: Sequence[Any], budget_s: float) -> Timing:
+    model = backend.model
+    with warnings.catch_warnings(action="ignore", category=TimingWarning):  # the table shows them
+        if not isinstance(model, nn.Module):
+            session = open_session(model, backend.provider)
+            feed = session.feed(args)
+            return measure(lambda: session.session.run(None, feed), budget_s=budget_s, device="cpu")
+        inputs = placed(args, model)
+        tensors: list[Tensor] = list(tensors_in(inputs).values())
+        device = tensors[0].device
+        with untouched(model, ()), torch.no_grad(), backend.products(device), backend.casting(device)():
+            return measure(lambda: model(*inputs), cache="warm", budget_s=budget_s, device=device)
