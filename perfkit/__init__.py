@@ -6,6 +6,7 @@ from perfkit.checking import Check, check, gradcheck, tolerance
 from perfkit.compare import Comparison, compare
 from perfkit.explore import explore
 from perfkit.kernel import CompileError, Kernel, KernelError, emulate
+from perfkit.models.profile import Profile, profile
 from perfkit.op import Op
 from perfkit.results import Results, load
 from perfkit.sweep import sweep
@@ -18,6 +19,7 @@ __all__ = [
     "Kernel",
     "KernelError",
     "Op",
+    "Profile",
     "Results",
     "Timing",
     "TimingWarning",
@@ -30,6 +32,7 @@ __all__ = [
     "limits",
     "load",
     "measure",
+    "profile",
     "read_cases",
     "sweep",
     "tolerance",

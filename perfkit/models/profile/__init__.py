@@ -1,0 +1,6 @@
+"""Where a whole model's time goes, by type of op."""
+
+from perfkit.models.profile.result import Profile
+from perfkit.models.profile.run import profile
+
+__all__ = ["Profile", "profile"]

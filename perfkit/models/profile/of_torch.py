@@ -1,0 +1,101 @@
+"""The profile of a torch module, or of a function."""
+
+import contextlib
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from perfkit.capture.run import _uncompiled
+from perfkit.capture.untouched import untouched
+from perfkit.device import Limits, describe
+from perfkit.models.profile.result import Entry, Profile
+from perfkit.models.profile.work import Work, count_work
+from perfkit.timing import TimingWarning, limits, measure
+from perfkit.timing.by_op import BETWEEN, Run, time_by_op
+from perfkit.timing.records import LostRecordsError
+
+
+def profile_torch(
+    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], repeats: int, limit: bool
+) -> Profile:
+    def run() -> None:
+        model(*args, **kwargs)
+
+    is_module = isinstance(model, nn.Module)
+    with untouched(model, (args, kwargs)), torch.no_grad() if is_module else contextlib.nullcontext():
+        run()  # so that what a model does only once is not counted
+        with _uncompiled():
+            work = count_work(run)
+        given = [x.device for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        gpus = [each for each in (*given, *(w.device for w in work)) if each and each.type == "cuda"]
+        device = gpus[0] if gpus else torch.device("cpu")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", TimingWarning)  # they become the profile's notes
+            timing = measure(run, cache="warm", budget_s=0.05, device=device)
+        try:
+            runs = time_by_op(run, device, repeats)
+        except LostRecordsError as error:
+            raise RuntimeError(f"{error}, so time cannot be given to ops. pk.measure still works.") from None
+
+    known = limits(device) if gpus and limit else None
+    tables = sorted((entries(each, work, bool(gpus), known) for each in runs), key=_total_us)
+    typical, notes = tables[(len(tables) - 1) // 2], list(timing.warnings)
+    if not typical:
+        raise ValueError(
+            "The model ran no kernel and no op on these arguments, so there is nothing to profile."
+        )
+    if sum(entry.flops for entry in typical) < sum(each.traffic.flops for each in work):
+        notes.append("Some ops are compiled, or differ from run to run, so they have no FLOPs and no limit.")
+    if is_module and getattr(model, "training", False) and _trains_differently(model):
+        notes.append("The model is in training mode. Call .eval() first to profile inference.")
+    clock = "GPU busy (CUPTI)" if gpus else "wall time"
+    return Profile(
+        model=getattr(model, "__name__", type(model).__name__),
+        environment=describe(device),
+        method=f"{clock}, the median of {repeats} runs",
+        wall_us=timing.wall_us,
+        entries=typical,
+        notes=notes,
+        origin="measured now",
+    )
+
+
+def entries(run: Run, work: Sequence[Work], on_gpu: bool, known: Limits | None) -> list[Entry]:
+    """One run's calls by op and device, with the work that was counted in another run."""
+    counted: dict[tuple[str, str], list[Work]] = defaultdict(list)
+    for each in work:
+        if each.device:
+            counted[each.op, each.device.type].append(each)
+    times: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for call in run.calls:
+        if call.gpu_us is not None:
+            times[call.op, "cuda"].append(call.gpu_us)
+        elif not on_gpu or (call.op, "cpu") in counted:  # any other is a view, or waited for a copy
+            times[call.op, "cpu"].append(call.host_us)
+
+    found = []
+    timed_calls, counted_calls = Counter(call.op for call in run.calls), Counter(each.op for each in work)
+    for (op, device), us in times.items():
+        same = counted[op, device] if timed_calls[op] == counted_calls[op] else []
+        limit_us = None
+        if known and same and device == "cuda":
+            limit_us = sum(known.floor_us(each.traffic, each.dtype) for each in same)
+        flops = sum(each.traffic.flops for each in same)
+        found.append(Entry(op=op, device=device, calls=len(us), us=sum(us), flops=flops, limit_us=limit_us))
+    if not on_gpu:
+        found.append(Entry(op=BETWEEN, device="cpu", calls=0, us=max(0.0, run.wall_us - _total_us(found))))
+    return found
+
+
+def _total_us(table: Sequence[Entry]) -> float:
+    return sum(entry.us for entry in table)
+
+
+def _trains_differently(model: Any) -> bool:
+    kinds = nn.modules.dropout._DropoutNd | nn.modules.batchnorm._BatchNorm
+    return any(isinstance(module, kinds) for module in model.modules())

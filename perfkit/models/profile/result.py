@@ -1,0 +1,129 @@
+"""`Profile`: a model's time by type of op, and where the numbers came from."""
+
+import html
+import math
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import pandas as pd
+from pydantic import BaseModel, Field
+
+from perfkit.checking.result import PLAIN_TEXT
+from perfkit.device import Environment, write_atomically
+from perfkit.models.profile.file import read_saved
+from perfkit.timing.by_op import BETWEEN, TO_GPU, TO_HOST
+
+if TYPE_CHECKING:
+    from perfkit.report.style import Plot
+
+Microseconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_SHOWN = 12
+
+
+class Entry(BaseModel, frozen=True):
+    """All the calls of one type of op on one device, in one run of the model."""
+
+    op: str
+    device: str
+    calls: int
+    us: Microseconds
+    flops: int = 0  # in matrix products, convolutions and attention
+    limit_us: Microseconds | None = None
+
+
+class Profile(BaseModel, frozen=True):
+    """Time by type of op, in one typical run. docs/profile.md describes the columns of `df`."""
+
+    format: str = "perfkit-profile"
+    version: int = 1
+    model: str
+    environment: Environment
+    method: str
+    wall_us: Microseconds  # of one run with the profiler off
+    entries: list[Entry] = Field(min_length=1)
+    notes: list[str] = []
+    origin: Literal["measured now", "recorded"] = Field("recorded", exclude=True)
+
+    @property
+    def df(self) -> pd.DataFrame:
+        """A line for each type of op and device, the longest first."""
+        table = pd.DataFrame([entry.model_dump() for entry in self.entries]).astype({"limit_us": float})
+        table = table.sort_values("us", ascending=False, kind="stable", ignore_index=True)
+        return table.assign(
+            ms=table.us / 1000,
+            share=table.us / (table.us.sum() or math.nan),
+            flops_share=table.flops / (table.flops.sum() or math.nan),
+            limit_ms=table.limit_us / 1000,
+            of_limit=table.limit_us / table.us.where(table.us > 0),
+        )[["op", "device", "ms", "share", "calls", "flops", "flops_share", "limit_ms", "of_limit"]]
+
+    @property
+    def provenance(self) -> str:
+        return f"{self.origin.capitalize()} on {self.environment}; {self.method}."
+
+    @property
+    def headline(self) -> str:
+        table = self.df
+        first = table[table.op != BETWEEN].head(1)
+        leader = "".join(f": {row.op} takes {row.share:.0%}" for row in first.itertuples())
+        return f"{self.model} needs {table.ms.sum():,.3f} ms{leader}"
+
+    @property
+    def findings(self) -> list[str]:
+        """What is left to gain, what ran on the CPU, and what was copied."""
+        table, found = self.df, []
+        total_ms, on_gpu = table.ms.sum(), table.device != "cpu"
+        gains = table.assign(gain=(table.ms - table.limit_ms) / total_ms)
+        for row in gains[gains.gain >= 0.01].nlargest(3, "gain").itertuples():
+            found.append(
+                f"{row.op} runs at {row.of_limit:.0%} of this GPU's limit. "
+                f"Reaching it would save {row.gain:.0%} of the time."
+            )
+        if on_gpu.any() and len(fallen := table[~on_gpu & (table.op != BETWEEN)]):
+            found.append(f"On the CPU, for {fallen.ms.sum():,.3f} ms: {', '.join(fallen.op)}.")
+        if len(copies := table[table.op.isin([TO_GPU, TO_HOST])]):
+            found.append(f"Copies between host and GPU: {copies.calls.sum()}, for {copies.ms.sum():,.3f} ms.")
+        if on_gpu.any() and self.wall_us / 1000 > 1.5 * total_ms:
+            found.append(
+                f"A run lasts {self.wall_us / 1000:,.3f} ms, so the GPU often waits for the host. "
+                "Fewer launches, or a CUDA graph, would help before faster kernels do."
+            )
+        return found + self.notes
+
+    def plot(self) -> "Plot":
+        """A bar for each of the largest entries, with its limit."""
+        from perfkit.report.profile import plot_profile
+
+        return plot_profile(self.df, self.headline, self.provenance)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write JSON that `Profile.load` reads."""
+        write_atomically(Path(path), self.model_dump_json(indent=1))
+        return Path(path)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Profile":
+        return read_saved(Path(path), Profile).model_copy(update={"origin": "recorded"})
+
+    def __repr__(self) -> str:
+        return "\n".join([f"{self.headline}.", *self._lines(), self._table().to_string(index=False)])
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        text = "<br>".join([f"<b>{html.escape(self.headline)}.</b>", *map(html.escape, self._lines())])
+        return f'<div class="{PLAIN_TEXT}">{text}{self._table().to_html(index=False, border=0)}</div>'
+
+    def _lines(self) -> list[str]:
+        rest = self.df[_SHOWN:]
+        hidden = [f"{len(rest)} smaller entries, {rest.share.sum():.1%} of the time, are in .df."]
+        return [self.provenance, *self.findings, *hidden[: len(rest)]]
+
+    def _table(self) -> pd.DataFrame:
+        table = self.df[:_SHOWN]
+        shown = table[["op", "device", "calls"]].assign(ms=table.ms.map("{:,.3f}".format))
+        for column, name in (("share", "time"), ("flops_share", "FLOPs"), ("of_limit", "of the limit")):
+            if (table[column] > 0).any():
+                shown[name] = [f"{share:.1%}" if share > 0 else "" for share in table[column]]
+        return shown

@@ -1,0 +1,35 @@
+"""`profile`: check the arguments, and hand them to the profiler for that kind of model."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from perfkit.models.profile.of_torch import profile_torch
+from perfkit.models.profile.result import Profile
+
+
+def profile(
+    model: Callable[..., Any] | str | os.PathLike[str],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    repeats: int = 7,
+    limit: bool = True,
+) -> Profile:
+    """The time of `model(*args, **kwargs)` by type of op. The model and its inputs are left as they were.
+
+    Args:
+        model: a module, which runs without autograd; a function, which may also run a backward pass; or the
+            path of an ONNX file.
+        repeats: the runs to time. The one with the median total is reported.
+        limit: whether to compare each op with this GPU's limits, which take 20 s to measure the first time.
+    """
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args is a tuple, as in profile(model, (x,)), not a {type(args).__name__}.")
+    if not isinstance(repeats, int) or repeats < 1:
+        raise ValueError(f"repeats is a whole number from 1 up, not {repeats!r}.")
+    if not callable(model):
+        raise TypeError(
+            f"model is a module, a function or an ONNX file's path, not a {type(model).__name__}."
+        )
+    return profile_torch(model, args, kwargs or {}, repeats, limit)

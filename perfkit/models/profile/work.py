@@ -1,0 +1,130 @@
+"""The bytes and the arithmetic that each op of a torch model cannot avoid."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+from perfkit.checking.tensors import dtype_name
+from perfkit.device import Traffic
+from perfkit.timing.by_op import tagged_by_op
+
+_MOVE_NOTHING = ("empty", "new_empty", "_unsafe_view", "_local_scalar_dense", "resize_", "set_")
+_IGNORE_FIRST = ("copy_", "fill_", "zero_", "zeros_like", "ones_like", "full_like", "new_")
+_READ_IN_PART = ("embedding", "index", "index_select", "gather", "take")
+
+
+class Work(NamedTuple):
+    """One call that the model made."""
+
+    op: str
+    device: torch.device | None  # None for a view, or a copy between devices
+    traffic: Traffic
+    dtype: str  # of its products, as `Limits` names it
+
+
+class _Step(NamedTuple):
+    """One of the dispatcher's calls. Tensors are given as bytes, by the address of their storage and offset."""
+
+    device: torch.device
+    read: dict[tuple[int, int], int]
+    written: dict[tuple[int, int], int]
+    flops: int
+    dtype: str
+
+
+def count_work(fn: Callable[[], object]) -> list[Work]:
+    """Runs `fn` once. Watching it is slow, so this is apart from the runs that are timed."""
+    watcher = _Watcher()
+
+    def watched(tag: Callable[[], None]) -> None:
+        watcher.tag = tag
+        with watcher:
+            fn()
+
+    return [_work(op, [watcher.steps[n] for n in numbers]) for op, numbers in tagged_by_op(watched)]
+
+
+def _work(op: str, steps: list[_Step]) -> Work:
+    """What passes from one step of an op to the next need never have been in memory."""
+    if not steps:
+        return Work(op, None, Traffic(0, 0), "")
+    read: dict[tuple[int, int], int] = {}
+    made: set[int] = set()
+    for step in steps:
+        read |= {place: size for place, size in step.read.items() if place[0] not in made}
+        made |= {storage for storage, _ in step.written}
+    traffic = Traffic(sum(read.values()), sum(steps[-1].written.values()), sum(step.flops for step in steps))
+    return Work(op, steps[-1].device, traffic, max(steps, key=lambda step: step.flops).dtype)
+
+
+class _Watcher(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[_Step] = []
+        self.tag: Callable[[], None] = lambda: None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.overloadpacket not in flop_registry and torch.is_inference_mode_enabled():
+            with self:  # in inference mode, `linear` arrives whole, and only `addmm` has a formula
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+        result = func(*args, **kwargs)
+        if step := _step(func, args, kwargs, result):
+            self.steps.append(step)
+            self.tag()
+        return result
+
+
+def _step(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> _Step | None:
+    name = func.overloadpacket.__name__
+    # Results after the first are mostly kept for the backward pass, and a limit must not be too high.
+    inputs, outputs = _tensors((args, {**kwargs, "out": None})), _tensors(result)[:1]
+    devices = {x.device for x in inputs if x.dim()} | {x.device for x in outputs}
+    if func.is_view or name.startswith(_MOVE_NOTHING) or not outputs or len(devices) > 1:
+        return None
+    flops = 0
+    if not any(getattr(x, "is_nested", False) for x in args):
+        flops = _flops(func, args, kwargs, result)
+    dtype = dtype_name((inputs or outputs)[0].dtype)
+    backends: Any = torch.backends
+    if dtype == "float32" and "conv" in name and backends.cudnn.conv.fp32_precision == "tf32":
+        dtype = "tf32"
+    read, written = _bytes(inputs[name.startswith(_IGNORE_FIRST) :]), _bytes(outputs)
+    if name in _READ_IN_PART:
+        read = {place: min(size, sum(written.values())) for place, size in read.items()}
+    return _Step(outputs[0].device, read, written, flops, dtype)
+
+
+def _flops(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int:
+    """torch's formulas, and three that it lacks."""
+    if formula := flop_registry.get(func.overloadpacket):
+        return int(formula(*args, **kwargs, out_val=result))
+    match func.overloadpacket.__name__:
+        case "_scaled_dot_product_flash_attention_for_cpu":
+            return int(4 * args[0].numel() * args[1].shape[-2])
+        case "_native_multi_head_attention" | "_transformer_encoder_layer_fwd":
+            x, weights = args[0], [each for each in _tensors(args[:17]) if each.dim() == 2]
+            weights = weights[: 2 if "native" in func.__name__ else 4]  # a mask may follow them
+            return int(2 * x[..., 0].numel() * sum(map(torch.numel, weights)) + 4 * x.numel() * x.shape[-2])
+    return 0
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    leaves = (x for x in pytree.tree_leaves(tree) if type(x) in (Tensor, torch.nn.Parameter))
+    return [x for x in leaves if x.layout == torch.strided and not x.is_nested]
+
+
+def _bytes(tensors: Sequence[Tensor]) -> dict[tuple[int, int], int]:
+    """An expanded dimension is read once."""
+    return {
+        (x.untyped_storage().data_ptr(), int(x.storage_offset())): x.element_size()
+        * math.prod(size for size, stride in zip(x.shape, x.stride(), strict=True) if stride)
+        for x in tensors
+    }

@@ -1,0 +1,49 @@
+"""The figure of a model's profile."""
+
+import pandas as pd
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from perfkit.report.style import BLUE, GREY, INK, ORANGE, PINK, Plot, literal, tidy
+from perfkit.timing.by_op import BETWEEN, TO_GPU, TO_HOST
+
+_BARS = 10
+_KINDS = {BLUE: "on the GPU", ORANGE: "on the CPU", PINK: "copy"}
+
+
+def plot_profile(table: pd.DataFrame, title: str, caption: str) -> Plot:
+    """`table` is `Profile.df`."""
+    shown, rest = table[:_BARS], table[_BARS:]
+    if len(rest):
+        others = {
+            "op": f"({len(rest)} more)",
+            "device": "",
+            **rest[["ms", "share", "calls", "flops_share"]].sum(),
+        }
+        shown = pd.concat([shown, pd.DataFrame([others])], ignore_index=True)
+    colours = [_colour(row.op, row.device) for row in shown.itertuples()]
+    figure = Plot(title, 1.7 + 0.3 * len(shown), caption)
+    axes = tidy(figure.subplots())
+    axes.barh(shown.index, shown.ms, 0.7, color=colours)
+    axes.plot(shown.limit_ms, shown.index, **(mark := {"marker": "d", "ls": "", "mfc": "white", "mec": INK}))
+    ends = shown[["ms", "limit_ms"]].max(axis=1)
+    for row, end in zip(shown.itertuples(), ends, strict=True):
+        words = [f"{row.share:.0%}" if row.share >= 0.01 else "<1%"]
+        words += [f"{row.calls:,.0f} call{'s' * (row.calls != 1)}"] * (row.calls > 0)
+        words += [f"{row.flops_share:.0%} of FLOPs"] * (row.flops_share >= 0.005)
+        place = {"xytext": (7, 0), "textcoords": "offset points", "va": "center"}
+        axes.annotate(", ".join(words), (end, row.Index), fontsize=8, **place)
+    axes.set_yticks(shown.index, [literal(op if len(op) < 34 else f"{op[:32]}…") for op in shown.op])
+    axes.set(xlabel="ms in one run", xlim=(0, 1.55 * ends.max() or 1), ylim=(len(shown) - 0.4, -0.6))
+    key: list[Patch | Line2D] = [Patch(color=c, label=kind) for c, kind in _KINDS.items() if c in colours]
+    if shown.limit_ms.notna().any():
+        key.append(Line2D([], [], label="this GPU's limit", **mark))
+    if len(key) > 1:
+        axes.legend(handles=key, frameon=False, loc="lower right", fontsize=9)
+    return figure
+
+
+def _colour(op: str, device: str) -> str:
+    if op == BETWEEN or not device:
+        return GREY
+    return PINK if op in (TO_GPU, TO_HOST) else ORANGE if device == "cpu" else BLUE

@@ -1,0 +1,168 @@
+"""Give each moment of a call to the op that it belongs to, and to no other."""
+
+import bisect
+import contextlib
+import os
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile, record_function
+
+from perfkit.timing.bench import Bench
+from perfkit.timing.records import LostRecordsError, Record, kernel_list, split
+
+TO_GPU, TO_HOST, BETWEEN = "(copy to the GPU)", "(copy to the host)", "(between ops)"
+RUN, _TAG = "perfkit run", "perfkit tag"
+_COPIES = {"Memcpy HtoD": TO_GPU, "Memcpy DtoH": TO_HOST}
+# A registered operator. CUDA's own calls, autograd's nodes and compiled regions are named otherwise.
+_OPERATOR = re.compile(r"\w+::\w+")
+_TRIES = 3
+
+
+class Call(NamedTuple):
+    """One call of an op that no other op made, or a copy or kernel that stands alone."""
+
+    op: str
+    host_us: float
+    gpu_us: float | None  # None if it gave the GPU nothing to do
+
+
+class Run(NamedTuple):
+    wall_us: float
+    calls: list[Call]
+
+
+class _Span(NamedTuple):
+    start_ns: int
+    end_ns: int
+    name: str
+    thread: int
+    number: int
+
+
+def time_by_op(fn: Callable[[], object], device: torch.device, repeats: int) -> list[Run]:
+    """The calls in each of `repeats` runs of `fn`, which is already warm."""
+    for _ in range(_TRIES - 1):
+        with contextlib.suppress(LostRecordsError):
+            return attribute(_trace(fn, device, repeats), device.type == "cuda")
+    return attribute(_trace(fn, device, repeats), device.type == "cuda")
+
+
+def attribute(events: Sequence[Any], on_gpu: bool) -> list[Run]:
+    """Read the profiler's raw events, in which each run is a range named RUN."""
+    outermost = _outermost(events)
+    ops = sorted(set(outermost.values()))
+    runs = _spans(events, RUN.__eq__)
+    records, launches, launched_by = [], [], {}
+    for event in events:
+        name, number = event.name(), event.correlation_id()
+        if event.device_type() == DeviceType.CUDA and not event.is_user_annotation():
+            records.append(Record(event.start_ns(), event.end_ns(), name, number, event.device_index()))
+            # The link is to the innermost op, on whichever thread it ran.
+            launched_by[number] = outermost.get(event.linked_correlation_id())
+        elif name.startswith("cu") and ("Kernel" in name or "Graph" in name) and "Launch" in name:
+            launches.append(number)
+    samples = split(records, launches, len(runs)) if on_gpu else [[] for _ in runs]
+
+    found = []
+    for run, sample in zip(runs, samples, strict=True):
+        calls, gpu_us = [], defaultdict[_Span, float](float)
+        for record, us in _own_us(sample):
+            if copy := _COPIES.get(record.name[: len("Memcpy HtoD")]):
+                calls.append(Call(copy, 0.0, us))
+            elif op := launched_by[record.launch]:
+                gpu_us[op] += us
+            else:  # pk.Kernel, Triton, or the replay of a graph
+                calls.append(Call(kernel_list([[record]])[0].short_name, 0.0, us))
+        inside = {op for op in ops if run.start_ns <= op.start_ns < run.end_ns} | gpu_us.keys()
+        calls += [Call(op.name, us, gpu_us.get(op)) for op, us in _own_us(inside)]
+        found.append(Run((run.end_ns - run.start_ns) / 1000, calls))
+    return found
+
+
+def tagged_by_op(fn: Callable[[Callable[[], None]], object]) -> list[tuple[str, list[int]]]:
+    """Run `fn(tag)`. For each outermost op: its name, and the numbers of the calls of `tag` made inside it."""
+
+    def tag() -> None:
+        with record_function(_TAG):
+            pass
+
+    with _recording([ProfilerActivity.CPU]) as events:
+        fn(tag)
+    threads = defaultdict(list)
+    tags: dict[_Span, list[int]] = {op: [] for op in sorted(set(_outermost(events).values()))}
+    for op in tags:
+        threads[op.thread].append(op)
+    for number, span in enumerate(_spans(events, _TAG.__eq__)):
+        ops = threads[span.thread]
+        place = bisect.bisect(ops, span.start_ns, key=lambda op: op.start_ns) - 1
+        if place >= 0 and span.start_ns < ops[place].end_ns:
+            tags[ops[place]].append(number)
+    return [(op.name, numbers) for op, numbers in tags.items()]
+
+
+def _trace(fn: Callable[[], object], device: torch.device, repeats: int) -> list[Any]:
+    bench, on_gpu = Bench(device, "warm", None), device.type == "cuda"
+    mark = bench.mark if on_gpu else lambda: None
+    with _recording([ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as events:
+        for _ in range(4):  # spares, as in clocks.cupti
+            torch.ones(1, device=device)
+        for _ in range(repeats):
+            mark()
+            bench.synchronize()
+            with record_function(RUN):
+                fn()
+                bench.synchronize()
+            mark()
+        bench.synchronize()
+    return events
+
+
+@contextlib.contextmanager
+def _recording(activities: list[ProfilerActivity]) -> Iterator[list[Any]]:
+    """A list, which holds the events once the block has ended."""
+    if torch.autograd.profiler._is_profiler_enabled:
+        raise RuntimeError("torch's profiler is already running, and a second would empty it. Stop it first.")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or recent versions log each start and stop to stderr
+    events: list[Any] = []
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*Profiler clears events")
+        with profile(activities=activities) as profiler:
+            yield events
+    events += profiler.profiler.kineto_results.events()
+
+
+def _spans(events: Iterable[Any], wanted: Callable[[str], object]) -> list[_Span]:
+    """The host's events of those names, each before any that it contains."""
+    spans = [
+        _Span(
+            e.start_ns(), e.end_ns(), e.name().removeprefix("aten::"), e.start_thread_id(), e.correlation_id()
+        )
+        for e in events
+        if e.device_type() == DeviceType.CPU and wanted(e.name())
+    ]
+    return sorted(spans, key=lambda span: (span.start_ns, -span.end_ns))
+
+
+def _outermost(events: Iterable[Any]) -> dict[int, _Span]:
+    """By each op's number, the op that the model itself called: `conv2d`, and not `cudnn_convolution`."""
+    current: dict[int, _Span] = {}
+    outermost = {}
+    for op in _spans((e for e in events if not e.is_user_annotation()), _OPERATOR.fullmatch):
+        if op.thread not in current or op.start_ns >= current[op.thread].end_ns:
+            current[op.thread] = op
+        outermost[op.number] = current[op.thread]
+    return outermost
+
+
+def _own_us(spans: Iterable[Any]) -> Iterator[tuple[Any, float]]:
+    """Where two overlap, the one that began first has the time, so that these add up to `busy_us`."""
+    until_ns = 0
+    for span in sorted(spans):
+        yield span, max(0, span.end_ns - max(span.start_ns, until_ns)) / 1000
+        until_ns = max(until_ns, span.end_ns)
