@@ -7,6 +7,7 @@ from perfkit.compare import Comparison, compare
 from perfkit.explore import explore
 from perfkit.kernel import CompileError, Kernel, KernelError, emulate
 from perfkit.models import diverge
+from perfkit.models.profile import Profile, profile
 from perfkit.op import Op
 from perfkit.results import Results, load
 from perfkit.sweep import sweep
@@ -19,6 +20,7 @@ __all__ = [
     "Kernel",
     "KernelError",
     "Op",
+    "Profile",
     "Results",
     "Timing",
     "TimingWarning",
@@ -32,6 +34,7 @@ __all__ = [
     "limits",
     "load",
     "measure",
+    "profile",
     "read_cases",
     "sweep",
     "tolerance",
