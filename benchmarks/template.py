@@ -46,10 +46,17 @@ def save_results(names: Mapping[str, Any], folder: str) -> None:
 
 
 def main(folder: Path) -> None:
-    """A cell that fails does not stop the rest, so that one run shows every fault. The status is then 1."""
-    folder.mkdir(parents=True, exist_ok=True)
-    notebook = nbformat.read(NOTEBOOKS / "template.ipynb", as_version=4)
     saving = f"from benchmarks.template import save_results\nsave_results(dict(globals()), {str(folder.resolve())!r})"
+    run_to_the_end("template", folder, saving)
+
+
+def run_to_the_end(name: str, folder: Path, saving: str = "pass") -> None:
+    """Run a notebook and then the code `saving`, and write the executed copy in `folder`.
+
+    A cell that fails does not stop the rest, so that one run shows every fault. The status is then 1.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4)
     notebook.cells.append(nbformat.v4.new_code_cell(saving))
     start, errors = time.monotonic(), []
 
@@ -63,7 +70,7 @@ def main(folder: Path) -> None:
                 print(output.text[-3000:], flush=True)
 
     run(notebook, allow_errors=True, on_cell_executed=report).cells.pop()
-    nbformat.write(notebook, folder / "template.ipynb")
+    nbformat.write(notebook, folder / f"{name}.ipynb")
     raise typer.Exit(bool(errors))
 
 

@@ -21,11 +21,11 @@ from torch.utils import _pytree as pytree
 from perfkit.capture.untouched import untouched
 from perfkit.checking.tensors import replica, sample, unexpanded
 from perfkit.device.tf32 import float32_as, tf32_allowed
-from perfkit.models.backend import Backend, placed, weights
-from perfkit.models.findings import Findings, Visit
-from perfkit.models.lanes import ROOT, Edge, Lane, hooked, layers_of, tensors_in, twin
-from perfkit.models.rounding import Score, coarsest, distance, fitted, is_plain, score
-from perfkit.models.suspect import Suspect
+from perfkit.models.divergence.backend import Backend, placed, weights
+from perfkit.models.divergence.findings import Findings, Visit
+from perfkit.models.divergence.lanes import ROOT, Edge, Lane, hooked, layers_of, tensors_in, twin
+from perfkit.models.divergence.rounding import Score, coarsest, distance, fitted, is_plain, score
+from perfkit.models.divergence.suspect import Suspect
 
 _MATMULS = ("mm", "attention", "transformer", "linear")
 

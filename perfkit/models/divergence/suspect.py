@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from perfkit.models.backend import Backend
-from perfkit.models.lanes import tensors_in, twin
+from perfkit.models.divergence.backend import Backend
+from perfkit.models.divergence.lanes import tensors_in, twin
 
 
 @dataclass(frozen=True, eq=False)

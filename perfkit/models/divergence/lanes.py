@@ -19,8 +19,8 @@ import torch
 from torch import Tensor, nn
 
 from perfkit.checking.tensors import unexpanded
-from perfkit.models.backend import autocast_dtype
-from perfkit.models.rounding import Arithmetic, is_plain
+from perfkit.models.divergence.backend import autocast_dtype
+from perfkit.models.divergence.rounding import Arithmetic, is_plain
 
 ROOT = "(model)"
 _here = threading.local()

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from perfkit.models.lanes import ROOT, Lane
+from perfkit.models.divergence.lanes import ROOT, Lane
 
 Place = tuple[int, str]  # the number of an edge in the reference's run, and a tensor's path at that edge
 

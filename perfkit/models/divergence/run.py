@@ -12,13 +12,13 @@ from torch.utils import _pytree as pytree
 from perfkit.capture.untouched import untouched
 from perfkit.checking.tensors import Noise
 from perfkit.device import describe
-from perfkit.models.backend import Backend, Model, placed, weights
-from perfkit.models.divergence import Backends, Divergence, Row
-from perfkit.models.findings import Findings
-from perfkit.models.lanes import tensors_in
-from perfkit.models.layers import compare_layers
-from perfkit.models.nodes import compare_nodes
-from perfkit.models.rounding import is_plain
+from perfkit.models.divergence.backend import Backend, Model, placed, weights
+from perfkit.models.divergence.findings import Findings
+from perfkit.models.divergence.lanes import tensors_in
+from perfkit.models.divergence.layers import compare_layers
+from perfkit.models.divergence.nodes import compare_nodes
+from perfkit.models.divergence.result import Backends, Divergence, Row
+from perfkit.models.divergence.rounding import is_plain
 from perfkit.models.runtime import open_session
 from perfkit.timing import Timing, TimingWarning, measure
 

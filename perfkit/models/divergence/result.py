@@ -10,8 +10,8 @@ from pydantic import BaseModel, PrivateAttr
 
 from perfkit.checking.result import PLAIN_TEXT
 from perfkit.device import Environment
-from perfkit.models.lanes import ROOT
-from perfkit.models.suspect import Suspect
+from perfkit.models.divergence.lanes import ROOT
+from perfkit.models.divergence.suspect import Suspect
 
 if TYPE_CHECKING:
     from perfkit.report.style import Plot

@@ -18,11 +18,11 @@ from torch import Tensor, nn
 
 from perfkit.capture.untouched import untouched
 from perfkit.device.tf32 import float32_as
-from perfkit.models.anchors import Anchor, find_anchors, trace
-from perfkit.models.backend import Backend, Model, placed, weights
-from perfkit.models.findings import Findings
-from perfkit.models.lanes import ROOT, Lane, hooked, layers_of, tensors_in, twin
-from perfkit.models.rounding import Score, coarsest, distance, fitted, rounded, score
+from perfkit.models.divergence.anchors import Anchor, find_anchors, trace
+from perfkit.models.divergence.backend import Backend, Model, placed, weights
+from perfkit.models.divergence.findings import Findings
+from perfkit.models.divergence.lanes import ROOT, Lane, hooked, layers_of, tensors_in, twin
+from perfkit.models.divergence.rounding import Score, coarsest, distance, fitted, rounded, score
 from perfkit.models.runtime import CPU_PROVIDER, open_session, require_onnx
 
 Values = dict[str, Tensor]

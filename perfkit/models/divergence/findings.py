@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from perfkit.models.rounding import Score
-from perfkit.models.suspect import Suspect
+from perfkit.models.divergence.rounding import Score
+from perfkit.models.divergence.suspect import Suspect
 
 
 @dataclass

@@ -1,0 +1,50 @@
+"""Two faults of a real inference engine, planted in two pooling layers, and their fixes."""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class MaxPool(nn.Module):
+    """Stands for a kernel that reads only NCHW, in a channels-last model."""
+
+    def converted(self, x: Tensor) -> Tensor:
+        return x.contiguous()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.max_pool2d(self.converted(x), 3, 2, 1).contiguous(memory_format=torch.channels_last)
+
+
+class CachingMaxPool(MaxPool):
+    address = 0
+
+    def converted(self, x: Tensor) -> Tensor:
+        if x.data_ptr() != self.address:  # PLANTED: the same address need not hold the same values
+            self.address, self.kept = x.data_ptr(), x.contiguous()
+        return self.kept
+
+
+class AvgPool(nn.Module):
+    """Stands for another kernel that reads only NCHW."""
+
+    def converted(self, x: Tensor) -> Tensor:
+        return x.contiguous()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.converted(x).mean((2, 3), keepdim=True)
+
+
+class ShortcutAvgPool(AvgPool):
+    def converted(self, x: Tensor) -> Tensor:
+        # PLANTED: a 1×1 map is the same in both layouts, but it is the output that is 1×1, not x
+        return x.as_strided((x.numel(),), (1,)).view(x.shape)
+
+
+def engine(resnet: nn.Module, *, cache: bool, shortcut: bool) -> nn.Module:
+    """A torchvision ResNet in float16 and channels-last, with these pooling layers and the faults asked for."""
+    model = copy.deepcopy(resnet).half().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model.maxpool = CachingMaxPool() if cache else MaxPool()
+    model.avgpool = ShortcutAvgPool() if shortcut else AvgPool()
+    return model

@@ -1,0 +1,75 @@
+"""Figures of a whole model's errors: by depth, and by backend."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from perfkit.report.style import BLUE, GREY, INK, ORANGE, RED, Plot, literal, tidy
+
+if TYPE_CHECKING:
+    from perfkit.models import Backends, Divergence
+
+_LABELLED, _TICKS = 4, 12
+
+
+def plot_divergence(result: "Divergence") -> Plot:
+    table = result.df
+    title = f"The first wrong layer is {_short(result.first)}" if result.first else "No layer is wrong"
+    figure = Plot(f"{title}; the output is off by {result.output_error:.2g}", 4.8, result.provenance)
+    axes = tidy(figure.subplots())
+
+    # A log scale has no place for an exact layer, nor for a NaN: they go on its floor and its ceiling.
+    errors = table[["accumulated_error", "own_error", "budget"]]
+    sizes = errors.to_numpy()[np.isfinite(errors) & (errors > 0)]
+    low, high = (max(sizes.min(), sizes.max() * 1e-12) / 4, sizes.max() * 4) if sizes.size else (1e-9, 1)
+    shown = errors.clip(low, high)
+    wrong = table.verdict.str.startswith("wrong")
+    axes.plot(shown.accumulated_error, color=ORANGE, label="piled up, on the first inputs")
+    axes.plot(shown.budget.where(errors.budget > 0), "_", color=GREY, markersize=4, label="its budget")
+    axes.plot(shown.own_error[~wrong], ".", color=BLUE, markersize=5, label="the layer's own error")
+    if wrong.any():
+        axes.plot(shown.own_error[wrong], "X", color=RED, markersize=9, label="wrong")
+    for depth, layer in table.layer[wrong].head(_LABELLED).items():
+        side = "left" if depth < len(table) / 2 else "right"
+        place = {"xytext": (0, 7), "textcoords": "offset points", "ha": side}
+        axes.annotate(literal(_short(layer)), (depth, shown.own_error[depth]), color=INK, fontsize=9, **place)
+
+    floor = "; exact on the floor" if (errors.own_error == 0).any() else ""
+    axes.set(yscale="log", ylim=(low / 1.5, high * 2), ylabel=f"RMS error / RMS of the reference{floor}")
+    axes.yaxis.label.set_fontsize(9)
+    ticks = np.unique(np.linspace(0, len(table) - 1, _TICKS).round().astype(int))
+    axes.set_xticks(ticks, [literal(_short(table.layer[each])) for each in ticks], rotation=35, ha="right")
+    axes.grid(axis="y", alpha=0.3)
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, fontsize=9, columnspacing=1)
+    return figure
+
+
+def plot_backends(result: "Backends") -> Plot:
+    table = result.df
+    figure = Plot(result.headline, 1.7 + 0.38 * len(table), result.provenance)
+    errors, times = map(tidy, figure.subplots(1, 2, sharey=True))
+    on_gpu = table.gpu_ms.notna()
+    time_ms = table.gpu_ms.where(on_gpu, table.wall_ms)
+    clock = np.where(on_gpu | ~on_gpu.any(), "", " wall")
+    colours = [BLUE if each.passed else RED for each in result.divergences.values()]
+
+    sizes = table.output_error[np.isfinite(table.output_error) & (table.output_error > 0)]
+    low, high = (sizes.min() / 10, sizes.max()) if len(sizes) else (1e-9, 1)
+    bars = errors.barh(table.index, table.output_error.clip(low, high).fillna(low), color=colours)
+    errors.bar_label(bars, [f"{each:.2g}" for each in table.output_error], padding=3, fontsize=9)
+    errors.set(xscale="log", xlim=(low, high * (high / low) ** 0.25), xlabel="error of the output / its RMS")
+    bars = times.barh(table.index, time_ms, color=colours)
+    times.bar_label(bars, [f"{t:.3g}{c}" for t, c in zip(time_ms, clock, strict=True)], padding=3, fontsize=9)
+    times.set_xlabel("GPU time, ms" if on_gpu.any() else "wall time, ms")
+    if time_ms.max() > 20 * time_ms.min():
+        times.set(xscale="log", xlim=(time_ms.min() / 3, time_ms.max() * 8))
+    else:
+        times.set_xlim(0, time_ms.max() * 1.25)
+    names = [_short(name) + ("" if each.passed else " (wrong)") for name, each in result.divergences.items()]
+    errors.set_yticks(table.index, list(map(literal, names)))
+    errors.invert_yaxis()
+    return figure
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= 32 else f"…{name[-31:]}"
