@@ -96,7 +96,13 @@ def trials(reference: nn.Module, x: Tensor, faults: int, seed: int) -> Iterator[
         start = time.perf_counter()
         found = pk.diverge(reference, honest[way], (x,))
         worst = max(found.rows, key=lambda row: row.over_budget)
-        row = {"way": way, "fault": fault, "planted": layer, "first": found.first, "wrong": found.wrong}
+        row: dict[str, Any] = {
+            "way": way,
+            "fault": fault,
+            "planted": layer,
+            "first": found.first,
+            "wrong": found.wrong,
+        }
         row |= {"right": found.wrong == ([layer] if layer else []), "worst_layer": worst.layer}
         return found, row | {"over_budget": worst.over_budget, "seconds": time.perf_counter() - start}
 
@@ -115,8 +121,8 @@ def main(file: Path, faults: int = 20, seed: int = 0) -> None:
     device = default_device()
     torch.manual_seed(seed)
     subjects = {
-        "ResNet-50": (resnet50(device), images(2 if device.type == "cuda" else 1, device)),
         "transformer": (Transformer().eval().to(device), torch.randint(1000, (2, 64), device=device)),
+        "ResNet-50": (resnet50(device), images(2 if device.type == "cuda" else 1, device)),
     }
     rows: list[dict[str, Any]] = []
     saved = {"environment": describe(device).model_dump(mode="json"), "seed": seed, "rows": rows}

@@ -1,6 +1,6 @@
 """Figures of a whole model's errors: by depth, and by backend."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -31,7 +31,7 @@ def plot_divergence(result: "Divergence") -> Plot:
         axes.plot(shown.own_error[wrong], "X", color=RED, markersize=9, label="wrong")
     for depth, layer in table.layer[wrong].head(_LABELLED).items():
         side = "left" if depth < len(table) / 2 else "right"
-        place = {"xytext": (0, 7), "textcoords": "offset points", "ha": side}
+        place: dict[str, Any] = {"xytext": (0, 7), "textcoords": "offset points", "ha": side}
         axes.annotate(literal(_short(layer)), (depth, shown.own_error[depth]), color=INK, fontsize=9, **place)
 
     floor = "; exact on the floor" if (errors.own_error == 0).any() else ""

@@ -44,7 +44,7 @@ class ShortcutAvgPool(AvgPool):
 
 def engine(resnet: nn.Module, *, cache: bool, shortcut: bool) -> nn.Module:
     """A torchvision ResNet in float16 and channels-last, with these pooling layers and the faults asked for."""
-    model = copy.deepcopy(resnet).half().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model = copy.deepcopy(resnet).half().to(memory_format=torch.channels_last)
     model.maxpool = CachingMaxPool() if cache else MaxPool()
     model.avgpool = ShortcutAvgPool() if shortcut else AvgPool()
     return model

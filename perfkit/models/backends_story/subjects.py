@@ -1,8 +1,10 @@
 """The model and the inputs that are studied."""
 
+import atexit
 import copy
 import logging
 import os
+import shutil
 import tempfile
 import warnings
 from pathlib import Path
@@ -30,8 +32,9 @@ def resnet50(device: torch.device) -> nn.Module:
 
 
 def images(count: int, device: torch.device) -> Tensor:
-    """Noise with detail at every scale, as a photograph has. On a CPU they are small, to be quick."""
-    size, generator = 64 if device.type == "cpu" else 224, torch.Generator().manual_seed(0)
+    """Noise with detail at every scale, as a photograph has. On a CPU they are few and small, to be quick."""
+    count, size = (min(count, 2), 64) if device.type == "cpu" else (count, 224)
+    generator = torch.Generator().manual_seed(0)
     scales = [torch.randn(count, 3, cells, cells, generator=generator).to(device) for cells in (2, 7, 21, 56)]
     return torch.stack([F.interpolate(each, size, mode="bilinear") for each in scales]).sum(0) * 0.7
 
@@ -39,6 +42,7 @@ def images(count: int, device: torch.device) -> Tensor:
 def exported(model: nn.Module, x: Tensor) -> Path:
     """`model` as an ONNX file in a temporary folder."""
     path = Path(tempfile.mkdtemp(prefix="perfkit-"), "model.onnx")
+    atexit.register(shutil.rmtree, path.parent, ignore_errors=True)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the optional packages that it lacks
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         torch.onnx.export(copy.deepcopy(model).cpu(), (x.cpu(),), path, dynamo=True, verbose=False)

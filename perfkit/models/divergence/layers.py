@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -101,8 +102,8 @@ def compare_layers(reference: nn.Module, backend: Backend, passes: Sequence[Sequ
         findings.notes.append(f"TF32 was asked for, but {theirs.device} has none.")
     if judge.culprit:
         name, (args, kwargs) = judge.culprit
-        pair = (side.model if name == ROOT else side.layers[name] for side in (theirs, ours))
-        findings.suspect = Suspect(*pair, args, kwargs, backend, theirs.device)
+        wrong, right = (side.model if name == ROOT else side.layers[name] for side in (theirs, ours))
+        findings.suspect = Suspect(wrong, right, args, kwargs, backend, theirs.device)
     findings.device = theirs.device
     return findings
 
@@ -149,7 +150,7 @@ def _common(expected: _Survey, found: _Survey) -> tuple[set[str], set[str]]:
         for tag, i, j, k, m in difflib.SequenceMatcher(None, a, b, autojunk=False).get_opcodes():
             if tag != "equal":
                 stops -= {name for name, _, _ in a[i:j] + b[k:m]}
-    callers = {name for (name, entering, _), after in zip(a, a[1:], strict=False) if entering and after[1]}
+    callers = {name for (name, entering, _), after in pairwise(a) if entering and after[1]}
     return stops - {ROOT}, stops - callers - {ROOT}
 
 

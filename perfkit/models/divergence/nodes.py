@@ -13,10 +13,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from perfkit.capture.untouched import untouched
+from perfkit.device import default_device
 from perfkit.device.tf32 import float32_as
 from perfkit.models.divergence.anchors import Anchor, find_anchors, trace
 from perfkit.models.divergence.backend import Backend, Model, placed, weights
@@ -29,7 +31,7 @@ Values = dict[str, Tensor]
 # The reference's values at the anchors. Given a precision it rounds, and given values it goes on from those.
 Reference = Callable[[Sequence[Any], str | None, Values], Values]
 
-_TF32_PROVIDERS = ("CUDAExecutionProvider", "TensorrtExecutionProvider")  # which use it by default
+_NVIDIA_PROVIDERS = ("CUDAExecutionProvider", "TensorrtExecutionProvider")  # which use TF32 by default
 _FLOATS = {1: "float32", 10: "float16", 11: "float64", 16: "bfloat16"}  # by ONNX's number for the type
 _FED = "/fed"
 
@@ -39,6 +41,8 @@ def compare_nodes(reference_model: Model, backend: Backend, passes: Sequence[Seq
     model, findings = _load(backend.model), Findings()
     whole = open_session(backend.model, backend.provider)
     findings.notes += whole.notes
+    if whole.provider in _NVIDIA_PROVIDERS:
+        findings.device = default_device()
     outputs = [each.name for each in model.graph.output]
     free = _run(model, whole.provider, passes[0])
     precision = _precision(model, reference_model, whole.provider)
@@ -202,7 +206,7 @@ def _precision(model: Any, reference: Model, provider: str) -> str:
         e.type.tensor_type.elem_type for e in graph.input
     ]
     precision = coarsest([*map(_FLOATS.get, types), *(each.dtype for each in weights(reference))])
-    return "tf32" if precision == "float32" and provider in _TF32_PROVIDERS else precision
+    return "tf32" if precision == "float32" and provider in _NVIDIA_PROVIDERS else precision
 
 
 def _run(model: Any, provider: str, args: Sequence[Any], wanted: Collection[str] = ()) -> Values:
@@ -210,7 +214,11 @@ def _run(model: Any, provider: str, args: Sequence[Any], wanted: Collection[str]
     names = list(wanted) or [name for node in model.graph.node for name in node.output if name]
     session = open_session(_cut(model, {}, names), provider, optimize=False)
     arrays = zip(names, session.session.run(None, session.feed(args)), strict=True)
-    return {name: torch.as_tensor(each) for name, each in arrays if getattr(each, "dtype", object) != object}
+    return {name: torch.as_tensor(each) for name, each in arrays if _is_numeric(each)}
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"  # not a sequence, and not text
 
 
 def _cut(model: Any, at: Values, outputs: Collection[str] = ()) -> bytes:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from perfkit.checking.tensors import accumulator, dtype_name, finite, norm
+from perfkit.checking.tensors import accumulator, dtype_name, finite, norm, replica, unexpanded
 
 # The bits of a significand that a sound kernel keeps. Kernels add up in float32 and float64 themselves, so
 # the order of a long sum costs those two some of their 24 and 53. Tensor cores may cut TF32 without rounding.
@@ -43,9 +43,18 @@ def fitted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def rounded(tensor: Any, precision: str) -> Any:
-    """A floating tensor as `precision` would hold it, in its own dtype."""
+    """A floating tensor as `precision` would hold it, in its own dtype and strides."""
     if not is_plain(tensor) or dtype_name(tensor.dtype) not in BITS:
         return tensor
+    values = _rounded(tensor, precision)
+    if values.stride() == tensor.stride():
+        return values
+    laid_out = replica(tensor)  # kernels such as attention's rely on the padding between rows
+    unexpanded(laid_out).copy_(_rounded(unexpanded(tensor), precision))
+    return laid_out
+
+
+def _rounded(tensor: Tensor, precision: str) -> Tensor:
     if precision in _HALVES and tensor.element_size() > 2:
         return fitted(tensor, _HALVES[precision]).to(tensor.dtype)
     # At least one bit goes, since a reference that is as coarse as the model has errors of its own.
@@ -115,7 +124,7 @@ def score(got: Tensor, truth: Tensor, sound: Tensor, precision: str) -> Score:
         return Score(differ, RMS_MARGIN * flipped, over, "has other integers" if over > 1 else "")
 
     limits, wide = torch.finfo(got.dtype), accumulator(truth.dtype)
-    got, truth, sound = got.to(wide), truth.to(wide), sound.to(wide)
+    got, truth, sound = got.to(wide), truth.to(wide), fitted(sound, got.dtype).to(wide)
     if not (truth.abs().max() < min(limits.max, -_MASKED)) & got.isfinite().all():
         masked = (truth <= _MASKED) & (got <= max(_MASKED / 2, limits.min))
         same = masked | (truth.isinf() & (got == truth)) | (got.isnan() & truth.isnan())

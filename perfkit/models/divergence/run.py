@@ -128,7 +128,7 @@ def _result(findings: Findings) -> Divergence:
     ]
     environment = describe(findings.device)
     result = Divergence(
-        environment=environment, first=first and first.layer, problem=problem, rows=rows, notes=notes
+        environment=environment, first=first.layer if first else None, problem=problem, rows=rows, notes=notes
     )
     result._suspect = findings.suspect
     return result
