@@ -7,6 +7,7 @@ from perfkit.compare import Comparison, compare
 from perfkit.explore import explore
 from perfkit.kernel import CompileError, Kernel, KernelError, emulate
 from perfkit.models.profile import Profile, profile
+from perfkit.models.snapshot import Snapshot, snapshot
 from perfkit.op import Op
 from perfkit.results import Results, load
 from perfkit.sweep import sweep
@@ -21,6 +22,7 @@ __all__ = [
     "Op",
     "Profile",
     "Results",
+    "Snapshot",
     "Timing",
     "TimingWarning",
     "capture",
@@ -34,6 +36,7 @@ __all__ = [
     "measure",
     "profile",
     "read_cases",
+    "snapshot",
     "sweep",
     "tolerance",
 ]

@@ -1,0 +1,161 @@
+"""What changed between two snapshots: values, layouts and speed."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from perfkit.compare.noise import DRIFT, change
+from perfkit.models.snapshot.file import Output, Run, Times
+from perfkit.models.snapshot.result import Shown, Snapshot
+from perfkit.models.snapshot.values import over_budget
+from perfkit.timing import Timing
+
+if TYPE_CHECKING:
+    from perfkit.report.style import Plot
+
+_COLUMNS = ["run", "values", "over_budget", "layout", "before_ms", "after_ms", "noise_ms", "speedup", "speed"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Changes(Shown):
+    """True if no value, layout or dtype changed and nothing is slower. `findings` are sentences that say what did."""
+
+    before: Snapshot
+    after: Snapshot
+    df: pd.DataFrame
+    findings: list[str]
+    notes: list[str]
+
+    @property
+    def passed(self) -> bool:
+        return not self.findings
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    @property
+    def headline(self) -> str:
+        count = len(self.findings)
+        what = f"{count} finding{'s' * (count > 1)}" if count else "the same answers and layouts"
+        return f"From {self.before.index.label} to {self.after.index.label}: {what}. {self._speed()}".strip()
+
+    @property
+    def provenance(self) -> str:
+        return f"Before: {self.before.provenance}\nAfter: {self.after.provenance}"
+
+    def plot(self) -> "Plot":
+        """Each run's change of speed, against its noise."""
+        from perfkit.report.versions import plot_speed_changes
+
+        title = f"From {self.before.index.label} to {self.after.index.label}. {self._speed()}"
+        return plot_speed_changes(self.df, title, self.provenance)
+
+    def _speed(self) -> str:
+        counts = Counter(verdict for verdict in self.df.speed if verdict)
+        return f"Speed: {', '.join(f'{n} {verdict}' for verdict, n in counts.most_common())}." * bool(counts)
+
+    def _parts(self) -> tuple[Sequence[str], pd.DataFrame]:
+        filled = [name for name, column in self.df.items() if (column.notna() & (column != "")).any()]
+        return [self.headline, *self.findings, *self.provenance.splitlines(), *self.notes], self.df[filled]
+
+
+def compare(before: Snapshot, after: Snapshot, budget: float) -> Changes:
+    rows, findings, notes = [], [], set()
+    if budget != 1:
+        notes.add(f"The budget for rounding is multiplied by {budget:g}.")
+    for name in before.index.runs | after.index.runs:
+        old, new = before.index.runs.get(name), after.index.runs.get(name)
+        row: dict[str, Any] = {"run": name, "values": "", "layout": "", "speed": ""}
+        rows.append(row)
+        if new is None:
+            row["values"], problems = "missing", ["it was not run afterwards."]
+        elif new.error:
+            row["values"], problems = "error", [f"it raises {new.error}"]
+        elif old is None or old.error:
+            row["values"], problems = "new", []
+        else:
+            problems = [*_values(row, old, new, before, after, budget), *_layouts(row, old, new)]
+            if old.times and new.times:
+                notes.add(_judge_speed(row, old.times, new.times, before, after))
+            if row["speed"] == "slower":
+                problems.append(
+                    f"it is slower, from {row['before_ms']:,.4g} ms to {row['after_ms']:,.4g} ms."
+                )
+        findings += [f"{name}: {problem}" for problem in problems]
+    return Changes(before, after, pd.DataFrame(rows, columns=_COLUMNS), findings, sorted(notes - {""}))
+
+
+def _values(
+    row: dict[str, Any], old: Run, new: Run, before: Snapshot, after: Snapshot, budget: float
+) -> Iterator[str]:
+    if old.inputs != new.inputs:
+        row["values"] = "other inputs"
+        yield "its inputs or weights differ, so values cannot be compared. Load them from one file on both sides."
+        return
+    worst = 0.0
+    for place in old.outputs | new.outputs:
+        if place not in old.outputs or place not in new.outputs:
+            worst = math.inf
+            yield f"{place} is {'new' if place in new.outputs else 'gone'}."
+            continue
+        was, now = old.outputs[place], new.outputs[place]
+        a, b = before.tensors[was.key], after.tensors[now.key]
+        size = over_budget(a, b) / budget if (was.shape, a.shape) == (now.shape, b.shape) else math.inf
+        worst = max(worst, size)
+        if size > 1 and a.shape == b.shape:  # another shape is told with the layout
+            gap = float((a.double() - b.double()).abs().nan_to_num(0, math.inf).max())
+            if math.isfinite(size):
+                yield f"{place} changed by up to {gap:.3g}, {size:,.1f} times what rounding explains."
+            elif b.is_floating_point():
+                yield f"{place} changed where one side is NaN or infinite."
+            else:
+                yield f"{place} changed in {int((a != b).sum()):,} of its {a.numel():,} elements."
+    row |= {"values": "changed" if worst > 1 else "rounding" if worst else "identical", "over_budget": worst}
+
+
+def _layouts(row: dict[str, Any], old: Run, new: Run) -> Iterator[str]:
+    row["layout"] = "same"
+    for place, was in old.outputs.items():
+        now = new.outputs.get(place, was)
+        traits = [
+            trait for trait in ("dtype", "shape", "device") if getattr(was, trait) != getattr(now, trait)
+        ]
+        for trait in traits + ["strides"] * (was.shape == now.shape and _steps(was) != _steps(now)):
+            row["layout"] = "changed"
+            yield f"the {trait} of {place} went from {getattr(was, trait)} to {getattr(now, trait)}."
+
+
+def _steps(x: Output) -> list[int]:
+    """The strides that an address depends on."""
+    return [stride for size, stride in zip(x.shape, x.strides, strict=True) if size > 1 and all(x.shape)]
+
+
+def _judge_speed(row: dict[str, Any], old: Times, new: Times, before: Snapshot, after: Snapshot) -> str:
+    """Fills in `row`, and returns what limits its verdict."""
+    judged = change([_timing(old)], [_timing(new)])
+    row |= {"before_ms": judged.before_us / 1000, "after_ms": judged.after_us / 1000, "speed": "not judged"}
+    machines = {
+        (times.method, side.index.cpu if times.method == "wall" else side.index.environment.gpu)
+        for times, side in ((old, before), (new, after))
+    }
+    if len(machines) > 1:
+        return "The hardware, the threads or the timers differ, so speed is not judged."
+    if row["values"] not in ("identical", "rounding"):
+        return "Speed is not judged where the answers differ."
+    row |= {"noise_ms": judged.noise_us / 1000, "speedup": judged.speedup, "speed": judged.verdict}
+    if old.method == "cupti":
+        return ""
+    advice = " A busy host can move them by more: take turns, with save(add=True)."
+    few = min(len(old.rounds_us), len(new.rounds_us)) < 3
+    drift = DRIFT[old.method][0]
+    return f"These times include the host's, so a change of under {drift:.0%} is not judged.{advice * few}"
+
+
+def _timing(times: Times) -> Timing:
+    """The spread between rounds shows what a round's own samples cannot, such as a neighbour that comes and goes."""
+    samples = times.rounds_us if len(times.rounds_us) > 1 else times.samples_us
+    return Timing(tuple(samples), times.wall_us, times.wall_us, (), None, times.method, "warm")

@@ -1,0 +1,91 @@
+"""A snapshot's folder: snapshot.json, and a safetensors file named for its checksum."""
+
+import hashlib
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, Field
+from torch import Tensor
+
+from perfkit.device import Environment, write_atomically
+from perfkit.models.profile.file import read_saved
+from perfkit.timing.result import Method
+
+INDEX = "snapshot.json"
+_Times = Annotated[list[Annotated[float, Field(gt=0, allow_inf_nan=False)]], Field(min_length=1)]
+
+
+class Output(BaseModel, frozen=True):
+    """A tensor as it was returned. Its values are stored in row-major order, under `key`."""
+
+    key: str
+    dtype: str
+    shape: list[int]
+    strides: list[int]
+    device: str
+
+
+class Times(BaseModel, frozen=True):
+    method: Method
+    samples_us: _Times  # of the last round
+    rounds_us: _Times  # the median of each round
+    wall_us: float = Field(gt=0, allow_inf_nan=False)
+
+
+class Run(BaseModel, frozen=True):
+    inputs: str  # a hash of the arguments' values, and of a module's weights
+    outputs: dict[str, Output] = {}
+    times: Times | None = None
+    error: str | None = None
+
+
+class Index(BaseModel, frozen=True):
+    format: str = "perfkit-snapshot"
+    version: int = 1
+    label: str
+    environment: Environment
+    cpu: str
+    runs: dict[str, Run]
+    notes: list[str] = []
+    checksum: str = Field("", pattern="^[0-9a-f]*$")
+
+
+def write(folder: Path, index: Index, tensors: dict[str, Tensor]) -> None:
+    """The index is replaced last, so that a process that dies midway leaves the earlier snapshot whole."""
+    from safetensors.torch import save
+
+    earlier = read_saved(folder / INDEX, Index) if (folder / INDEX).exists() else None
+    content = save(tensors)
+    index = index.model_copy(update={"checksum": hashlib.sha256(content).hexdigest()})
+    write_atomically(_values_file(folder, index), content)
+    write_atomically(folder / INDEX, index.model_dump_json())
+    if earlier and earlier.checksum != index.checksum:
+        _values_file(folder, earlier).unlink(missing_ok=True)
+
+
+def read(path: Path) -> tuple[Index, dict[str, Tensor]]:
+    """`path` is the folder, or the index in it."""
+    from safetensors.torch import load
+
+    path = path / INDEX if path.is_dir() else path
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no snapshot at {path}. Give a folder that Snapshot.save wrote.")
+    index = read_saved(path, Index)
+    values = _values_file(path.parent, index)
+    if not values.is_file():
+        raise FileNotFoundError(f"{path} needs {values.name} beside it. Copy the whole folder.")
+    content = values.read_bytes()
+    if hashlib.sha256(content).hexdigest() != index.checksum:
+        raise ValueError(f"{values} is cut short or altered: its checksum is not the one in {path.name}.")
+    tensors = load(content)
+    for name, run in index.runs.items():
+        for output in run.outputs.values():
+            shape = output.shape + [2] * output.dtype.startswith("complex")
+            held = list(tensors[output.key].shape) if output.key in tensors else None
+            if held != shape or len(output.strides) != len(output.shape):
+                raise ValueError(f"{path} is damaged: the run {name!r} does not match {values.name}.")
+    return index, tensors
+
+
+def _values_file(folder: Path, index: Index) -> Path:
+    return folder / f"values-{index.checksum[:12]}.safetensors"

@@ -1,0 +1,141 @@
+"""`snapshot`: run some calls, and keep what they returned and how long they took."""
+
+import contextlib
+import hashlib
+import platform
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from perfkit.capture.untouched import untouched
+from perfkit.checking.tensors import dtype_name
+from perfkit.device import describe
+from perfkit.kernel import emulated_launches
+from perfkit.models.snapshot.file import Index, Output, Run, Times
+from perfkit.models.snapshot.result import Snapshot
+from perfkit.results.private import without_paths
+from perfkit.timing import TimingWarning, measure
+
+Call = tuple[Callable[..., Any], Sequence[Any]]
+
+
+def snapshot(runs: Mapping[str, Call], *, label: str = "", budget_s: float = 0.5) -> Snapshot:
+    """The outputs, strides and time of each run, as in `snapshot({"small": (model, (x,))})`.
+
+    A module runs without autograd, and is left as it was. A run that raises is recorded with its error, since
+    that may be what an upgrade changed. `label` names this side of a comparison, and is torch's version by
+    default. `budget_s` is `measure`'s, for each run; with 0, nothing is timed.
+    """
+    if not isinstance(runs, Mapping) or not runs or not all(map(_is_run, runs.items())):
+        raise TypeError('runs maps each name to a callable and its arguments: {"small": (model, (x,))}.')
+    if not 0 <= budget_s < float("inf"):
+        raise ValueError(f"budget_s is a number of seconds, or 0 to time nothing, not {budget_s!r}.")
+    taker = _Taker(budget_s)
+    index = Index(
+        runs={name: taker.run(name, *call) for name, call in runs.items()},
+        label=label or f"torch {torch.__version__}",
+        environment=describe(taker.device),
+        cpu=_cpu(),
+        notes=list(dict.fromkeys(taker.notes)),
+    )
+    return Snapshot(index, taker.tensors, "measured now")
+
+
+class _Taker:
+    def __init__(self, budget_s: float) -> None:
+        self.budget_s, self.device = budget_s, torch.device("cpu")
+        self.tensors: dict[str, Tensor] = {}
+        self.notes: list[str] = []
+
+    def run(self, name: str, fn: Callable[..., Any], args: Sequence[Any]) -> Run:
+        state = list(fn.state_dict().values()) if isinstance(fn, nn.Module) else []
+        given = pytree.tree_leaves((args, state))
+        inputs, launches = _fingerprint(given), emulated_launches()
+        with untouched(fn, args), torch.no_grad() if isinstance(fn, nn.Module) else contextlib.nullcontext():
+            try:
+                result = fn(*args)
+            except Exception as error:
+                return Run(inputs=inputs, error=without_paths(f"{type(error).__name__}: {error}"[:500]))
+            returned = _named_tensors(name, result)
+            outputs = {place: self._keep(x) for place, x in returned.items()}
+            gpus = [x.device for x in (*given, *returned.values()) if isinstance(x, Tensor) and x.is_cuda]
+            self.device = gpus[0] if gpus else self.device
+            if not self.budget_s or emulated_launches() != launches:
+                return Run(inputs=inputs, outputs=outputs)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", TimingWarning)  # they become the snapshot's notes
+                device = gpus[0] if gpus else "cpu"
+                timing = measure(lambda: fn(*args), cache="warm", budget_s=self.budget_s, device=device)
+        self.notes += timing.warnings
+        times = Times(
+            method=timing.method,
+            samples_us=[max(0.001, round(sample, 3)) for sample in timing.samples],
+            rounds_us=[max(0.001, round(timing.device_us, 3))],
+            wall_us=round(timing.wall_us, 3),
+        )
+        return Run(inputs=inputs, outputs=outputs, times=times)
+
+    def _keep(self, x: Tensor) -> Output:
+        key = str(len(self.tensors))
+        self.tensors[key] = _values(x)
+        return Output(
+            key=key,
+            dtype=dtype_name(x.dtype),
+            shape=list(x.shape),
+            strides=list(x.stride()),
+            device=x.device.type,
+        )
+
+
+def _is_run(item: tuple[Any, Any]) -> bool:
+    match item:
+        case str(), [fn, tuple() | list()]:
+            return callable(fn)
+    return False
+
+
+def _named_tensors(name: str, result: Any) -> dict[str, Tensor]:
+    found = {}
+    for path, x in pytree.tree_flatten_with_path(result)[0]:
+        place = f"output{pytree.keystr(path)}"
+        if isinstance(x, int | float | np.ndarray | np.generic):
+            found[place] = torch.as_tensor(np.array(x))
+        elif isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested:
+            found[place] = x
+        elif x is not None:
+            raise TypeError(f"{place} of {name!r} is a {type(x).__name__}. Return dense tensors or numbers.")
+    return found
+
+
+def _values(x: Tensor) -> Tensor:
+    """A copy on the host, in row-major order."""
+    values = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x.detach())
+    return torch.view_as_real(values) if values.is_complex() else values
+
+
+def _fingerprint(leaves: Sequence[Any]) -> str:
+    """Of values and not of layouts: a layout that changed is a finding, and no reason to refuse."""
+    digest = hashlib.sha256()
+    for x in leaves:
+        if isinstance(x, np.ndarray):
+            digest.update(x.tobytes())
+        elif isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested:
+            digest.update(f"{x.dtype}{list(x.shape)}".encode())
+            digest.update(_values(x).flatten().view(torch.uint8).numpy().data)
+        elif isinstance(x, int | float | str | torch.dtype):
+            digest.update(repr(x).encode())
+    return digest.hexdigest()[:16]
+
+
+def _cpu() -> str:
+    facts = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", facts.read_text() if facts.exists() else "")
+    threads = torch.get_num_threads()
+    return f"{model[1] if model else platform.machine()}, {threads} thread{'s' * (threads > 1)}"

@@ -1,0 +1,53 @@
+"""Figures of snapshots: what changed speed, and queries per second."""
+
+import itertools
+
+import pandas as pd
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from perfkit.report.style import BLUE, GREEN, GREY, INK, ORANGE, PINK, RED, Plot, literal, tidy
+
+_VERDICTS = {"faster": BLUE, "slower": RED, "same": INK, "inconclusive": GREY}
+
+
+def plot_speed_changes(table: pd.DataFrame, title: str, caption: str) -> Plot:
+    """`table` is `Changes.df`."""
+    judged = table[table.speedup.notna()].reset_index()
+    if judged.empty:
+        raise ValueError("No run's speed was judged, so there is nothing to plot. The table says why.")
+    figure = Plot(title, 2.0 + 0.3 * len(judged), caption)
+    axes = tidy(figure.subplots())
+    change, noise = judged.after_ms / judged.before_ms - 1, judged.noise_ms / judged.before_ms
+    axes.barh(judged.index, 2 * noise, 0.7, left=-noise, color="#E6E6E6", label="could be chance")
+    axes.axvline(0, color=INK, lw=0.8)
+    for verdict, rows in judged.groupby("speed"):
+        marker = {"mfc": "white", "mew": 1.5} if verdict == "inconclusive" else {}
+        axes.plot(change[rows.index], rows.index, "o", color=_VERDICTS[verdict], label=verdict, **marker)
+    axes.set_yticks(judged.index, map(literal, judged.run))
+    axes.use_sticky_edges = False
+    axes.set(xlabel="change in time (to the right is slower)", ylim=(len(judged) - 0.4, -0.6))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{share:+.0%}" if share else "0"))
+    axes.legend(frameon=False, fontsize=9, loc="upper left", bbox_to_anchor=(1, 1))
+    return figure
+
+
+def plot_throughput(table: pd.DataFrame, title: str, caption: str) -> Plot:
+    """A panel for each batch size, from the columns `batch`, `tokens`, `layer` and `per_second`."""
+    figure = Plot(title, 3.8, caption)
+    panels = figure.subplots(1, table.batch.nunique(), sharey=True, squeeze=False)[0]
+    for axes, (batch, rows) in zip(panels, table.groupby("batch"), strict=True):
+        looks = itertools.cycle(zip((ORANGE, BLUE, GREEN, PINK), "os^d", strict=True))
+        for (name, line), (colour, marker) in zip(rows.groupby("layer", sort=False), looks, strict=False):
+            axes.loglog(line.tokens, line.per_second, color=colour, marker=marker, label=literal(name))
+        tidy(axes).set_xticks(sorted(set(rows.tokens)))
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+            axis.set_minor_formatter(NullFormatter())
+        axes.tick_params(axis="x", which="minor", bottom=False)
+        axes.set_title(f"batch of {batch}", fontsize=10)
+        axes.set_xlabel("tokens (log scale)")
+        axes.grid(color="#E6E6E6")
+    panels[0].yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    panels[0].set_ylabel("queries per second (log scale)")
+    panels[0].legend(frameon=False, fontsize=9)
+    return figure
