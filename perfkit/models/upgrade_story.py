@@ -89,7 +89,7 @@ def across_versions() -> dict[str, Call]:
     layer = Attention()
     return {
         "clone(t(w))": (lambda w: torch.clone(torch.t(w)), (normal(64, 64),)),
-        "every token, 1 × 16": (layer, (normal(1, 16, 768),)),
+        "batch 1, 16 tokens, all outputs": (layer, (normal(1, 16, 768),)),
         **by_shape(layer, list(itertools.product((1, 4), (16, 64, 128)))),
     }
 

@@ -17,6 +17,7 @@ def plot_speed_changes(table: pd.DataFrame, title: str, caption: str) -> Plot:
         raise ValueError("No run's speed was judged, so there is nothing to plot. The table says why.")
     figure = Plot(title, 2.0 + 0.3 * len(judged), caption)
     axes = tidy(figure.subplots())
+    axes.use_sticky_edges = False
     change, noise = judged.after_ms / judged.before_ms - 1, judged.noise_ms / judged.before_ms
     axes.barh(judged.index, 2 * noise, 0.7, left=-noise, color="#E6E6E6", label="could be chance")
     axes.axvline(0, color=INK, lw=0.8)
@@ -24,7 +25,6 @@ def plot_speed_changes(table: pd.DataFrame, title: str, caption: str) -> Plot:
         marker = {"mfc": "white", "mew": 1.5} if verdict == "inconclusive" else {}
         axes.plot(change[rows.index], rows.index, "o", color=_VERDICTS[verdict], label=verdict, **marker)
     axes.set_yticks(judged.index, map(literal, judged.run))
-    axes.use_sticky_edges = False
     axes.set(xlabel="change in time (to the right is slower)", ylim=(len(judged) - 0.4, -0.6))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{share:+.0%}" if share else "0"))
     axes.legend(frameon=False, fontsize=9, loc="upper left", bbox_to_anchor=(1, 1))

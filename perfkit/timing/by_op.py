@@ -61,7 +61,7 @@ def attribute(events: Sequence[Any], on_gpu: bool) -> list[Run]:
     records, launches, launched_by = [], [], {}
     for event in events:
         name, number = event.name(), event.correlation_id()
-        if event.device_type() == DeviceType.CUDA and not event.is_user_annotation():
+        if event.device_type() == DeviceType.CUDA and not event.is_user_annotation() and name != RUN:
             records.append(Record(event.start_ns(), event.end_ns(), name, number, event.device_index()))
             # The link is to the innermost op, on whichever thread it ran.
             launched_by[number] = outermost.get(event.linked_correlation_id())
@@ -72,15 +72,17 @@ def attribute(events: Sequence[Any], on_gpu: bool) -> list[Run]:
     found = []
     for run, sample in zip(runs, samples, strict=True):
         calls, gpu_us = [], defaultdict[_Span, float](float)
+        copying = set()
         for record, us in _own_us(sample):
             if copy := _COPIES.get(record.name[: len("Memcpy HtoD")]):
                 calls.append(Call(copy, 0.0, us))
+                copying.add(launched_by[record.launch])  # its time on the host is spent waiting for that
             elif op := launched_by[record.launch]:
                 gpu_us[op] += us
             else:  # pk.Kernel, Triton, or the replay of a graph
                 calls.append(Call(kernel_list([[record]])[0].short_name, 0.0, us))
         inside = {op for op in ops if run.start_ns <= op.start_ns < run.end_ns} | gpu_us.keys()
-        calls += [Call(op.name, us, gpu_us.get(op)) for op, us in _own_us(inside)]
+        calls += [Call(op.name, us * (op not in copying), gpu_us.get(op)) for op, us in _own_us(inside)]
         found.append(Run((run.end_ns - run.start_ns) / 1000, calls))
     return found
 

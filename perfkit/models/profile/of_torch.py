@@ -16,7 +16,7 @@ from perfkit.device import Limits, describe
 from perfkit.models.profile.result import Entry, Profile
 from perfkit.models.profile.work import Work, count_work
 from perfkit.timing import TimingWarning, limits, measure
-from perfkit.timing.by_op import BETWEEN, Run, time_by_op
+from perfkit.timing.by_op import BETWEEN, TO_GPU, TO_HOST, Run, time_by_op
 from perfkit.timing.records import LostRecordsError
 
 
@@ -51,6 +51,10 @@ def profile_torch(
         )
     if sum(entry.flops for entry in typical) < sum(each.traffic.flops for each in work):
         notes.append("Some ops are compiled, or differ from run to run, so they have no FLOPs and no limit.")
+    seen = {each.op for each in work} | {TO_GPU, TO_HOST, BETWEEN}
+    if foreign := [entry.op for entry in typical if entry.device == "cuda" and entry.op not in seen]:
+        names = ", ".join(foreign[:3]) + f" and {len(foreign) - 3} more" * (len(foreign) > 3)
+        notes.append(f"No op of torch's describes the work of {names}, so its FLOPs and limit are left out.")
     if is_module and getattr(model, "training", False) and _trains_differently(model):
         notes.append("The model is in training mode. Call .eval() first to profile inference.")
     clock = "GPU busy (CUPTI)" if gpus else "wall time"

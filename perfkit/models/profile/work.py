@@ -64,6 +64,8 @@ def _work(op: str, steps: list[_Step]) -> Work:
 
 
 class _Watcher(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()
         self.steps: list[_Step] = []
@@ -71,6 +73,8 @@ class _Watcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if not isinstance(func, torch._ops.OpOverload):  # torch.cond, flex_attention and their like
+            return func(*args, **kwargs)
         if func.overloadpacket not in flop_registry and torch.is_inference_mode_enabled():
             with self:  # in inference mode, `linear` arrives whole, and only `addmm` has a formula
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
@@ -103,17 +107,21 @@ def _step(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -
 
 
 def _flops(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int:
-    """torch's formulas, and three that it lacks."""
-    if formula := flop_registry.get(func.overloadpacket):
-        return int(formula(*args, **kwargs, out_val=result))
+    """By torch's formulas, except for attention: those lack some kernels, and count what a causal mask skips."""
     match func.overloadpacket.__name__:
-        case "_scaled_dot_product_flash_attention_for_cpu":
-            return int(4 * args[0].numel() * args[1].shape[-2])
+        case name if name.startswith("_scaled_dot_product") and "backward" not in name:
+            named = {each.name: value for each, value in zip(func._schema.arguments, args, strict=False)}
+            q, k, v = args[:3]
+            pairs = math.prod(q.shape[:-1]) * k.shape[-2]
+            if (named | kwargs).get("is_causal"):
+                pairs = pairs * min(q.shape[-2], k.shape[-2]) // (2 * k.shape[-2])
+            return int(2 * pairs * (q.shape[-1] + v.shape[-1]))
         case "_native_multi_head_attention" | "_transformer_encoder_layer_fwd":
             x, weights = args[0], [each for each in _tensors(args[:17]) if each.dim() == 2]
             weights = weights[: 2 if "native" in func.__name__ else 4]  # a mask may follow them
             return int(2 * x[..., 0].numel() * sum(map(torch.numel, weights)) + 4 * x.numel() * x.shape[-2])
-    return 0
+    formula = flop_registry.get(func.overloadpacket)
+    return int(formula(*args, **kwargs, out_val=result)) if formula else 0
 
 
 def _tensors(tree: Any) -> list[Tensor]:
@@ -122,9 +130,10 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 
 def _bytes(tensors: Sequence[Tensor]) -> dict[tuple[int, int], int]:
-    """An expanded dimension is read once."""
-    return {
-        (x.untyped_storage().data_ptr(), int(x.storage_offset())): x.element_size()
-        * math.prod(size for size, stride in zip(x.shape, x.stride(), strict=True) if stride)
-        for x in tensors
-    }
+    """An expanded dimension is read once, and so is the longest of the views that start at one place."""
+    found: dict[tuple[int, int], int] = {}
+    for x in tensors:
+        place = x.untyped_storage().data_ptr(), int(x.storage_offset())
+        count = math.prod(size for size, stride in zip(x.shape, x.stride(), strict=True) if stride)
+        found[place] = max(found.get(place, 0), count * x.element_size())
+    return found

@@ -109,7 +109,7 @@ def _values(
         if size > 1 and a.shape == b.shape:  # another shape is told with the layout
             gap = float((a.double() - b.double()).abs().nan_to_num(0, math.inf).max())
             if math.isfinite(size):
-                yield f"{place} changed by up to {gap:.3g}, {size:,.1f} times what rounding explains."
+                yield f"{place} changed by up to {gap:.3g}, {size:,.{int(size < 10)}f} times what rounding explains."
             elif b.is_floating_point():
                 yield f"{place} changed where one side is NaN or infinite."
             else:

@@ -67,7 +67,9 @@ class _Taker:
             outputs = {place: self._keep(x) for place, x in returned.items()}
             gpus = [x.device for x in (*given, *returned.values()) if isinstance(x, Tensor) and x.is_cuda]
             self.device = gpus[0] if gpus else self.device
-            if not self.budget_s or emulated_launches() != launches:
+            if emulated := emulated_launches() != launches:
+                self.notes.append("Kernels ran in the emulator, which is never timed.")
+            if emulated or not self.budget_s:
                 return Run(inputs=inputs, outputs=outputs)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", TimingWarning)  # they become the snapshot's notes
