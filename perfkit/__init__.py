@@ -6,6 +6,7 @@ from perfkit.checking import Check, check, gradcheck, tolerance
 from perfkit.compare import Comparison, compare
 from perfkit.explore import explore
 from perfkit.kernel import CompileError, Kernel, KernelError, emulate
+from perfkit.models import diverge
 from perfkit.models.profile import Profile, profile
 from perfkit.models.snapshot import Snapshot, snapshot
 from perfkit.op import Op
@@ -28,6 +29,7 @@ __all__ = [
     "capture",
     "check",
     "compare",
+    "diverge",
     "emulate",
     "explore",
     "gradcheck",
