@@ -8,6 +8,7 @@ from perfkit.explore import explore
 from perfkit.kernel import CompileError, Kernel, KernelError, emulate
 from perfkit.models import diverge
 from perfkit.models.profile import Profile, profile
+from perfkit.models.snapshot import Snapshot, snapshot
 from perfkit.op import Op
 from perfkit.results import Results, load
 from perfkit.sweep import sweep
@@ -22,6 +23,7 @@ __all__ = [
     "Op",
     "Profile",
     "Results",
+    "Snapshot",
     "Timing",
     "TimingWarning",
     "capture",
@@ -36,6 +38,7 @@ __all__ = [
     "measure",
     "profile",
     "read_cases",
+    "snapshot",
     "sweep",
     "tolerance",
 ]
