@@ -59,7 +59,9 @@ def _restore(x: Tensor, saved: Tensor) -> None:
     with torch.inference_mode(x.is_inference()):
         if x.shape != saved.shape:
             x.data = saved.to(x.device)
-        elif not ((now := x.detach().cpu()).eq(saved) | (now.ne(now) & saved.ne(saved))).all():
+        elif (now := x.detach().cpu()).equal(saved):  # the usual case, in one pass
+            return
+        elif not (now.eq(saved) | (now.ne(now) & saved.ne(saved))).all():
             x.data.copy_(saved)
 
 

@@ -25,8 +25,8 @@ def plot_divergence(result: "Divergence") -> Plot:
     shown = errors.clip(low, high)
     wrong = table.verdict.str.startswith("wrong")
     axes.plot(shown.accumulated_error, color=ORANGE, label="piled up, on the first inputs")
-    axes.plot(shown.budget.where(errors.budget > 0), "_", color=GREY, markersize=4, label="its budget")
     axes.plot(shown.own_error[~wrong], ".", color=BLUE, markersize=5, label="the layer's own error")
+    axes.plot(shown.budget.where(errors.budget > 0), "_", color=GREY, markersize=4, label="its budget")
     if wrong.any():
         axes.plot(shown.own_error[wrong], "X", color=RED, markersize=9, label="wrong")
     for depth, layer in table.layer[wrong].head(_LABELLED).items():
@@ -59,7 +59,12 @@ def plot_backends(result: "Backends") -> Plot:
     errors.bar_label(bars, [f"{each:.2g}" for each in table.output_error], padding=3, fontsize=9)
     errors.set(xscale="log", xlim=(low, high * (high / low) ** 0.25), xlabel="error of the output / its RMS")
     bars = times.barh(table.index, time_ms, color=colours)
-    times.bar_label(bars, [f"{t:.3g}{c}" for t, c in zip(time_ms, clock, strict=True)], padding=3, fontsize=9)
+    times.bar_label(
+        bars,
+        [(f"{t:.3g}" if t < 100 else f"{t:,.0f}") + c for t, c in zip(time_ms, clock, strict=True)],
+        padding=3,
+        fontsize=9,
+    )
     times.set_xlabel("GPU time, ms" if on_gpu.any() else "wall time, ms")
     if time_ms.max() > 20 * time_ms.min():
         times.set(xscale="log", xlim=(time_ms.min() / 3, time_ms.max() * 8))

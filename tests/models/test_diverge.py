@@ -175,6 +175,17 @@ def test_a_fused_block_is_judged_whole():
     assert pk.diverge(nn.Sequential(plain, nn.ReLU()), model(1.01), args).wrong == ["0"]
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_layers_on_nested_tensors_are_judged_by_their_caller():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), 2)
+    model = Calls(lambda self, x, mask: self.encoder(x, src_key_padding_mask=mask), encoder=encoder).eval()
+    faulty = copy.deepcopy(model)
+    faulty.encoder.layers[1].linear1.weight.data *= 1.1
+    found = pk.diverge(model, faulty, (torch.randn(2, 7, 32), torch.arange(7) >= torch.tensor([[5], [7]])))
+    assert found.wrong == ["encoder"]
+    assert "encoder.layers.1.linear1" not in set(found.df.layer)
+
+
 def test_compiled_code_really_runs_and_is_judged_whole():
     def miscompile(graph, inputs):
         return lambda *args: [each * 1.01 for each in graph(*args)]

@@ -95,8 +95,8 @@ def compare_layers(reference: nn.Module, backend: Backend, passes: Sequence[Sequ
             visit.accumulated = distance([a for a, _ in pairs], [b for _, b in pairs])
     if merged := {name for name, _, _ in expected.edges} - stops - {ROOT}:
         findings.notes.append(
-            f"{len(merged)} of the reference's layers, such as {min(merged)}, are not called alike in the model. "
-            "Each is judged as a part of the module that calls it."
+            f"{len(merged)} of the reference's layers, such as {min(merged)}, are not called alike in the model, "
+            "or give no dense tensor. Each is judged as a part of the module that calls it."
         )
     if backend.tf32 and not _has_tf32(theirs.device):
         findings.notes.append(f"TF32 was asked for, but {theirs.device} has none.")
@@ -143,6 +143,8 @@ def _survey(lane: Lane) -> _Survey:
 def _common(expected: _Survey, found: _Survey) -> tuple[set[str], set[str]]:
     """The layers that both runs call in one order and on the same shapes, and those that call no other."""
     stops = {name for name, _, _ in expected.edges} & {name for name, _, _ in found.edges}
+    # A result with no dense tensor in it, such as a nested one, can be judged only further on.
+    stops -= {name for (name, _), tensors in expected.samples.items() if not tensors}
     while True:
         a, b = ([edge for edge in survey.edges if edge[0] in stops] for survey in (expected, found))
         if a == b:

@@ -160,8 +160,9 @@ class Backends(_Shown):
 
     @property
     def headline(self) -> str:
-        wrong = [name for name, each in self.divergences.items() if not each.passed]
-        return f"More than rounding: {', '.join(wrong)}" if wrong else "Rounding explains every difference"
+        if wrong := sum(not each.passed for each in self.divergences.values()):
+            return f"A layer is wrong in {wrong} of {len(self.divergences)} backends"
+        return "Rounding explains every difference"
 
     def _parts(self) -> tuple[list[str], pd.DataFrame]:
         notes = [f"{name}: {note}" for name, each in self.divergences.items() for note in each.notes]
