@@ -1,5 +1,7 @@
 """The figure of a model's profile."""
 
+from typing import Any
+
 import pandas as pd
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
@@ -25,13 +27,14 @@ def plot_profile(table: pd.DataFrame, title: str, caption: str) -> Plot:
     figure = Plot(title, 1.7 + 0.3 * len(shown), caption)
     axes = tidy(figure.subplots())
     axes.barh(shown.index, shown.ms, 0.7, color=colours)
-    axes.plot(shown.limit_ms, shown.index, **(mark := {"marker": "d", "ls": "", "mfc": "white", "mec": INK}))
+    mark: dict[str, Any] = {"marker": "d", "ls": "", "mfc": "white", "mec": INK}
+    axes.plot(shown.limit_ms, shown.index, **mark)
     ends = shown[["ms", "limit_ms"]].max(axis=1)
     for row, end in zip(shown.itertuples(), ends, strict=True):
         words = [f"{row.share:.0%}" if row.share >= 0.01 else "<1%"]
         words += [f"{row.calls:,.0f} call{'s' * (row.calls != 1)}"] * (row.calls > 0)
         words += [f"{row.flops_share:.0%} of FLOPs"] * (row.flops_share >= 0.005)
-        place = {"xytext": (7, 0), "textcoords": "offset points", "va": "center"}
+        place: dict[str, Any] = {"xytext": (7, 0), "textcoords": "offset points", "va": "center"}
         axes.annotate(", ".join(words), (end, row.Index), fontsize=8, **place)
     axes.set_yticks(shown.index, [literal(op if len(op) < 34 else f"{op[:32]}…") for op in shown.op])
     axes.set(xlabel="ms in one run", xlim=(0, 1.55 * ends.max() or 1), ylim=(len(shown) - 0.4, -0.6))

@@ -33,7 +33,7 @@ def profile_onnx(path: str | os.PathLike[str], args: Sequence[Any], provider: st
     runs = sorted([each for each in events if each["name"] == "model_run"][1:], key=lambda run: run["dur"])
     if len(runs) < repeats:
         raise RuntimeError("ONNX Runtime's trace was full before the last run. Ask for fewer repeats.")
-    typical = runs[(repeats - 1) // 2]
+    typical = runs[0]  # the one that waited least for other processes
     found, notes = entries(events, typical), list(opened.notes)
     if uncounted := [entry.op for entry in found if any(word in entry.op for word in _UNCOUNTED)]:
         notes.append(f"FLOPs are not counted for {', '.join(uncounted)}.")
@@ -44,7 +44,7 @@ def profile_onnx(path: str | os.PathLike[str], args: Sequence[Any], provider: st
         model=Path(path).name,
         environment=describe(default_device() if on_cuda else torch.device("cpu")),
         method=f"ONNX Runtime {require_onnx()[1].__version__} on {opened.provider}, "
-        f"wall time, the median of {repeats} runs",
+        f"wall time, the fastest of {repeats} runs",
         wall_us=typical["dur"],
         entries=found,
         notes=notes,

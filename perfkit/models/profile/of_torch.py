@@ -44,7 +44,8 @@ def profile_torch(
 
     known = limits(device) if gpus and limit else None
     tables = sorted((entries(each, work, bool(gpus), known) for each in runs), key=_total_us)
-    typical, notes = tables[(len(tables) - 1) // 2], list(timing.warnings)
+    # On a CPU, any op may have waited for another process, and the fastest run did so least.
+    typical, notes = tables[(repeats - 1) // 2 if gpus else 0], list(timing.warnings)
     if not typical:
         raise ValueError(
             "The model ran no kernel and no op on these arguments, so there is nothing to profile."
@@ -57,11 +58,11 @@ def profile_torch(
         notes.append(f"No op of torch's describes the work of {names}, so its FLOPs and limit are left out.")
     if is_module and getattr(model, "training", False) and _trains_differently(model):
         notes.append("The model is in training mode. Call .eval() first to profile inference.")
-    clock = "GPU busy (CUPTI)" if gpus else "wall time"
+    clock = "GPU busy (CUPTI), the median" if gpus else "wall time, the fastest"
     return Profile(
         model=getattr(model, "__name__", type(model).__name__),
         environment=describe(device),
-        method=f"{clock}, the median of {repeats} runs",
+        method=f"{clock} of {repeats} runs",
         wall_us=timing.wall_us,
         entries=typical,
         notes=notes,

@@ -24,7 +24,7 @@ def profile(
     Args:
         model: a module, which runs without autograd; a function, which may also run a backward pass; or the
             path of an ONNX file.
-        repeats: the runs to time. The one with the median total is reported.
+        repeats: the runs to time. On a GPU the median one is reported, and by wall time the fastest.
         limit: whether to compare each op with this GPU's limits, which take 20 s to measure the first time.
         provider: for an ONNX file, the provider of ONNX Runtime to use. By default the CPU's.
     """

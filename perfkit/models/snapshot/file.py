@@ -47,7 +47,7 @@ class Index(BaseModel, frozen=True):
     cpu: str
     runs: dict[str, Run]
     notes: list[str] = []
-    checksum: str = Field("", pattern="^[0-9a-f]*$")
+    checksum: str = Field(default="", pattern="^[0-9a-f]*$")
 
 
 def write(folder: Path, index: Index, tensors: dict[str, Tensor]) -> None:
