@@ -1,6 +1,7 @@
 """Figures of snapshots: what changed speed, and queries per second."""
 
 import itertools
+from typing import Any
 
 import pandas as pd
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
@@ -22,7 +23,7 @@ def plot_speed_changes(table: pd.DataFrame, title: str, caption: str) -> Plot:
     axes.barh(judged.index, 2 * noise, 0.7, left=-noise, color="#E6E6E6", label="could be chance")
     axes.axvline(0, color=INK, lw=0.8)
     for verdict, rows in judged.groupby("speed"):
-        marker = {"mfc": "white", "mew": 1.5} if verdict == "inconclusive" else {}
+        marker: dict[str, Any] = {"mfc": "white", "mew": 1.5} if verdict == "inconclusive" else {}
         axes.plot(change[rows.index], rows.index, "o", color=_VERDICTS[verdict], label=verdict, **marker)
     axes.set_yticks(judged.index, map(literal, judged.run))
     axes.set(xlabel="change in time (to the right is slower)", ylim=(len(judged) - 0.4, -0.6))
