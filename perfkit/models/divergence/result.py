@@ -167,4 +167,6 @@ class Backends(_Shown):
     def _parts(self) -> tuple[list[str], pd.DataFrame]:
         notes = [f"{name}: {note}" for name, each in self.divergences.items() for note in each.notes]
         table = self.df.fillna({"first_wrong": "none"}).dropna(axis="columns", how="all")
+        if "gpu_ms" in table:
+            table["gpu_ms"] = [f"{each:.3g}" if each >= 0 else "" for each in table.gpu_ms]
         return [f"{self.headline}.", *notes, *self.notes], table
