@@ -6,6 +6,9 @@ from perfkit.checking import Check, check, gradcheck, tolerance
 from perfkit.compare import Comparison, compare
 from perfkit.explore import explore
 from perfkit.kernel import CompileError, Kernel, KernelError, emulate
+from perfkit.models import diverge
+from perfkit.models.profile import Profile, profile
+from perfkit.models.snapshot import Snapshot, snapshot
 from perfkit.op import Op
 from perfkit.results import Results, load
 from perfkit.sweep import sweep
@@ -18,19 +21,24 @@ __all__ = [
     "Kernel",
     "KernelError",
     "Op",
+    "Profile",
     "Results",
+    "Snapshot",
     "Timing",
     "TimingWarning",
     "capture",
     "check",
     "compare",
+    "diverge",
     "emulate",
     "explore",
     "gradcheck",
     "limits",
     "load",
     "measure",
+    "profile",
     "read_cases",
+    "snapshot",
     "sweep",
     "tolerance",
 ]
