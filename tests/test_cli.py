@@ -46,6 +46,18 @@ def test_a_wrong_variant_is_status_1(monkeypatch):
     assert "wrong" in result.output
 
 
+@pytest.mark.parametrize(("dtype", "status"), [("float32", 0), ("float16", 1)])
+def test_a_file_of_cases_is_judged_in_its_own_dtypes(tmp_path, monkeypatch, dtype, status):
+    def wrong_in_half(x, y, weight):
+        return torch.lerp(x, y, 0.1 if x.dtype == torch.float16 else weight)
+
+    small = [{"x": [4], "y": [4], "weight": 0.5, "dtype": each} for each in ("float32", "float16")]
+    op = dataclasses.replace(lerp.OP, variants={"mine": wrong_in_half}, peers={}, small_cases=small)
+    monkeypatch.setattr(lerp, "OP", op)
+    (tmp_path / "cases.csv").write_text(f"x,y,weight,dtype\n[8],[8],0.5,{dtype}\n")
+    assert perfkit("run", "lerp", "--cases", tmp_path / "cases.csv", "--no-isolate").exit_code == status
+
+
 def test_compare_is_status_1_for_a_regression_and_still_writes_the_report(tmp_path):
     old = results(row(10, 20)).save(tmp_path / "old" / "results.json")
     new = results(row(10, 23)).save(tmp_path / "new.json")

@@ -37,6 +37,8 @@ def cuda(x, factor=2):
 
 PLAIN = pk.Op("double", inputs, lambda x: 2 * x, {"plain": plain}, [{"n": n} for n in (1, 2, 3)], peers={})
 CUDA = pk.Op("double", inputs, lambda x: 2 * x, {"cuda": cuda}, [{"n": 8}])
+OFF = pk.Op("double", inputs, lambda x: 2 * x, {"off": lambda x: 3 * x}, [{"n": 8}], peers={})
+SLOW = pk.Op("double", inputs, lambda x: 2 * x, {"slow": lambda x: 2 * x.repeat(1 << 18, 1).amax(0)}, [{"n": 8}])
 WRONG = pk.Op("double", inputs, lambda x: 2 * x, {"cuda": lambda x: cuda(x, 3)}, [{"n": 8}])
 """
 
@@ -117,12 +119,24 @@ def test_a_users_kernel_is_checked_with_or_without_a_gpu_and_its_report_runs_it_
     assert perfkit("run", f"{FILE}:WRONG", "--no-isolate").exit_code == 1
 
 
+@pytest.mark.parametrize(("name", "status"), [("PLAIN", 2), ("OFF", 1)])
+def test_a_case_that_cannot_be_made_is_bad_input_unless_a_variant_fails_on_another(tmp_path, name, status):
+    (tmp_path / "cases.csv").write_text("n\n4\n-4\n")
+    assert perfkit("run", f"{FILE}:{name}", "--cases", "cases.csv", "--no-isolate").exit_code == status
+
+
+def test_a_run_that_passes_says_so_if_its_report_does_not(tmp_path):
+    result = perfkit("run", f"{FILE}:SLOW", "--no-isolate", "--out", "out")
+    assert result.exit_code == 0
+    assert "Failed: of 1 case, 1 slower. That does not set the exit status." in result.output
+
+
 @pytest.mark.parametrize(
     ("args", "message"),
     [
         ("absent.py:OP", "No such file"),
         ("broken.py:OP", "failed at line 2. ModuleNotFoundError"),
-        (f"'{FILE}:OP'", "has no 'OP'. Its Ops are: PLAIN, CUDA, WRONG"),
+        (f"'{FILE}:OP'", "has no 'OP'. Its Ops are: PLAIN, CUDA, OFF, SLOW, WRONG"),
         (f"'{FILE}'", "Name an Op"),
         (f"'{FILE}:plain'", "is a function, not a pk.Op"),
         (f"'{FILE}:PLAIN' --timeout 0", "positive number"),

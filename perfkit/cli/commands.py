@@ -19,7 +19,7 @@ from perfkit.compare import Comparison, compare
 from perfkit.kernel import emulate
 from perfkit.results import Results
 from perfkit.sweep import Sweep
-from perfkit.sweep.faults import REFUSED
+from perfkit.sweep.faults import REFUSED, UNPREPARED
 from perfkit.sweep.request import TIMEOUT_S, finish, require_writable
 
 app = typer.Typer(
@@ -91,10 +91,9 @@ def run(
         shown = judged = finish(sweep)
         print(shown)
         needs_gpu = any(row.role == "variant" and row.status == "skipped" for row in shown.rows)
-        passed = bool(sweep.recorded) or shown.passed
         if sweep.device.type == "cpu" and (sweep.recorded or needs_gpu):
             with emulate():
-                judged = finish(request.plan(request.op.small_cases or request.cases))
+                judged = finish(request.plan_small())
             which = "small cases" if request.op.small_cases else "those cases"
             print(f"\nThere is no GPU here, so the kernels as they are now were run on {which}.\n{judged}")
     kept = sweep.checkpoint
@@ -107,9 +106,22 @@ def run(
         )
     if kept:
         kept.unlink(missing_ok=True)
-    if any(row.message.startswith(REFUSED) for row in (*shown.rows, *judged.rows)):
-        raise typer.Exit(2)
-    raise typer.Exit(0 if passed and judged.passed else 1)
+    status = _status([judged] if sweep.recorded else [shown, judged])
+    if out and not status and not (gate := compare(exported)):
+        print(f"The report holds {gate.subject}. {gate.headline} That does not set the exit status.")
+    raise typer.Exit(status)
+
+
+def _status(sweeps: list[Results]) -> int:
+    """A case that could not be set up reached no variant, so it is bad input and not a variant's fault."""
+    if all(each.passed for each in sweeps):
+        return 0
+    rows = [row for each in sweeps for row in each.rows if row.role == "variant"]
+    faults = [row.message for row in rows if row.status in ("wrong", "crashed")]
+    if not faults or not all(message.startswith((REFUSED, UNPREPARED)) for message in faults):
+        return 1
+    print("perfkit: A case could not be set up, so no variant ran on it. Its rows say why.", file=sys.stderr)
+    return 2
 
 
 @app.command("compare")

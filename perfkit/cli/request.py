@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from perfkit.cases import FLOAT_DTYPES, Case, read_cases
@@ -64,6 +64,13 @@ class Request:
             timeout_s=self.timeout_s,
             rebuild=self.rebuild,
         )
+
+    def plan_small(self) -> Sweep:
+        """For the emulator. Small cases that stand in for a file's take its dtypes, as a GPU would be given."""
+        if not (self.cases and self.op.small_cases):
+            return self.plan(self.op.small_cases or self.cases)
+        dtypes = dict.fromkeys(dtype for _, dtype in self.op.points(self.cases, self.dtypes))
+        return replace(self, dtypes=list(dtypes)).plan(self.op.small_cases)
 
 
 def _shortest(path: Path) -> str:

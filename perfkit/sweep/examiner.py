@@ -112,7 +112,7 @@ class Examiner:
 
         failure = self._attempt(make)
         if failure and not failure["message"].startswith(faults.REFUSED):
-            lead = "The inputs, or the reference (which is also run in float64), failed."
+            lead = f"{faults.UNPREPARED} (which is also run in float64), failed."
             return crashed(f"{lead} {failure['message']}")
         return failure
 

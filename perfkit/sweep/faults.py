@@ -5,6 +5,7 @@ import re
 import torch
 
 REFUSED = "Refused before anything was allocated"
+UNPREPARED = "The inputs, or the reference"
 SPOILED = (
     "After such an error every CUDA call in this process fails, so restart it (in a notebook, the kernel). "
     "With isolate=True, a kernel that does this costs only its own row."

@@ -70,7 +70,7 @@ class Isolated:
         try:
             found, fit = worker.call(self._job, self._job.timeout_s, step, *args)
         except _LostError as error:
-            lead = "The inputs, or the reference, failed. " * (step is resident.prepare)
+            lead = f"{faults.UNPREPARED}, failed. " * (step is resident.prepare)
             return crashed(f"{lead}{error}")
         if not fit:
             worker.kill()
