@@ -237,3 +237,10 @@ def test_the_benchmark_counts_false_alarms_and_misses():
     scores = gate.scores([process(10, 11), process(10, 11), process(11, 12.1)])
     assert "2 false alarms and 0 inconclusive in 6 comparisons" in scores
     assert "2 missed in 6 comparisons" in scores
+
+
+def test_the_verdict_says_when_the_failures_are_not_the_last_variants():
+    sweep = results(row(10, variant="old", status="wrong"), row(5, variant="new"))
+    assert pk.compare(sweep).headline.endswith("1 faster. The failures are in old, not in new.")
+    sweep = results(row(10, variant="old"), row(5, variant="new", status="wrong"))
+    assert pk.compare(sweep).headline == "Failed: of 1 case, 1 wrong."

@@ -155,6 +155,22 @@ def test_nothing_of_this_machine_is_exported(tmp_path, monkeypatch):
     assert "put yours back" in read(tmp_path)
 
 
+@pytest.mark.parametrize(
+    "path", ["/Users/Jo Secret/k.cu", "/srv/my top secret/secret/k.cu", "/srv/a secret/b secret/k.cu"]
+)
+def test_a_path_with_spaces_is_taken_out_whole(tmp_path, path):
+    sweep = results(row(status="crashed", message=f"No {path} for read/write"))
+    (exported,) = pk.load(sweep.export(tmp_path)).rows
+    assert re.fullmatch(r"No \[path-\w+\]/k.cu for read/write", exported.message)
+
+
+def test_a_long_failure_is_cut_between_sentences():
+    message = " ".join(f"grad {n} is {n} times its budget." for n in range(50))
+    report = description(pk.compare(results(row(5, status="wrong", message=message))))
+    assert "times its budget. More is in results.json.\n" in report
+    assert "…" not in report
+
+
 def test_a_second_export_replaces_the_first_and_keeps_all_that_is_the_users(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     pk.compare(results(row(10)), results(row(11))).export(tmp_path)

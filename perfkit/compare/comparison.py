@@ -117,6 +117,11 @@ class Comparison:
         tally = ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
         what = "case" if len({pair.row.variant for pair in gated}) == 1 or self.named else "comparison"
         line = f"{'Passed' if self.passed else 'Failed'}: of {len(gated):,} {what}{'s' * (len(gated) != 1)}, {tally}."
+        last = self.variants[1] if self.variants else ""
+        failing = {pair.after.variant if pair.after else last for pair in gated if pair.fails}
+        if last and failing and last not in failing:
+            which = min(failing) if len(failing) == 1 else f"{len(failing):,} other variants"
+            line += f" The failures are in {which}, not in {last}."
         gains = [gain for pair in gated if (gain := pair.changes["total"].speedup) > 0]
         if not any(pair.after and pair.after.timings for pair in gated):
             line += " Nothing was timed."

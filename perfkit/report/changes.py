@@ -100,7 +100,7 @@ def _verdict(pair: Pair) -> str:
 def plot_comparison(comparison: Comparison) -> Plot:
     gated = [pair for pair in comparison.pairs if pair.gated]
     pairs = gated[:_MOST_DRAWN]
-    title = f"{clipped(comparison.subject, 75)}\n{comparison.headline}"
+    title = f"{clipped(comparison.subject, 75)}\n{clipped(comparison.headline, 300)}"
     caption = [clipped(each, 300) for each in origins(comparison)[:2]]
     caption += [f"The worst {_MOST_DRAWN} of {len(gated):,} cases."] * (len(gated) > _MOST_DRAWN)
     gains = [each.speedup for pair in pairs for each in pair.changes.values() if each.speedup > 0]

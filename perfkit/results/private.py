@@ -17,6 +17,10 @@ _PATH = re.compile(
       | file:// | (?<=-[IL]) | (?=/(?:home|root|tmp)/)  # and paths that follow a letter
     )
     /[^\s'"`:;,()<>\[\]{}|]+
+    (?: (?: (?<!\.\w)(?<!\.\w\w)(?<!\.\w{3})(?<!\.\w{4})  # and, unless that ends like a file's name,
+            (?:\ [\w&+-]+){1,3} /[^\s'"`:;,()<>\[\]{}|]+  # folders with spaces in their names,
+        ){1,4} \.[^\W\d]\w*                               # if they lead to a file
+    )?
     """,
     re.VERBOSE,
 )
