@@ -304,3 +304,23 @@ def test_tf32_is_allowed_only_where_there_is_a_product():
     found = pk.diverge(model, Backend(model, tf32=True), (torch.randn(256, 64),))
     assert found.passed
     assert found.df.precision.tolist()[:3] == ["tf32", "float32", "tf32"]
+
+
+def test_a_cache_round_a_whole_block_is_caught_though_no_address_comes_twice():
+    reference = nn.Sequential(mlp(), mlp())
+    model, cache = copy.deepcopy(reference), {}
+    # The cache keeps each input alive, so the allocator cannot give its address again.
+    model[1].register_forward_hook(
+        lambda _, args, y: cache.setdefault(args[0].data_ptr(), (args[0], y.clone()))[1].clone()
+    )
+    assert pk.diverge(reference, model, (torch.randn(4, 64),)).wrong == ["1"]
+
+
+def test_a_block_that_adds_to_a_list_is_not_called_twice():
+    def add(self, x, seen):
+        seen.append(self.layer(x))
+        return torch.cat(seen)
+
+    block = Calls(add, layer=nn.Linear(8, 8))
+    reference = Calls(lambda self, x: self.block(x, []) + x, block=block)
+    assert pk.diverge(reference, copy.deepcopy(reference), (torch.randn(3, 8),))

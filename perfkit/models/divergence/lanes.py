@@ -89,7 +89,10 @@ def hooked(layers: dict[str, nn.Module]) -> Iterator[None]:
     def enter(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         if (lane := getattr(_here, "lane", None)) and lane.layers is layers and name in lane.stops:
             lane.pause(name, True, (args, kwargs))
-            if name in lane.decoys:
+            # A block may add to a list or a key-value cache that it is given, so such a one runs only once.
+            if lane.leaves is not None and (
+                name in lane.leaves or _holds_no_state((*args, *kwargs.values()))
+            ):
                 _decoy(module, args, kwargs)
 
     @torch.compiler.disable
@@ -104,6 +107,12 @@ def hooked(layers: dict[str, nn.Module]) -> Iterator[None]:
             hooks.enter_context(module.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
             hooks.enter_context(module.register_forward_hook(functools.partial(leave, name)))
         yield
+
+
+def _holds_no_state(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_holds_no_state, value))
+    return value is None or isinstance(value, Tensor | int | float | str | torch.dtype | torch.device)
 
 
 def _decoy(module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -143,7 +152,9 @@ class Lane:
     stops: Collection[str]
     device: torch.device
     casting: Callable[[], AbstractContextManager[Any]] = nullcontext
-    decoys: Collection[str] = ()
+    leaves: Collection[str] | None = (
+        None  # the innermost layers, for a run that calls each layer with a decoy first
+    )
 
     def __enter__(self) -> "Lane":
         self.arithmetic = Arithmetic()

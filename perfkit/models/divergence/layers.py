@@ -62,9 +62,9 @@ def compare_layers(reference: nn.Module, backend: Backend, passes: Sequence[Sequ
     theirs = _side(model, _matching_layers(model, ours.layers), passes[0])
     casting = backend.casting(theirs.device)
 
-    def lane(role: str, module: nn.Module, args: Sequence[Any], stops: Any, decoys: Any = ()) -> Lane:
+    def lane(role: str, module: nn.Module, args: Sequence[Any], stops: Any, leaves: Any = None) -> Lane:
         side, cast = (theirs, casting) if role == "model" else (ours, nullcontext)
-        return Lane(role, module, placed(args, module), side.layers, stops, side.device, cast, decoys)
+        return Lane(role, module, placed(args, module), side.layers, stops, side.device, cast, leaves)
 
     with ExitStack() as stack:
         stack.enter_context(untouched(reference, ()))
@@ -80,7 +80,7 @@ def compare_layers(reference: nn.Module, backend: Backend, passes: Sequence[Sequ
         stack.enter_context(untouched(model, ()))
         judge = _Judge(ours, theirs, leaves, stack.enter_context(_overwriting()))
         for number, args in enumerate(passes):
-            decoys = leaves if number else ()
+            decoys = leaves if number else None
             with (
                 lane("model", model, args, stops, decoys) as got,
                 lane("reference", exact, args, stops, decoys) as truth,
