@@ -62,7 +62,7 @@ def jupyterlab(folder):
     try:
         yield wait_for(lambda: json.loads(next(folder.glob(".home/*/jpserver-*.json")).read_text()))
     finally:
-        server.terminate()
+        server.kill()  # a polite end can wait for ever on the open page, and a kernel follows its server
         server.wait()
 
 

@@ -17,7 +17,7 @@ import pytest
 import torch
 
 import perfkit as pk
-from perfkit.checking.settings import float32_as
+from perfkit.device.tf32 import float32_as
 from perfkit.sweep import faults
 
 

@@ -89,8 +89,8 @@ def test_the_recorded_results_are_right_and_complete(module):
     assert faulty == (lessons if module is deform_conv else set())
     assert set(recorded.df.method) == {"cupti"}
     further = [case for cases, _ in module.investigation.FURTHER for case in cases]
-    points = {(pk.cases.describe(case), dtype) for case, dtype in op.points([*op.cases, *further])}
-    assert points <= set(zip(recorded.df.case, recorded.df["dtype"], strict=True))
+    points = {(op.identity(case), dtype) for case, dtype in op.points([*op.cases, *further])}
+    assert points <= {(op.identity(row.case), row.dtype) for row in recorded.rows}
     if recorded.source_hash != op.source_hash():
         warnings.warn(
             f"data/{op.name} is stale. On a GPU: python -m benchmarks.record {op.name}", stacklevel=1
