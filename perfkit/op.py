@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from perfkit.cases import Case, arguments, describe, dtype_name, renamed, stored
-from perfkit.cases.case import RESERVED, FileCase, call_count
+from perfkit.cases.case import CALLS, RESERVED, FileCase, call_count
 from perfkit.cases.tensors import altered, traits
 from perfkit.cases.typed import like
 from perfkit.checking.judge import Budget, describe_override
@@ -34,7 +34,7 @@ class Op:
         reference: the truth. It is run in float64.
         variants: your implementations by name. The first is the baseline.
         cases: dicts of keys for `inputs`. A case may also have a "label", a "dtype" of its own, a number of
-            "calls", and keys such as "x.strides", which docs/cases.md lists.
+            "model calls", and keys such as "x.strides", which docs/cases.md lists.
         peers: other people's implementations, to be beaten. By default, the reference.
         dtypes: for the cases that have none.
         inplace: positions of the arguments that a variant may overwrite.
@@ -128,18 +128,16 @@ class Op:
             for dtype in dict.fromkeys(names):
                 if (key := (describe(case), dtype)) not in points:
                     points[key] = case, dtype
-                elif "calls" in (first := points[key][0]) or "calls" in case:
-                    points[key] = {**first, "calls": first.get("calls", 1) + case.get("calls", 1)}, dtype
+                elif CALLS in (first := points[key][0]) or CALLS in case:
+                    points[key] = {**first, CALLS: first.get(CALLS, 1) + case.get(CALLS, 1)}, dtype
         return list(points.values())
 
     def fitted(self, case: Case) -> Case:
         """`case` in the keys that `inputs` takes. A ValueError's text goes on from the case's name."""
         signature = inspect.signature(self.inputs)
         spellings = {name.lower(): name for name in signature.parameters}
-        if "count" not in spellings and not any(
-            p.kind is p.VAR_KEYWORD for p in signature.parameters.values()
-        ):
-            spellings["count"] = "calls"
+        if not any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values()):
+            spellings = {"calls": CALLS, "count": CALLS} | spellings
         foreign = {str(key).partition(".")[0] for key in case} - set(signature.parameters)
         from_file = isinstance(case, FileCase)
         try:
@@ -153,7 +151,7 @@ class Op:
             traits(case)
             if from_file:
                 case = {**case, **{key: self._typed(key, value) for key, value in _keys(case).items()}}
-            return {**case, "calls": call_count(case["calls"])} if "calls" in case else case
+            return {**case, CALLS: call_count(case[CALLS])} if CALLS in case else case
         except (TypeError, ValueError, LookupError, AttributeError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise ValueError(

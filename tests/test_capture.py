@@ -45,10 +45,10 @@ def test_every_spelling_of_a_torch_function_is_one_case():
             "dim": -1,
             "input.requires_grad": True,
             "dtype": "float32",
-            "calls": 6,
+            "model calls": 6,
         }
         traits = {"input.strides": [1, 5], "input.requires_grad": False}
-        assert second == {"input": [5, 3], "dim": 0, **traits, "dtype": "float16", "calls": 1}
+        assert second == {"input": [5, 3], "dim": 0, **traits, "dtype": "float16", "model calls": 1}
 
 
 def test_ops_inside_torchs_attention_are_seen_and_labelled():
@@ -62,9 +62,9 @@ def test_ops_inside_torchs_attention_are_seen_and_labelled():
 
     capture = functools.partial(pk.capture, Attention(), (leaf(5, 2, 8),), kwargs={"scale": 2})
     assert capture(softmax_op()) == [
-        {"rows": 20, "cols": 5, "dtype": "float32", "calls": 3, "label": "heads.0 and 2 more"}
+        {"rows": 20, "cols": 5, "dtype": "float32", "model calls": 3, "label": "heads.0 and 2 more"}
     ]
-    assert sum(case["calls"] for case in capture(functional.linear)) == 3 * 4
+    assert sum(case["model calls"] for case in capture(functional.linear)) == 3 * 4
 
 
 @ANYWHERE
@@ -77,8 +77,8 @@ def test_lerp_is_counted_once_however_it_is_called(where):
     shapes, traits = {"x": [4, 1], "y": [4, 6]}, {"y.requires_grad": False, "weight.dtype": "float32"}
     cases = pk.capture(model, args, lerp.OP)
     assert cases == [
-        {**shapes, "weight": 0.5, "dtype": "float32", "calls": 4},
-        {**shapes, "weight": [], **traits, "dtype": "float16", "calls": 1},
+        {**shapes, "weight": 0.5, "dtype": "float32", "model calls": 4},
+        {**shapes, "weight": [], **traits, "dtype": "float16", "model calls": 1},
     ]
     results = pk.sweep(
         lerp.OP, cases, variants=[[*lerp.OP.variants][-1] if where == "cuda" else "torch eager"], device=where
@@ -92,7 +92,7 @@ def test_expand_as_takes_only_a_shape_from_the_other_tensor():
         return x.expand_as(y), expand_as.expand_as(x, y.t().contiguous().t().double())
 
     assert pk.capture(model, (leaf(4, 1), leaf(4, 6)), expand_as.OP) == [
-        {"x": [4, 1], "other": [4, 6], "dtype": "float32", "calls": 2}
+        {"x": [4, 1], "other": [4, 6], "dtype": "float32", "model calls": 2}
     ]
 
 
@@ -108,7 +108,7 @@ def test_deformable_convolution_as_a_function_and_a_module_and_a_drop_in():
     args = leaf(1, 4, 7, 5).contiguous(memory_format=torch.channels_last), leaf(1, 12, 3, 3)
     (case,) = pk.capture(model, args, deform_conv.OP)
     made = deform_conv.OP.make(case, "float32", torch.device("cpu"))
-    assert (case["calls"], case["offset_groups"], made[-1]) == (4, 2, None)
+    assert (case["model calls"], case["offset_groups"], made[-1]) == (4, 2, None)
     wanted = [(x.shape, x.stride()) for x in (*args, theirs.weight, theirs.bias)]
     assert [(x.shape, x.stride()) for x in made[:4]] == wanted
     assert deform_conv.OP.reference(*made).shape == theirs(*args).shape
@@ -136,7 +136,7 @@ def test_a_users_op_needs_no_ceremony(cases):
     op = softmax_op(Mine.apply, functools.partial(blocked, block=32), cases=cases)
     with pytest.warns(UserWarning, match=r"1 of the model's 5 calls .* input=\[3,5\] dim=0"):
         assert pk.capture(model, (leaf(3, 5),), op) == [
-            {"rows": 3, "cols": 5, "dtype": "float32", "calls": 4}
+            {"rows": 3, "cols": 5, "dtype": "float32", "model calls": 4}
         ]
 
 
@@ -158,7 +158,7 @@ def test_an_op_can_say_what_to_watch_and_how_to_read_it():
         watch=["log_softmax"], translate=lambda call: dict(zip(("cols", "rows"), call["input"], strict=True))
     )
     (case,) = pk.capture(lambda x: (x.softmax(1), x.log_softmax(0)), (leaf(3, 5),), op)
-    assert (case["rows"], case["cols"], case["calls"]) == (5, 3, 1)
+    assert (case["rows"], case["cols"], case["model calls"]) == (5, 3, 1)
 
 
 @ANYWHERE
@@ -293,7 +293,7 @@ def test_time_is_weighted_by_calls_wherever_it_is_shown(tmp_path):
     report = (results.export(tmp_path / "out") / "report.md").read_text(encoding="utf-8")
     for text in (repr(results), results._repr_html_(), report):
         assert all(part in text.lower() for part in ("weighted by calls", "50 calls", "740", "1.62×"))
-    assert "'calls': 50" in report
+    assert "'model calls': 50" in report
     report = (pk.compare(counted(2), results).export(tmp_path / "both") / "report.md").read_text(
         encoding="utf-8"
     )
@@ -320,5 +320,14 @@ def test_dtypes_are_added_up_only_when_one_model_ran_both():
 
 
 def test_cases_that_a_dtype_makes_equal_add_their_calls():
-    cases = [{"rows": 2, "cols": 2, "dtype": dtype, "calls": 3} for dtype in ("float16", "bfloat16")]
+    cases = [{"rows": 2, "cols": 2, "dtype": dtype, "model calls": 3} for dtype in ("float16", "bfloat16")]
     assert {row.calls for row in pk.sweep(softmax_op(), cases, dtypes=["float32"], device="cpu").rows} == {6}
+
+
+def test_an_op_may_have_a_key_called_calls():
+    def inputs(calls, dtype, device):
+        return (torch.ones(calls, dtype=dtype, device=device),)
+
+    op = pk.Op("neg", inputs, torch.neg, {"mine": torch.neg}, [{"calls": 2}, {"calls": 3}], peers={})
+    rows = pk.sweep(op, device="cpu", progress=False).rows
+    assert [(row.case, row.calls, row.status) for row in rows] == [({"calls": n}, None, "ok") for n in (2, 3)]

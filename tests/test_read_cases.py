@@ -165,9 +165,9 @@ def matrices(M, count, dtype, device):
 def test_keys_meet_the_ops_own_in_any_case_and_count_is_its_own_first(read):
     op = pk.Op("cat", matrices, lambda xs: torch.cat(xs), {"mine": torch.cat}, [])
     (point,) = op.points(read("M,Count,Calls,xs.1.dtype\n3,2,5,half"))
-    assert point[0] == {"M": 3, "count": 2, "calls": 5, "xs.1.dtype": "float16"}
+    assert point[0] == {"M": 3, "count": 2, "model calls": 5, "xs.1.dtype": "float16"}
     assert [x.dtype for x in op.make(*point, CPU)[0]] == [torch.float32, torch.float16]
-    assert expand_as.OP.points(read("x,other,count\n[1],[4],9"))[0][0]["calls"] == 9
+    assert expand_as.OP.points(read("x,other,count\n[1],[4],9"))[0][0]["model calls"] == 9
 
 
 def test_values_take_the_kinds_of_the_ops_own_cases(read):
@@ -186,8 +186,8 @@ def test_an_export_reads_back_as_its_cases(read, tmp_path):
         return (torch.randn(shape, dtype=dtype, device=device),)
 
     cases = [
-        {"shape": [2, 3], "mode": "a b", "dtype": "float32", "label": "=first", "calls": 2},
-        {"shape": [4], "mode": None, "dtype": "float64", "calls": 1},
+        {"shape": [2, 3], "mode": "a b", "dtype": "float32", "label": "=first", "model calls": 2},
+        {"shape": [4], "mode": None, "dtype": "float64", "model calls": 1},
     ]
     op = pk.Op("exp", make_inputs, torch.exp, {"mine": torch.exp}, cases)
     folder = pk.sweep(op, device="cpu").export(tmp_path)
@@ -198,7 +198,7 @@ def test_an_export_reads_back_as_its_cases(read, tmp_path):
     ("content", "message"),
     [
         ([{"n": 1}, {"n": 2, "dtype": "fp17"}], "mine.json, case 1, field 'dtype': 'fp17' is not a dtype"),
-        ([{"n": 1, "calls": 0}], "case 0, field 'calls': 0 is not a number of calls"),
+        ([{"n": 1, "model calls": 0}], "case 0, field 'model calls': 0 is not a number of calls"),
         ([{"x": [2], "x.strides": [-1]}], "case 0, field 'x.strides'"),
         ([[64, 4096]], "case 0: a case must be an object"),
         ({"n": 1}, "must be a list"),
@@ -238,7 +238,7 @@ def test_a_bad_file_is_refused_by_name_place_and_cause(read, content, message):
 
 
 def test_cases_show_as_a_table_with_their_text_as_text(read):
-    cases = read([{"x": [2, 3], "label": "<b>$a$</b>"}, {"x": [], "calls": 3}])
+    cases = read([{"x": [2, 3], "label": "<b>$a$</b>"}, {"x": [], "model calls": 3}])
     assert "&lt;b&gt;" in cases._repr_html_()
-    assert repr(cases).split() == ["label", "x", "calls", "0", "<b>$a$</b>", "[2,3]", "1", "[]", "3"]
+    assert repr(cases).split() == ["label", "x", "model", "calls", "0", "<b>$a$</b>", "[2,3]", "1", "[]", "3"]
     assert cases.df.x.tolist() == [[2, 3], []]

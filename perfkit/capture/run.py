@@ -16,6 +16,7 @@ from perfkit.capture.fitting import Fitter
 from perfkit.capture.untouched import untouched
 from perfkit.capture.watcher import Watcher, torch_functions
 from perfkit.cases import Case, Cases, describe
+from perfkit.cases.case import CALLS
 from perfkit.op import Function, Op
 
 _Seen = list[tuple[Call, list[str]]]  # each distinct call, and the module that made it each time
@@ -26,7 +27,7 @@ def capture(
 ) -> Cases:
     """Run `model(*args, **kwargs)` once, and return the distinct cases with which it called `op`.
 
-    Each has its dtype, its number of "calls", and keys such as "x.strides" and "x.requires_grad", so that `sweep`
+    Each has its dtype, its "model calls", and keys such as "x.strides" and "x.requires_grad", so that `sweep`
     rebuilds what the model ran and weights the times. The model, its inputs and the random state are left as they were.
 
     Args:
@@ -142,5 +143,5 @@ def _merged(cases: list[tuple[Case, list[str]]]) -> Cases:
         label = f"{first} and {len(others)} more" if first and others else first
         used[label] += 1
         label += f" ({used[label]})" if label and used[label] > 1 else ""
-        merged.append({**case, "calls": len(callers), **({"label": label} if label else {})})
+        merged.append({**case, CALLS: len(callers), **({"label": label} if label else {})})
     return merged

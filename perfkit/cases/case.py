@@ -14,7 +14,8 @@ FLOAT_DTYPES = ("float32", "float16", "bfloat16", "float64")
 MOST_BYTES, MOST_CASES, MOST_NESTING = 8 * 2**20, 10_000, 16  # of a case file
 
 # A case may also fix its dtype, give itself a label and say how often a model calls it. None is a key for `inputs`.
-RESERVED = ("dtype", "label", "calls")
+CALLS = "model calls"  # with a space, so that it is no parameter's name
+RESERVED = ("dtype", "label", CALLS)
 _SHORT_DTYPES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 

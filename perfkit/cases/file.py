@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from perfkit.cases import paddle, sheet
-from perfkit.cases.case import MOST_BYTES, MOST_NESTING, RESERVED, FileCase, call_count, dtype_name
+from perfkit.cases.case import CALLS, MOST_BYTES, MOST_NESTING, RESERVED, FileCase, call_count, dtype_name
 from perfkit.cases.collection import Cases
 from perfkit.cases.errors import at, require_few
 from perfkit.cases.tensors import traits
@@ -84,7 +84,11 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _swept(results: dict[str, Any]) -> list[dict[str, Any]]:
     try:
-        cases = [row["case"] | {key: row[key] for key in RESERVED if row.get(key)} for row in results["rows"]]
+        fields = {"dtype": "dtype", "label": "label", CALLS: "calls"}
+        cases = [
+            row["case"] | {key: row[name] for key, name in fields.items() if row.get(name)}
+            for row in results["rows"]
+        ]
     except (KeyError, TypeError, AttributeError):
         raise ValueError("it is a damaged results file. pk.load says where.") from None
     return list({repr(case): case for case in cases}.values())
@@ -103,7 +107,7 @@ def _checked(entry: dict[str, Any]) -> dict[str, Any]:
             if key == "dtype" or key.endswith(".dtype"):
                 value = dtype_name(value)
             traits({key: value})
-            case[key] = call_count(value) if key == "calls" else str(value) if key == "label" else value
+            case[key] = call_count(value) if key == CALLS else str(value) if key == "label" else value
     return case
 
 

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from perfkit.cases.case import CALLS
 from perfkit.cases.errors import at, require_few
 from perfkit.cases.typed import parse_literal, parse_shape
 
@@ -59,7 +60,7 @@ def _exported(rows: dict[str, dict[str, str]]) -> dict[str, dict[str, Any]]:
                 case[key] = json.loads(text)
         case |= {"dtype": point[1], "label": re.sub(r"^'(?=\s*[-=+@])", "", row.get("label", ""))}
         with at(place), at("field 'calls'"):
-            found[point] = place, case | {"calls": parse_literal(row.get("calls", "None"))}
+            found[point] = place, case | {CALLS: parse_literal(row.get("calls", "None"))}
         require_few(len(found))
     return dict(found.values())
 

@@ -5,6 +5,7 @@ import importlib.util
 import shlex
 
 from perfkit.cases import FLOAT_DTYPES, describe
+from perfkit.cases.case import CALLS
 from perfkit.checking.judge import describe_override
 from perfkit.compare import Comparison
 from perfkit.op import Op
@@ -43,7 +44,7 @@ def _sweep(results: Results, file: str, folder: str) -> str:
     cases = {
         (describe(row.case), row.dtype): row.case
         | ({"label": row.label} if row.label else {})
-        | ({"calls": row.calls} if row.calls else {})
+        | ({CALLS: row.calls} if row.calls else {})
         | {"dtype": row.dtype}
         for row in results.rows
     }
@@ -54,7 +55,7 @@ def _sweep(results: Results, file: str, folder: str) -> str:
         lines.append(f"rows = pk.load({file!r}).rows  # exported with this report")
         listed = "[{**row.case, 'label': row.label, 'dtype': row.dtype} for row in rows]"
         if results.counted:  # once each, since a case that is listed twice has its calls added up
-            calls = "'calls': row.calls or 1} for row in rows if row.variant == rows[0].variant]"
+            calls = f"{CALLS!r}: row.calls or 1}} for row in rows if row.variant == rows[0].variant]"
             listed = "[{**row.case, 'label': row.label, 'dtype': row.dtype, " + calls
         names = "[row.variant for row in rows]"
     device = "" if results.environment.gpu else ", device='cpu'"

@@ -48,7 +48,7 @@ class Results(BaseModel, frozen=True):
 
     @property
     def weighted(self) -> pd.DataFrame:
-        """A line for each variant: its time summed over the cases, each as often as its "calls" says, or once.
+        """A line for each variant: its time summed over the cases, each as often as its "model calls" says, or once.
 
         A variant that is wrong in any case is credited with no speed-up.
         """

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from perfkit.cases import Case, stored
+from perfkit.cases.case import CALLS
 from perfkit.checking.judge import describe_override
 from perfkit.device import Environment, Limits, describe
 from perfkit.op import Op
@@ -208,7 +209,7 @@ class Sweep:
         identity = {
             "case": stored(case),
             "label": str(case.get("label", "")),
-            "calls": case.get("calls"),
+            "calls": case.get(CALLS),
             "dtype": dtype,
             "variant": name,
         }
@@ -229,7 +230,7 @@ class Sweep:
                     update={
                         "case": stored(case),
                         "label": str(case.get("label") or row.label),
-                        "calls": case.get("calls"),
+                        "calls": case.get(CALLS),
                     }
                 )
             elif self.recorded:
