@@ -6,8 +6,7 @@ channels:
   - nodefaults
 dependencies:
   - python>=3.11
-  - pytorch >=2.10 cuda*  # plain "pytorch" resolves to a CPU build
-  - torchvision >=0.25 cuda*
+  - pytorch 2.10.* cuda*  # plain "pytorch" resolves to a CPU build
   - cloudpickle>=3
   - cupy>=13.4
   - cuda-pathfinder>=1.4
@@ -30,4 +29,5 @@ dependencies:
   - typer>=0.15
   - pip
   - pip:
+      - torchvision==0.25.*  # the one for torch 2.10; a later one would replace torch
       - --editable .[onnx]
