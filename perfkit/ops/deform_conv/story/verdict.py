@@ -28,18 +28,18 @@ def targets(results: Results, others: Results) -> pd.DataFrame:
 
     times, peaks = (_table(results, column) for column in ("device_us", "peak_bytes"))
     for (dtype, phase), bound in _GAINS.items():
-        add(f"{dtype}, {phase}: mean speed over torchvision's", _gain(times, dtype, phase), "≥", bound)
+        add(f"{dtype}, {phase}: mean gain over torchvision", _gain(times, dtype, phase), "≥", bound)
     elsewhere = _gain(_table(others, "device_us"), "float16", "total")
     add("float16, total: the same on other shapes", elsewhere, "≥", _GAIN_ELSEWHERE)
     for phase in ("forward", "backward"):
         least = (times[LAST, "float32", phase] / times[LAST, "float16", phase]).min()
-        add(f"{phase}: float16's speed over float32's, worst case", least, ">", 1)
+        add(f"{phase}: least gain of float16 over float32", least, ">", 1)
     for dtype, bound in _ERRORS.items():
         rows = [row for row in results.rows if (row.variant, row.dtype) == (LAST, dtype)]
         worst = max(error for row in rows for error in row.errors.values())
-        add(f"{dtype}: relative L2 error, worst tensor and case", worst, "<", bound, "{:.1e}")
+        add(f"{dtype}: largest relative L2 error", worst, "<", bound, "{:.1e}")
     add(
-        "peak memory over torchvision's, worst pass and case",
+        "peak memory over torchvision's, at worst",
         (peaks[LAST] / peaks[PEER]).max(axis=None),
         "≤",
         _MEMORY,
