@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from perfkit.cases.case import RESERVED, as_text
+from perfkit.checking.result import PLAIN_TEXT
 from perfkit.device import write_atomically
 
 
@@ -37,4 +38,4 @@ class Cases(list[dict[str, Any]]):
         return self._shown().to_string(max_rows=60) if self else "[]"
 
     def _repr_html_(self) -> str:
-        return str(self._shown().to_html(max_rows=60, border=0, classes="tex2jax_ignore mathjax_ignore"))
+        return str(self._shown().to_html(max_rows=60, border=0, classes=PLAIN_TEXT))

@@ -26,6 +26,7 @@ from perfkit.checking.calls import (
 )
 from perfkit.checking.conventions import MUTATES_LEAF, mutated_inputs
 from perfkit.checking.result import Check
+from perfkit.checking.scoring import quotient
 from perfkit.checking.settings import recording
 from perfkit.checking.tensors import (
     Noise,
@@ -170,14 +171,14 @@ class _Line:
         limit = _wary(SIGMAS * math.hypot(*doubt), signal)
         gap = math.hypot(*(claimed - measured))
         along, along_claimed, along_limit = self._aligned_trial(self._direction(sizes, step).abs_(), own)
-        over = max(_ratio(gap, limit), _ratio(abs(along_claimed - along), along_limit))
+        over = max(quotient(gap, limit), quotient(abs(along_claimed - along), along_limit))
         factor = along_claimed / along if along else math.nan
         constant = (
             math.hypot(*(claimed - factor * measured)) <= abs(factor) * limit < math.hypot(*claimed) / 3
         )
-        resolution = _ratio(limit, signal)
-        scale_resolution = min(resolution, _ratio(along_limit, abs(along)))
-        error = max(_ratio(gap, signal), abs(factor - 1) if scale_resolution < resolution else 0)
+        resolution = quotient(limit, signal)
+        scale_resolution = min(resolution, quotient(along_limit, abs(along)))
+        error = max(quotient(gap, signal), abs(factor - 1) if scale_resolution < resolution else 0)
         constant = constant and self.x.numel() > 1
         return _Finding(over, error, resolution, scale_resolution, step, factor if constant else None)
 
@@ -292,10 +293,6 @@ def _length(tensors: Iterable[Tensor]) -> float:
 def _wary(limit: float, signal: float) -> float:
     """Where the doubt rivals the slope, the steps are too long for the curve, and the doubt is rough."""
     return 4 * limit if limit > BLURRED * signal else limit
-
-
-def _ratio(a: float, b: float) -> float:
-    return a / b if b else math.inf if a else 0.0
 
 
 def _unexplained_nans(call: Call, name: str) -> int:

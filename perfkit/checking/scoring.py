@@ -43,6 +43,11 @@ def score(errors: Tensor) -> Score:
     return Score(max(min(norm / root, largest) / (1 + 3 / root), largest / OUTLIER), index)
 
 
+def quotient(a: float, b: float) -> float:
+    """`a / b` for sizes, where 0 over 0 is 0 and any more over 0 is inf."""
+    return a / b if b else math.inf if a else 0.0
+
+
 def relative_size(tensor: Tensor, truth: Tensor) -> float:
     """The RMS of `tensor` over that of `truth`, leaving out NaN and inf; NaN if both are zero."""
     return float(rms(finite(tensor)) / rms(finite(truth.double())))

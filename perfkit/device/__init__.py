@@ -1,7 +1,7 @@
 """What this GPU is, the state that it is in, and its measured limits."""
 
 from perfkit.device.environment import Environment, default_device, describe
-from perfkit.device.files import cache_folder, shipped_folder, write_atomically
+from perfkit.device.files import cache_folder, read_saved, shipped_folder, write_atomically
 from perfkit.device.limits import Limits, Traffic
 from perfkit.device.state import throttle_reasons
 
@@ -12,6 +12,7 @@ __all__ = [
     "cache_folder",
     "default_device",
     "describe",
+    "read_saved",
     "shipped_folder",
     "throttle_reasons",
     "write_atomically",

@@ -1,12 +1,16 @@
-"""Where perfkit keeps files on this machine, and how it writes them."""
+"""Where perfkit keeps files on this machine, and how it writes and reads them."""
 
+import json
 import os
 import uuid
 from pathlib import Path
+from typing import TypeVar
 
 import platformdirs
+import pydantic
 
 _PACKAGE = Path(__file__).resolve().parents[1]
+_Model = TypeVar("_Model", bound=pydantic.BaseModel)
 
 
 def cache_folder() -> Path:
@@ -33,3 +37,24 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def read_saved(path: Path, model: type[_Model], kind: str) -> _Model:
+    """`model` has the fields `format` and `version`, whose defaults are what the file must say. `kind` names it."""
+    name, version = (model.model_fields[field].default for field in ("format", "version"))
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is cut short, or is not JSON: {error}.") from None
+    if not isinstance(content, dict) or content.get("format") != name:
+        raise ValueError(f'{path} is not a perfkit {kind}: it lacks "format": "{name}".')
+    if (found := content.get("version")) not in (version, str(version)):
+        raise ValueError(
+            f"{path} has format version {found!r}, and this perfkit reads version {version}. Upgrade perfkit."
+        )
+    try:
+        return model.model_validate(content)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"]))
+        raise ValueError(f"{path} is damaged at {place}: {problem['msg']}.") from None

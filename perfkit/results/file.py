@@ -1,15 +1,13 @@
 """Read a results file."""
 
-import json
 import math
 import os
 from pathlib import Path
 
-import pydantic
 import torch
 
-from perfkit.device import cache_folder, describe
-from perfkit.results.results import FORMAT, VERSION, Results
+from perfkit.device import cache_folder, describe, read_saved
+from perfkit.results.results import Results
 
 
 def recording_if_any(path: str | os.PathLike[str]) -> Path:
@@ -33,24 +31,7 @@ def load(path: str | os.PathLike[str]) -> Results:
     """The results that `Results.save` wrote, or an export's folder. Any other file's error names the cause."""
     if Path(path).is_dir():
         path = Path(path) / "results.json"
-    try:
-        content = json.loads(Path(path).read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is cut short, or is not JSON: {error}.") from None
-    if not isinstance(content, dict) or content.get("format") != FORMAT:
-        raise ValueError(f'{path} is not a perfkit results file: it lacks "format": "{FORMAT}".')
-    if content.get("version") not in (VERSION, str(VERSION)):
-        raise ValueError(
-            f"{path} has format version {content.get('version')!r}, and this perfkit reads version {VERSION}. "
-            "Upgrade perfkit."
-        )
-    try:
-        results = Results.model_validate(content)
-    except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        raise ValueError(
-            f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}."
-        ) from None
+    results = read_saved(Path(path), Results, "results file")
     for position, row in enumerate(results.rows):
         for phase, timing in row.timings.items():
             if not all(0 <= sample < math.inf for sample in timing.samples):

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from perfkit.checking.scoring import quotient
 from perfkit.checking.tensors import accumulator, dtype_name, finite, norm, replica, unexpanded
 
 # The bits of a significand that a sound kernel keeps. Kernels add up in float32 and float64 themselves, so
@@ -120,7 +121,7 @@ def score(got: Tensor, truth: Tensor, sound: Tensor, precision: str) -> Score:
     got, sound = got.to(truth.device), sound if sound.shape == truth.shape else truth
     if not (truth.is_floating_point() and got.is_floating_point()):
         differ, flipped = (int((each != truth).sum()) / truth.numel() for each in (got, sound))
-        over = _ratio(differ, RMS_MARGIN * flipped)
+        over = quotient(differ, RMS_MARGIN * flipped)
         return Score(differ, RMS_MARGIN * flipped, over, "has other integers" if over > 1 else "")
 
     limits, wide = torch.finfo(got.dtype), accumulator(truth.dtype)
@@ -140,9 +141,9 @@ def score(got: Tensor, truth: Tensor, sound: Tensor, precision: str) -> Score:
     u, smallest = 2.0 ** -BITS[precision], limits.tiny * limits.eps
     budget = RMS_MARGIN * max(rounding, u / 2 * size, smallest * math.sqrt(truth.numel()))
     peak_budget = PEAK_MARGIN * max(peak_rounding, u / 2 * peak, smallest)
-    over = max(_ratio(error, budget), _ratio(peak_error, peak_budget))
+    over = max(quotient(error, budget), quotient(peak_error, peak_budget))
     problem = f"is {over:,.3g}× its {precision} budget" if over > 1 else ""
-    return Score(_ratio(error, size), _ratio(budget, size) if size else 0.0, over, problem)
+    return Score(quotient(error, size), quotient(budget, size) if size else 0.0, over, problem)
 
 
 def distance(got: Iterable[Tensor], truth: Iterable[Tensor]) -> float:
@@ -154,9 +155,5 @@ def distance(got: Iterable[Tensor], truth: Iterable[Tensor]) -> float:
         a, b = a.to(b.device).double(), b.double()
         counted = b.isfinite() & (b > _MASKED)
         error = float(norm((a - b).where(counted, 0)))
-        errors.append(_ratio(error, float(norm(b.where(counted, 0)))) if math.isfinite(error) else math.inf)
+        errors.append(quotient(error, float(norm(b.where(counted, 0)))) if math.isfinite(error) else math.inf)
     return max(errors)
-
-
-def _ratio(a: float, b: float) -> float:
-    return a / b if b else math.inf if a else 0.0

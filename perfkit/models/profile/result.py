@@ -10,8 +10,7 @@ import pandas as pd
 from pydantic import BaseModel, Field
 
 from perfkit.checking.result import PLAIN_TEXT
-from perfkit.device import Environment, write_atomically
-from perfkit.models.profile.file import read_saved
+from perfkit.device import Environment, read_saved, write_atomically
 from perfkit.timing.by_op import BETWEEN, TO_GPU, TO_HOST
 
 if TYPE_CHECKING:
@@ -104,7 +103,7 @@ class Profile(BaseModel, frozen=True):
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Profile":
-        return read_saved(Path(path), Profile).model_copy(update={"origin": "recorded"})
+        return read_saved(Path(path), Profile, "profile").model_copy(update={"origin": "recorded"})
 
     def __repr__(self) -> str:
         return "\n".join([f"{self.headline}.", *self._lines(), self._table().to_string(index=False)])

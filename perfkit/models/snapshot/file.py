@@ -7,8 +7,7 @@ from typing import Annotated
 from pydantic import BaseModel, Field
 from torch import Tensor
 
-from perfkit.device import Environment, write_atomically
-from perfkit.models.profile.file import read_saved
+from perfkit.device import Environment, read_saved, write_atomically
 from perfkit.timing.result import Method
 
 INDEX = "snapshot.json"
@@ -54,7 +53,7 @@ def write(folder: Path, index: Index, tensors: dict[str, Tensor]) -> None:
     """The index is replaced last, so that a process that dies midway leaves the earlier snapshot whole."""
     from safetensors.torch import save
 
-    earlier = read_saved(folder / INDEX, Index) if (folder / INDEX).exists() else None
+    earlier = read_saved(folder / INDEX, Index, "snapshot") if (folder / INDEX).exists() else None
     content = save(tensors)
     index = index.model_copy(update={"checksum": hashlib.sha256(content).hexdigest()})
     write_atomically(_values_file(folder, index), content)
@@ -70,7 +69,7 @@ def read(path: Path) -> tuple[Index, dict[str, Tensor]]:
     path = path / INDEX if path.is_dir() else path
     if not path.is_file():
         raise FileNotFoundError(f"There is no snapshot at {path}. Give a folder that Snapshot.save wrote.")
-    index = read_saved(path, Index)
+    index = read_saved(path, Index, "snapshot")
     values = _values_file(path.parent, index)
     if not values.is_file():
         raise FileNotFoundError(f"{path} needs {values.name} beside it. Copy the whole folder.")
