@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 
 from perfkit.cases import describe, dtype_name
 from perfkit.device import Environment, Limits, write_atomically
+from perfkit.results.recording import STALE
 from perfkit.results.rows import POINT, Row, kernel_table, long_table
 from perfkit.results.weighted import weighted_table
 from perfkit.timing.result import Cache
@@ -85,7 +86,7 @@ class Results(BaseModel, frozen=True):
         how = f"{self.cache} L2" if self.environment.gpu else "wall time"
         if self.environment.gpu and methods - {"cupti"}:
             how += f", timed by {' and '.join(sorted(methods))}"
-        notice += " STALE: the sources have changed since." if self.stale else ""
+        notice += f" {STALE}" if self.stale else ""
         if (cards := len({row.gpu_id for row in self.rows} - {None})) > 1 or self.environments:
             which = f"{cards} GPUs" if cards > 1 else "several machines"
             notice += f" The rows are from {which}, so times of different cases may not be comparable."
