@@ -9,5 +9,13 @@ class CompileError(KernelError):
     """The compiler refused the source. The message gives file and line."""
 
 
+class EmulatorCompileError(CompileError):
+    """The C++ compiler refused the source, which may yet be good CUDA C that the emulator does not know."""
+
+
+class NoCompilerError(KernelError):
+    """The emulator found no C++ compiler."""
+
+
 class NoGPUError(KernelError):
     """A kernel was given CPU tensors outside the emulator."""

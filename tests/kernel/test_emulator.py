@@ -74,6 +74,18 @@ def test_a_fault_is_an_exception_and_leaves_the_tensor_alone(body, message):
     assert not x.any()
 
 
+@pytest.mark.parametrize(
+    "declaration",
+    ["float s[2]", "volatile float a[2][3], s[4]", "pk::Vec<float, 2> v; __shared__ float s[1]"],
+)
+def test_shared_memory_starts_as_nan_in_every_block(declaration):
+    body = f"__shared__ {declaration}; x[blockIdx.x] = s[0]; s[0] = 1;"
+    x = torch.zeros(3)
+    with pk.emulate():
+        pk.Kernel(f"__global__ void k(float* x) {{ {body} }}", "k")(x, grid=3, block=1)
+    assert x.isnan().all()
+
+
 def test_an_endless_loop_is_stopped():
     kernel = pk.Kernel("__global__ void k(volatile float* x) { while (x[0] == 0) {} }", "k")
     with pk.emulate(timeout_s=0.3, sanitize=False), pytest.raises(pk.KernelError, match="did not finish"):

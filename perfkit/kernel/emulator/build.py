@@ -10,23 +10,43 @@ import tempfile
 from pathlib import Path
 
 from perfkit.device import cache_folder
-from perfkit.kernel.errors import CompileError, KernelError
+from perfkit.kernel.emulator.settings import Settings, Watched
+from perfkit.kernel.errors import EmulatorCompileError, NoCompilerError
 from perfkit.kernel.source import INCLUDE_FOLDER
 
 _HERE = Path(__file__).parent
 _FLAGS = ["-std=c++17", "-g1", "-w", "-fno-strict-aliasing"]
 _SANITIZED = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# Only compiled so: the calls that these flags put in are answered by watch.cpp.
+_WATCHED = ["-O0", "-fsanitize=thread,undefined", "-fno-sanitize-recover=all", "-fsanitize-coverage=trace-pc"]
 _CUDA_INCLUDE = re.compile(r'#\s*include\s*[<"](cuda(_runtime|_fp16|_bf16)?|device_launch_parameters)\.h[>"]')
 _DYNAMIC_SHARED = re.compile(r"extern\s+__shared__\s+(?:__align__\(\w+\)\s+)?([\w:<> ]+?)\s+(\w+)\s*\[\s*\]")
+_STATIC_SHARED = re.compile(r"\b__shared__\b([^;={}\n]*);")
 
 
-def program(unit: str, instance: str, folder: Path, sanitize: bool) -> Path:
+def program(unit: str, instance: str, folder: Path, settings: Settings) -> Path:
     """The executable that runs one launch of `instance`."""
     text = _DYNAMIC_SHARED.sub(r"\1* \2 = (\1*)emulator::dynamic_shared()", _CUDA_INCLUDE.sub("", unit))
+    text = _STATIC_SHARED.sub(_declared, text)
     text += f"\nvoid emulator::run_kernel(void** args) {{ emulator::call({instance}, args); }}\n"
-    threads = _build((_HERE / "threads.cpp").read_text(), "the emulator", ["-O2", "-c", f"-I{_HERE}"])
-    flags = [*(_SANITIZED if sanitize else ["-O1"]), "-iquote", str(folder), f"-I{INCLUDE_FOLDER}"]
-    return _build(text, instance, [*flags, str(threads)])
+    threads, includes = _own_object("threads.cpp"), ["-iquote", str(folder), f"-I{INCLUDE_FOLDER}"]
+    if not isinstance(settings, Watched):
+        return _build(text, instance, [*(_SANITIZED if settings.sanitize else ["-O1"]), *includes, threads])
+    kernel = _build(text, instance, [*_WATCHED, "-fno-threadsafe-statics", *includes, "-c"])
+    # The address sanitizer's library is there to turn addresses of code into lines.
+    return _build("", instance, [*_SANITIZED, str(kernel), threads, _own_object("watch.cpp")])
+
+
+def _declared(declaration: re.Match[str]) -> str:
+    """A declaration of shared memory, and on the same line a call that makes each of its variables known."""
+    bare = re.sub(r"<.*>|\(.*\)", "", re.sub(r"\[.*?\]", "", declaration[1]))
+    names = re.findall(r"(\w+)\s*(?:,|$)", bare)
+    calls = (f' static bool pk_known_{name} = emulator::declare_shared("{name}", {name});' for name in names)
+    return declaration[0] + "".join(calls)
+
+
+def _own_object(name: str) -> str:
+    return str(_build((_HERE / name).read_text(), "the emulator", ["-O1", "-c", f"-I{_HERE}"]))
 
 
 def _build(text: str, what: str, flags: list[str]) -> Path:
@@ -36,7 +56,7 @@ def _build(text: str, what: str, flags: list[str]) -> Path:
         return built
     compiler = shutil.which(os.environ.get("CXX", "c++"))
     if compiler is None:
-        raise KernelError(
+        raise NoCompilerError(
             "The emulator needs a C++ compiler (g++ 12, clang 15 or later). Install one, as with "
             "`apt install g++` or `xcode-select --install`, or name yours in the variable CXX."
         )
@@ -46,14 +66,13 @@ def _build(text: str, what: str, flags: list[str]) -> Path:
         command = [compiler, *_FLAGS, *flags, "-x", "c++", "-", "-o", str(output)]
         result = subprocess.run(command, input=text, capture_output=True, encoding="utf-8", errors="replace")
         if result.returncode:
-            raise CompileError(f"{what} does not compile in the emulator:\n{result.stderr.strip()[:4000]}")
+            raise EmulatorCompileError(
+                f"{what} does not compile in the emulator:\n{result.stderr.strip()[:4000]}"
+            )
         output.replace(built)
     return built
 
 
 @functools.cache
 def _own_headers() -> list[str]:
-    return [
-        path.read_text()
-        for path in (_HERE / "cuda.h", _HERE / "threads.h", *sorted(INCLUDE_FOLDER.iterdir()))
-    ]
+    return [path.read_text() for path in sorted([*_HERE.glob("*.h"), *INCLUDE_FOLDER.iterdir()])]

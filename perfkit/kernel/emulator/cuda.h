@@ -13,7 +13,13 @@
 #include "threads.h"
 
 #define __global__
+// g++ shows the watcher no load of a struct that goes straight into a call. So when it is watched, the kernel's own
+// functions are inlined, and those below take halves by reference.
+#ifdef __SANITIZE_THREAD__
+#define __device__ __attribute__((always_inline))
+#else
 #define __device__
+#endif
 #define __host__
 #define __constant__
 #define __grid_constant__
@@ -48,8 +54,8 @@ using nv_bfloat16 = __nv_bfloat16;
 
 // Arithmetic on two halves rounds its result to a half, as it does on a GPU.
 #define PK_OPERATOR(H, op)                                       \
-  inline H operator op(H a, H b) { return float(a) op float(b); } \
-  inline H& operator op##=(H& a, H b) { return a = a op b; }
+  inline H operator op(const H& a, const H& b) { return float(a) op float(b); } \
+  inline H& operator op##=(H& a, const H& b) { return a = a op b; }
 #define PK_ARITHMETIC(H) PK_OPERATOR(H, +) PK_OPERATOR(H, -) PK_OPERATOR(H, *) PK_OPERATOR(H, /)
 PK_ARITHMETIC(__half)
 PK_ARITHMETIC(__nv_bfloat16)
@@ -70,21 +76,21 @@ PK_VECTORS(half, __half)
 using __half2 = half2;
 
 #define PK_HALF_FUNCTION(name, op)                                                      \
-  inline half2 operator op(half2 a, half2 b) { return {a.x op b.x, a.y op b.y}; }       \
-  template <typename H> H __h##name(H a, H b) { return a op b; }                        \
-  inline half2 __h##name##2(half2 a, half2 b) { return a op b; }
+  inline half2 operator op(const half2& a, const half2& b) { return {a.x op b.x, a.y op b.y}; } \
+  template <typename H> H __h##name(const H& a, const H& b) { return a op b; } \
+  inline half2 __h##name##2(const half2& a, const half2& b) { return a op b; }
 PK_HALF_FUNCTION(add, +)
 PK_HALF_FUNCTION(sub, -)
 PK_HALF_FUNCTION(mul, *)
 template <typename H> H __hfma(H a, H b, H c) { return double(a) * double(b) + double(c); }
 inline half2 __hfma2(half2 a, half2 b, half2 c) { return {__hfma(a.x, b.x, c.x), __hfma(a.y, b.y, c.y)}; }
-inline float2 __half22float2(half2 h) { return {h.x, h.y}; }
+inline float2 __half22float2(const half2& h) { return {h.x, h.y}; }
 inline half2 __floats2half2_rn(float x, float y) { return {x, y}; }
 inline half2 __float22half2_rn(float2 f) { return {f.x, f.y}; }
 inline half2 __float2half2_rn(float f) { return {f, f}; }
 
-inline float __half2float(__half h) { return h; }
-inline float __bfloat162float(__nv_bfloat16 h) { return h; }
+inline float __half2float(const __half& h) { return h; }
+inline float __bfloat162float(const __nv_bfloat16& h) { return h; }
 inline __half __float2half(float f) { return f; }
 inline __half __float2half_rn(float f) { return f; }
 inline __nv_bfloat16 __float2bfloat16(float f) { return f; }
@@ -109,14 +115,22 @@ template <typename A, typename B> std::common_type_t<A, B> max(A a, B b) { retur
 template <typename T> T __ldg(const T* address) { return *address; }
 
 // One thread runs at a time, so every update is atomic and every write is seen at once.
-template <typename T, typename V> T atomicExch(T* address, V value) { return std::exchange(*address, T(value)); }
-template <typename T, typename V> T atomicAdd(T* address, V value) { return atomicExch(address, *address + T(value)); }
-template <typename T, typename V> T atomicMax(T* address, V value) { return atomicExch(address, max(*address, value)); }
-template <typename T, typename V> T atomicMin(T* address, V value) { return atomicExch(address, min(*address, value)); }
-template <typename T, typename V> T atomicCAS(T* address, V expected, V value) {
-  return atomicExch(address, *address == T(expected) ? T(value) : *address);
+template <typename T, typename V> T atomicExch(T* address, V value) {
+  return emulator::Atomic(), std::exchange(*address, T(value));
 }
-inline void __threadfence() {}
+template <typename T, typename V> T atomicAdd(T* address, V value) {
+  return emulator::Atomic(), atomicExch(address, *address + T(value));
+}
+template <typename T, typename V> T atomicMax(T* address, V value) {
+  return emulator::Atomic(), atomicExch(address, max(*address, value));
+}
+template <typename T, typename V> T atomicMin(T* address, V value) {
+  return emulator::Atomic(), atomicExch(address, min(*address, value));
+}
+template <typename T, typename V> T atomicCAS(T* address, V expected, V value) {
+  return emulator::Atomic(), atomicExch(address, *address == T(expected) ? T(value) : *address);
+}
+inline void __threadfence() { emulator::fenced = true; }
 
 inline void __syncthreads() { emulator::sync_block(); }
 inline void __syncwarp(unsigned mask = ~0u) { emulator::sync_warp(mask, 0); }
@@ -128,8 +142,15 @@ template <typename T> T shuffle(unsigned mask, T value, int source, int width) {
   uint64_t bits = 0;
   memcpy(&bits, &value, sizeof(T));
   const uint64_t* offered = sync_warp(mask, bits);
-  if (source >= 0 && source < width) memcpy(&value, &offered[lane() / width * width + source], sizeof(T));
+  if (source < 0 || source >= width) return value;
+  bits = offered[lane() / width * width + source];
+  if (bits == NO_OFFER) take_from_absent_lane();
+  memcpy(&value, &bits, sizeof(T));
   return value;
+}
+
+template <typename T> bool declare_shared(const char* name, T& variable) {
+  return declare_shared(name, (void*)&variable, sizeof(T), sizeof(std::remove_all_extents_t<T>));
 }
 
 template <typename... A, size_t... I> void call(void (*kernel)(A...), void** args, std::index_sequence<I...>) {

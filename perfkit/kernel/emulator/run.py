@@ -14,12 +14,17 @@ from typing import Any
 
 import torch
 
+from perfkit.kernel.emulator.activity import Activity
 from perfkit.kernel.emulator.build import program
-from perfkit.kernel.emulator.settings import Settings
+from perfkit.kernel.emulator.settings import Settings, Watched
 from perfkit.kernel.errors import KernelError
 
 # Wide guard zones round each allocation catch an access that is a whole block past the end.
-_SANITIZER_OPTIONS = "detect_leaks=0:detect_stack_use_after_return=0:redzone=2048"
+_SANITIZER_OPTIONS = {
+    "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:redzone=2048:allow_addr2line=1"
+    ":malloc_context_size=0",
+    "UBSAN_OPTIONS": "print_stacktrace=1",
+}
 _launches = 0
 
 
@@ -42,9 +47,9 @@ def run(unit: str, instance: str, folder: Path, launch: Launch, settings: Settin
     global _launches
     _launches += 1
     request, written = _serialize(launch, settings.reverse)
-    executable = program(unit, instance, folder, settings.sanitize)
+    executable = program(unit, instance, folder, settings)
     with tempfile.TemporaryDirectory() as scratch:
-        before, after = Path(scratch, "before"), Path(scratch, "after")
+        before, after, report = (Path(scratch, name) for name in ("before", "after", "report"))
         before.write_bytes(request)
         try:
             result = subprocess.run(
@@ -54,7 +59,8 @@ def run(unit: str, instance: str, folder: Path, launch: Launch, settings: Settin
                 errors="replace",
                 timeout=settings.timeout_s,
                 env=os.environ
-                | {"ASAN_OPTIONS": _SANITIZER_OPTIONS, "PERFKIT_SHARED_BYTES": str(launch.shared_bytes)},
+                | _SANITIZER_OPTIONS
+                | {"PERFKIT_SHARED_BYTES": str(launch.shared_bytes), "PERFKIT_REPORT": str(report)},
             )
         except subprocess.TimeoutExpired:
             raise KernelError(
@@ -62,7 +68,9 @@ def run(unit: str, instance: str, folder: Path, launch: Launch, settings: Settin
                 "Look for an endless loop, use smaller tensors, or raise timeout_s."
             ) from None
         print(result.stdout, end="")
-        if result.returncode:
+        if isinstance(settings, Watched) and report.exists():
+            settings.seen.append(Activity.model_validate_json(report.read_bytes()))
+        if result.returncode or not after.exists():
             raise KernelError(
                 f"{instance} failed in the emulator: {_explain(result.stderr, result.returncode)}"
             )
@@ -102,13 +110,13 @@ def _serialize(launch: Launch, reverse: bool) -> tuple[bytes, list[torch.Untyped
 def _explain(log: str, status: int) -> str:
     """The fault, its line and its thread, from a sanitizer's long report."""
     said = re.findall(r"^perfkit: (.*)", log, re.MULTILINE)
+    frames = re.findall(r"^\s*#\d+ .* (\S+\.cuh?:\d+)", log, re.MULTILINE)
     if access := re.search(r"^(READ|WRITE) of size (\d+)", log, re.MULTILINE):
         said.insert(0, f"a {access[1].lower()} of {access[2]} bytes is out of range")
     elif undefined := re.search(r"^(.*): runtime error: (.*)", log, re.MULTILINE):
-        said.insert(0, f"{undefined[2]} at {undefined[1]}")
+        said.insert(0, undefined[2] if frames else f"{undefined[2]} at {undefined[1]}")
     elif "AddressSanitizer: SEGV" in log or status == -signal.SIGSEGV:
         said.insert(0, "an access is far out of range")
-    frames = re.findall(r"^\s*#\d+ .* (\S+\.cuh?:\d+)", log, re.MULTILINE)
     if frames and said:
         said[0] += f" at {frames[0]}"
     return ", ".join(said) or log.strip()[-2000:] or f"it ended with status {status}"

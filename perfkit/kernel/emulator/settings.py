@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from perfkit.kernel.emulator.activity import Activity
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,11 @@ class Settings:
     multiprocessors: int = 4
     nvrtc: bool = False
     timeout_s: float = 60.0
+
+
+@dataclass(frozen=True)
+class Watched(Settings):
+    seen: list[Activity] = field(default_factory=list)
 
 
 # A plain list rather than a ContextVar, so that torch.compile can trace `emulating`.
@@ -43,6 +50,19 @@ def emulate(
     _stack.append(Settings(reverse, sanitize, arch, multiprocessors, nvrtc, timeout_s))
     try:
         yield
+    finally:
+        _stack.pop()
+
+
+@contextmanager
+def watch(*, nvrtc: bool = False, timeout_s: float = Settings.timeout_s) -> Iterator[list[Activity]]:
+    """As `emulate`, but every access is seen: the list gets each launch's activity, and a race is a fault.
+
+    It is for tensors of some thousands of elements, each with a storage of its own.
+    """
+    _stack.append(settings := Watched(nvrtc=nvrtc, timeout_s=timeout_s))
+    try:
+        yield settings.seen
     finally:
         _stack.pop()
 

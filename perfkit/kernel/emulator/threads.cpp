@@ -14,16 +14,18 @@
 #include <algorithm>
 #include <vector>
 
+#include "watcher.h"
+
 dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
-bool reversed;
+bool reversed, fenced;
+int atomics_open;
 
 namespace {
 
 constexpr size_t STACK_BYTES = 128 * 1024;
-constexpr uint64_t NO_OFFER = ~0ull;  // NaN in every float type
 
 enum State { NEW, READY, AT_BLOCK_BARRIER, AT_WARP_BARRIER, DONE };
 
@@ -50,6 +52,7 @@ void enter(int thread) {
   running = thread;
   threadIdx = unflatten(thread, blockDim);
   threads[thread].state = READY;
+  watcher().enter(thread);
 }
 
 // Lets the lanes that wait in this thread's warp go on, if none that they wait for is still on its way.
@@ -114,6 +117,7 @@ void run_block() {
       if (state == AT_WARP_BARRIER) enter(each), fail("deadlock: a shuffle waits for a lane that never joins it");
       if (state == AT_BLOCK_BARRIER) threads[each].state = READY, waiting = true;
     }
+    if (waiting) watcher().pass_barrier();
   }
 }
 
@@ -127,29 +131,58 @@ void say_where() {
           threadIdx.x, threadIdx.y, threadIdx.z);
 }
 
-// Exactly `bytes` long, so that the address sanitizer sees the first byte past the end.
 char* allocate(size_t bytes) {
   void* memory;
   if (posix_memalign(&memory, 256, bytes)) fail("out of memory");
   return static_cast<char*>(memory);
 }
 
+// A block's shared memory starts as NaN, where a GPU has whatever the block before left there.
+std::vector<std::pair<void*, size_t>>& shared_arrays() {
+  static std::vector<std::pair<void*, size_t>> arrays;
+  return arrays;
+}
+
+void poison_shared() {
+  for (auto [data, bytes] : shared_arrays()) memset(data, 0xff, bytes);
+}
+
 }  // namespace
+
+// Exactly `bytes` long, so that the address sanitizer sees the first byte past the end.
+char* Watcher::allocate(size_t bytes, bool) { return emulator::allocate(bytes); }
+
+__attribute__((weak)) Watcher& watcher() {
+  static Watcher idle;
+  return idle;
+}
 
 // Sized by a variable, because a declaration outside any function asks for it before main runs.
 size_t shared_bytes() { return atol(getenv("PERFKIT_SHARED_BYTES")); }
 
 void* dynamic_shared() {
-  static void* memory = allocate(shared_bytes());
+  static void* memory = watcher().allocate(shared_bytes(), true);
   return memory;
+}
+
+bool declare_shared(const char* name, void* data, size_t bytes, size_t item_bytes) {
+  shared_arrays().emplace_back(memset(data, 0xff, bytes), bytes);
+  watcher().declare_shared(name, static_cast<char*>(data), bytes, item_bytes);
+  return true;
 }
 
 int lane() { return running % 32; }
 
-void sync_block() { pause(AT_BLOCK_BARRIER); }
+void sync_block() {
+  watcher().reach_barrier();
+  pause(AT_BLOCK_BARRIER);
+}
+
+void take_from_absent_lane() { watcher().take_from_absent_lane(); }
 
 const uint64_t* sync_warp(unsigned mask, uint64_t offer) {
   if (!(mask >> lane() & 1)) fail("a lane joined a shuffle whose mask leaves it out");
+  watcher().join_warp();
   threads[running].mask = mask;
   threads[running].offer = offer;
   pause(AT_WARP_BARRIER);
@@ -170,6 +203,7 @@ extern "C" void __ubsan_on_report() { emulator::say_where(); }
 
 int main(int, char** paths) {
   using namespace emulator;
+  setvbuf(stdout, nullptr, _IOLBF, 0);  // so that what was printed before a fault is heard
   FILE* input = fopen(paths[1], "rb");
   auto read = [&](void* to, size_t bytes) {
     if (fread(to, 1, bytes, input) != bytes) fail("the launch file is cut short");
@@ -189,7 +223,7 @@ int main(int, char** paths) {
     storage.bytes = number();
     storage.writable = number();
     size_t misalignment = number();
-    storage.data = allocate(misalignment + storage.bytes) + misalignment;
+    storage.data = watcher().allocate(misalignment + storage.bytes, false) + misalignment;
     read(storage.data, storage.bytes);
   }
   args.resize(number());
@@ -203,12 +237,16 @@ int main(int, char** paths) {
 
   threads.resize(count = blockDim.x * blockDim.y * blockDim.z);
   for (Thread& thread : threads) thread.stack = allocate(STACK_BYTES), getcontext(&thread.context);
+  shared_arrays().emplace_back(dynamic_shared(), shared_bytes());
   uint64_t blocks = uint64_t(gridDim.x) * gridDim.y * gridDim.z;
   for (uint64_t block = 0; block < blocks; block++) {
     blockIdx = unflatten(reversed ? blocks - 1 - block : block, gridDim);
-    memset(dynamic_shared(), 0xff, shared_bytes());
+    poison_shared();
+    watcher().begin_block(reversed ? blocks - 1 - block : block, count);
     run_block();
+    watcher().end_block();
   }
+  watcher().end_launch();
 
   FILE* output = fopen(paths[2], "wb");
   for (Storage& storage : storages)

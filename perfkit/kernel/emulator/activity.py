@@ -1,0 +1,51 @@
+"""What a watched launch did: its races, its stray accesses and its traffic. watch.cpp writes this as JSON."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+SECTOR_BYTES = 32  # the least that a GPU fetches from memory
+
+
+class Touch(BaseModel, frozen=True):
+    block: int
+    thread: int
+    line: int  # 0 if unknown
+    write: bool
+
+
+class Event(BaseModel, frozen=True):
+    kind: Literal["out of range", "race", "two barriers", "endless", "wild access", "unset", "absent lane"]
+    array: int  # a place in `Activity.arrays`, or -1
+    offset: int  # in bytes
+    by: Touch
+    other: Touch | None
+
+
+class Array(BaseModel, frozen=True):
+    """A tensor, or shared memory. Atomics are counted apart from all other accesses."""
+
+    name: str  # only static shared memory has one
+    shared: bool
+    bytes: int
+    item_bytes: int
+    read_bytes: int
+    written_bytes: int
+    wide_bytes: int  # moved 16 at a time
+    unwritten_bytes: int
+    first_unwritten: int
+    atomics: int
+    most_by_thread: int  # accesses
+    most_by_block: int
+    sectors: int  # summed over the warps' accesses, in the first turns of each loop
+    fewest_sectors: int  # that the same bytes could have been in
+    worst_offsets: list[int]  # of the lanes in the access that wasted most sectors
+    worst_line: int
+
+
+class Activity(BaseModel, frozen=True):
+    fault: Event | None  # which ended the launch
+    doubts: list[Event]  # reads of undefined values, which do no harm unless they are used
+    arrays: list[Array]  # those that are not shared are the tensors, in the order of the arguments
+    barriers: int  # the most that a block passed
+    warp_waits: int  # the most shuffles and warp barriers that a thread joined
