@@ -1,0 +1,21 @@
+"""For a newcomer: exercises in CUDA C that answer back, and the lessons of the first notebook."""
+
+from perfkit.learn.catalogue import exercise
+from perfkit.learn.feedback import Feedback
+from perfkit.learn.lessons import Work, against_the_limit, coalescing, occupancy, threads, tree
+from perfkit.learn.magic import answers, load_ipython_extension
+from perfkit.learn.traps import trap
+
+__all__ = [
+    "Feedback",
+    "Work",
+    "against_the_limit",
+    "answers",
+    "coalescing",
+    "exercise",
+    "load_ipython_extension",
+    "occupancy",
+    "threads",
+    "trap",
+    "tree",
+]

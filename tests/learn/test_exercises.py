@@ -1,0 +1,276 @@
+"""Each solution passes, and each starting point and usual mistake is told what is the matter with it."""
+
+import re
+
+import pytest
+import torch
+
+import perfkit as pk
+from perfkit import learn
+from perfkit.learn.catalogue import EXERCISES
+
+EACH = pytest.mark.parametrize("name", EXERCISES)
+STARTS = {
+    "bounds": ("wrong", r"out of range, at line 3.*Thread 232 of block 3 reads `x\[1000\]`"),
+    "coalescing": ("slow", r"6 \|.*8\.0× as many 32-byte sectors"),
+    "block_sum": ("slow", "2,500 times, and an even share is 10"),
+    "broadcast": ("wrong", r"reads `x\[4\]`, but `x` has 4 elements"),
+    "wide_loads": ("slow", "16 bytes at a time: 0% of `x`"),
+    "shuffles": ("slow", "8 times, and a thread joins no shuffles"),
+    "split_sum": ("slow", "busiest block goes to `x` 9,001 times"),
+    "accumulator": ("wrong", "should be 1.49.*overflows"),
+    "gradient": ("wrong", r"`grad_x\[\d+, 0\]` is .*`grad_offset\[\d+, [012]\]` is"),
+}
+BARRIER = "__syncthreads();  // all of the last round is written before any of it is read"
+TREE = "if (t < step) sums[t] += sums[t + step];"
+LAST = "if (t == 0) out[blockIdx.x] = sums[0];"
+# The exercise, an edit of its solution, and what is then said.
+MISTAKES = {
+    "off by one": ("bounds", "i < n", "i <= n", r"reads `x\[1024\]`, but `x` has 1,024"),
+    "no loop": ("bounds", "i += threads", "i = n", r"No thread writes 11,809 .* first is `out\[8192\]`"),
+    "one thread does it all": (
+        "bounds",
+        "int i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += threads",
+        "int i = 0; blockIdx.x + threadIdx.x == 0 && i < n; i++",
+        "20,001 times, and an even share is 3",
+    ),
+    "no step": ("bounds", "i += threads", "i += 0", "An endless loop, at line [34]"),
+    "no semicolon": ("bounds", "y[i];", "y[i]", r"does not compile, at line [45].*missing `;`"),
+    "a typo": ("bounds", "gridDim", "griddim", r"does not compile, at line 2.*griddim"),
+    "no closing brace": ("bounds", "  }\n", "", r"`\{` is never closed"),
+    "renamed": ("bounds", "scale_and_add", "mine", "declaration has changed.*scale_and_add"),
+    "a parameter less": ("bounds", "float a, ", "", "declaration has changed"),
+    "a null pointer": ("bounds", "y[i]", "((float*)64)[i]", "far out of range, at line 4"),
+    "half swapped": ("coalescing", "i / cols", "i / rows", r"out of range|No thread writes"),
+    "no barrier": (
+        "block_sum",
+        BARRIER,
+        "",
+        r"barrier is missing.*writes `sums\[1\]` at line 8.*reads it at line 11",
+    ),
+    "one barrier for all rounds": (
+        "block_sum",
+        f"for (int step = 128; step > 0; step /= 2) {{\n    {BARRIER}",
+        "__syncthreads(); for (int step = 128; step > 0; step /= 2) {\n",
+        "barrier is missing.*one in every round",
+    ),
+    "a barrier inside the if": (
+        "block_sum",
+        f"{TREE}\n  }}",
+        "if (t < step) { sums[t] += sums[t + step]; __syncthreads(); }\n  }",
+        "different barriers",
+    ),
+    "down to zero": ("block_sum", "step > 0", "step >= 0", "An endless loop, at line 10"),
+    "from the whole block": ("block_sum", "step = 128", "step = 256", "out of range, at line 11.*Index 256"),
+    "a round short": ("block_sum", "step > 0", "step > 1", r"Wrong: 8 of the 8 .*`out\[0\]` is"),
+    "shared memory taken for zero": ("block_sum", "sums[t] = sum", "sums[t] += sum", "read before it is set"),
+    "every thread writes its own": (
+        "block_sum",
+        LAST,
+        "out[blockIdx.x] = sum;",
+        r"race to write.*`out\[0\]`",
+    ),
+    "adding to the result": (
+        "block_sum",
+        LAST,
+        "atomicAdd(&out[blockIdx.x], sum);",
+        "does not start at zero",
+    ),
+    "one thread adds the parts": (
+        "block_sum",
+        TREE,
+        "if (t == 0) for (int i = step; i < 2 * step; i++) sums[0] += sums[i];",
+        "goes to shared memory 767 times",
+    ),
+    "a stretch for each thread": (
+        "block_sum",
+        "int i = t; i < cols; i += 256",
+        "int n = (cols + 255) / 256, i = t * n; i < min(cols, t * n + n); i++",
+        "as many 32-byte sectors",
+    ),
+    "no remainder": ("broadcast", "i / size2 % size1", "i / size2", r"reads `x\[3\]`, but `x` has 3"),
+    "coordinates in the wrong order": (
+        "broadcast",
+        "i / size2 / size1",
+        "i % size0",
+        r"Wrong: .*`out\[0, 0, 1\]` is",
+    ),
+    "no tail": ("wide_loads", "tail < n", "false", r"No thread writes 3 of them. The first is `out\[1000\]`"),
+    "a vector too many": ("wide_loads", "i < n / 4", "i < (n + 3) / 4", r"reads `[xy]\[1003\]`"),
+    "a vector at any index": (
+        "wide_loads",
+        "((const float4*)x)[i]",
+        "*(const float4*)&x[i]",
+        "misaligned, at line 6",
+    ),
+    "narrow stores": (
+        "wide_loads",
+        "((float4*)out)[i] = make_float4(",
+        "float* o = out + 4 * i; auto put = [&](float p, float q, float r, float s) "
+        "{ o[0] = p, o[1] = q, o[2] = r, o[3] = s; }; put(",
+        "0% of `out`",
+    ),
+    "every lane stores": ("shuffles", "if (t % 32 == 0) ", "", r"race to write one element.*`sums\[0\]`"),
+    "no barrier between warps": ("shuffles", "__syncthreads();", "", "barrier is missing"),
+    "half a warp": ("shuffles", "step = 16", "step = 8", "Wrong: 8 of the 8"),
+    "too few lanes": ("shuffles", "t >= 32", "t >= 8", "absent lane.*All 32 lanes"),
+    "a shuffle inside an if": (
+        "shuffles",
+        "sum = warp_total(sum);",
+        "if (t % 32 == 0) sum = warp_total(sum);",
+        "wait for each other for ever.*All 32 lanes",
+    ),
+    "a plain addition": (
+        "split_sum",
+        "atomicAdd(&out[blockIdx.y], sum)",
+        "out[blockIdx.y] += sum",
+        r"Two blocks race.*block \(0, 0\).*block \(1, 0\).*atomicAdd",
+    ),
+    "an atomic for each thread": (
+        "split_sum",
+        "sum = block_total(sum);\n  if (threadIdx.x == 0)",
+        "",
+        "256 atomic updates",
+    ),
+    "every block adds the whole row": (
+        "split_sum",
+        "int i = blockIdx.x * blockDim.x + threadIdx.x; i < cols; i += threads",
+        "int i = threadIdx.x; i < cols; i += blockDim.x",
+        "times a constant factor, 4",
+    ),
+    "rounded before the division": (
+        "accumulator",
+        "sum / rows",
+        "__half2float(__float2half(sum)) / rows",
+        "overflows",
+    ),
+    "a row too many": ("accumulator", "row < rows", "row <= rows", r"out of range, at line 5.*`x\[600\]`"),
+    "no atomics": (
+        "gradient",
+        "atomicAdd(&grad_x[row_start + left], (1 - f) * grad[i])",
+        "grad_x[row_start + left] += (1 - f) * grad[i]",
+        "Thread .* writes `grad_x",
+    ),
+    "negative positions dropped": (
+        "gradient",
+        "(int)floorf(position)",
+        "position < 0 ? -9 : (int)position",
+        r"`grad_x\[\d+, 0\]` is",
+    ),
+}
+# Answers that are as good as the solution, and must not be held against their author.
+OTHER_WAYS = {
+    "every thread stores the total": ("block_sum", LAST, "__syncthreads(); out[blockIdx.x] = sums[0];"),
+    "a warp barrier for the last rounds": (
+        "block_sum",
+        BARRIER,
+        "if (step < 32) __syncwarp(); else __syncthreads();",
+    ),
+    "an unset slot that is not used": (
+        "shuffles",
+        "sum = warp_total(t < 8 ? sums[t] : 0);",
+        "__shared__ float spare[32], more[2]; float v = spare[t]; sum = warp_total(t < 8 ? sums[t] : 0);",
+    ),
+    "vectors straight into a function": (
+        "wide_loads",
+        "float4 a = ((const float4*)x)[i], b",
+        "struct S { static __device__ float4 same(float4 v) { return v; } };\n"
+        "float4 a = S::same(((const float4*)x)[i]), b",
+    ),
+    "perfkit's own wide load": ("wide_loads", "((const float4*)y)[i]", "pk::load_as<float4>(y + 4 * i)"),
+}
+
+
+def edited(name, old, new):
+    exercise = learn.exercise(name)
+    assert old in exercise.solution
+    return exercise.check(exercise.solution.replace(old, new))
+
+
+@EACH
+def test_the_solution_passes_and_is_shown_beside_the_limit(name):
+    feedback = learn.exercise(name).check(learn.exercise(name).solution)
+    assert feedback.status == "solved", feedback
+    assert re.search(r"model solution +[\d,.]+ +\d+%.*limit", repr(feedback), re.DOTALL)
+    assert ("yours" in set(feedback.times.df.variant)) == torch.cuda.is_available()
+    assert feedback.times.passed
+    assert not feedback.times.stale
+
+
+@EACH
+def test_the_starting_point_is_told_what_it_lacks(name):
+    exercise, (status, message) = learn.exercise(name), STARTS[name]
+    feedback = exercise.check(exercise.start)
+    assert (feedback.status, bool(feedback), exercise.start_is_right) == (status, False, status == "slow")
+    assert re.search(message, repr(feedback), re.DOTALL), feedback
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_usual_mistake_is_named(mistake):
+    *edit, message = MISTAKES[mistake]
+    feedback = edited(*edit)
+    assert not feedback
+    assert re.search(message, repr(feedback), re.DOTALL), feedback
+    if feedback.headline.startswith("Wrong"):
+        assert feedback.picture._repr_png_().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("way", OTHER_WAYS)
+def test_another_good_answer_passes(way):
+    feedback = edited(*OTHER_WAYS[way])
+    assert feedback.status == "solved", feedback
+
+
+def test_printf_is_shown_even_from_an_endless_loop_and_is_cut_short():
+    feedback = edited("bounds", "out[i] = a * x[i] + y[i];", 'while (true) printf("<b>%d</b>\\n", i);')
+    assert re.search(r"endless loop.*printed:\n<b>0</b>.*more lines", repr(feedback), re.DOTALL)
+    assert len(repr(feedback)) < 2000
+
+
+def test_with_no_compiler_it_says_what_to_install(monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("PERFKIT_CACHE", str(tmp_path))
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    feedback = edited("bounds", "", "")
+    assert (feedback.status, bool(feedback)) == ("unchecked", False)
+    assert "apt install g++" in repr(feedback)
+
+
+def test_with_no_nvrtc_the_c_compiler_names_the_line(monkeypatch):
+    monkeypatch.setattr("torch.version.cuda", None)
+    assert re.search(r"at line 2.*griddim", repr(edited("bounds", "gridDim", "griddim")), re.DOTALL)
+
+
+@pytest.mark.parametrize("source", ["", "print('hello')", "notes.cu", "__global__ void scale_and_add("])
+def test_text_that_is_no_kernel_is_shown_the_declaration(source):
+    assert "__global__ void scale_and_add(const float* x" in repr(learn.exercise("bounds").check(source))
+
+
+def test_an_unknown_exercise_lists_the_others():
+    with pytest.raises(ValueError, match="bounds, coalescing"):
+        learn.exercise("bonds")
+
+
+def test_a_solved_exercise_exports_a_report(tmp_path):
+    results = pk.sweep(edited("block_sum", "", "").op(), isolate=True, progress=False)
+    report = (results.export(tmp_path) / "report.md").read_text()
+    assert ("yours" if torch.cuda.is_available() else "model solution") in report
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("out[i + (1ll << 40)] = 0;", "faulted on the GPU"), ("while (*(volatile float*)x < 99) {}", "hung")],
+)
+def test_a_fault_that_shows_only_on_the_gpu_spares_this_process(fault, message):
+    feedback = edited("bounds", "y[i];", f"y[i]; if (n > 1000000) {{ {fault} }}")
+    assert (feedback.status, message in repr(feedback)) == ("wrong", True), feedback
+    assert torch.ones(3, device="cuda").sum() == 3
+
+
+@pytest.mark.gpu
+def test_with_a_gpu_and_no_emulator_it_is_still_checked_and_timed():
+    ptx = 'y[i]; asm volatile("membar.cta;");'
+    feedback = edited("bounds", "y[i];", ptx)
+    assert (feedback.status, "yours" in set(feedback.times.df.variant)) == ("right", True)
+    assert "is wrong on the GPU" in repr(edited("bounds", "y[i];", f"2 * {ptx}"))
