@@ -2,16 +2,18 @@
 
 from perfkit.kernel.emulator import emulate, emulated_launches, emulating
 from perfkit.kernel.errors import CompileError, KernelError, NoGPUError
-from perfkit.kernel.launch import Kernel, Target, target
+from perfkit.kernel.launch import Kernel, NotedLaunch, Target, noting_launches, target
 
 __all__ = [
     "CompileError",
     "Kernel",
     "KernelError",
     "NoGPUError",
+    "NotedLaunch",
     "Target",
     "emulate",
     "emulated_launches",
     "emulating",
+    "noting_launches",
     "target",
 ]

@@ -74,10 +74,11 @@ def compile_cubin(unit: str, instance: str, folder: Path, arch: int) -> tuple[by
 class Function:
     """A compiled kernel, loaded on one GPU."""
 
-    def __init__(self, unit: str, instance: str, folder: Path, codes: Sequence[str], index: int) -> None:
+    def __init__(
+        self, unit: str, instance: str, folder: Path, codes: Sequence[str], index: int, arch: int
+    ) -> None:
         self._cuda, self._index, self._instance = _cupy(), index, instance
-        major, minor = torch.cuda.get_device_capability(index)
-        cubin, symbol = compile_cubin(unit, instance, folder, 10 * major + minor)
+        cubin, symbol = compile_cubin(unit, instance, folder, arch)
         with torch.cuda.device(index):
             self._cuda.runtime.setDevice(index)
             self._module = self._cuda.Module()

@@ -1,5 +1,6 @@
 """`Kernel`: CUDA C that is called with torch tensors."""
 
+import contextlib
 import functools
 import math
 import operator
@@ -7,7 +8,8 @@ import os
 import re
 import struct
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ import torch
 
 from perfkit.kernel import cuda, emulator, signature, source
 from perfkit.kernel.errors import NoGPUError
+from perfkit.kernel.resources import Resources, read_resources
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # perfkit's own kernels run inside models, where asking the disk at each launch would double the host's cost.
@@ -41,6 +44,30 @@ def target(device: torch.device) -> Target:
 def _real_target(index: int) -> Target:
     gpu = torch.cuda.get_device_properties(index)
     return Target(10 * gpu.major + gpu.minor, gpu.multi_processor_count)
+
+
+@dataclass(frozen=True)
+class NotedLaunch:
+    name: str
+    instance: str  # as C++ names it, such as `scale<float>`
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    dynamic_shared_bytes: int
+    resources: Resources
+
+
+# Shared by all threads, since autograd launches a backward pass from one of its own.
+_notes: dict[object, list[NotedLaunch]] = {}
+
+
+@contextlib.contextmanager
+def noting_launches() -> Iterator[list[NotedLaunch]]:
+    """Yields a list that gains every launch of a Kernel, from any thread. In the emulator this needs CuPy."""
+    _notes[key := object()] = []
+    try:
+        yield _notes[key]
+    finally:
+        del _notes[key]
 
 
 class Kernel:
@@ -122,6 +149,24 @@ class Kernel:
                 function(values, grid, block, shared_bytes)
         except (struct.error, OverflowError):
             raise self._signature.out_of_range(args, binding.codes) from None
+        if _notes:
+            self._note(binding, args, grid, block, shared_bytes)
+
+    def _note(
+        self,
+        binding: signature.Binding,
+        args: Sequence[Any],
+        grid: tuple[int, ...],
+        block: tuple[int, ...],
+        shared_bytes: int,
+    ) -> None:
+        arch = target(next(x.device for x in args if isinstance(x, torch.Tensor))).arch
+        unit = self._source.unit(binding.macros, binding.checks)
+        # On a GPU, this is the cubin that was launched, out of the cache.
+        cubin, symbol = cuda.compile_cubin(unit, binding.instance, self._source.folder, arch)
+        resources = read_resources(cubin, symbol, arch)
+        for notes in list(_notes.values()):
+            notes.append(NotedLaunch(self.name, binding.instance, grid, block, shared_bytes, resources))
 
     def _read(self) -> None:
         found = source.read(self._origin, self.name)
@@ -153,7 +198,7 @@ class Kernel:
             return binding, None
         unit = self._source.unit(binding.macros, binding.checks)
         return binding, cuda.Function(
-            unit, binding.instance, self._source.folder, binding.codes, device.index
+            unit, binding.instance, self._source.folder, binding.codes, device.index, target(device).arch
         )
 
     def _emulate(
