@@ -12,9 +12,14 @@ from perfkit.kernel import Target
 from perfkit.ops._broadcast.dims import dense_strides, summed_axes
 from perfkit.ops._broadcast.plan import Input, plan_launch
 from perfkit.ops._broadcast.rule import choose
+from perfkit.ops._broadcast_lessons import BLOCK_PER_OUTPUT, LOOPS, split_sum
+from perfkit.ops._lessons import Lesson, Passage, Step, files
+from perfkit.ops._rungs import ladder
 from perfkit.ops.expand_as import steps
+from perfkit.ops.expand_as.investigation import OP
 from perfkit.ops.expand_as.ladder import RUNGS
 from perfkit.report import plot_gain_map, plot_multiprocessors, readable
+from perfkit.report.ladder import Ladder
 from perfkit.report.style import Plot
 from perfkit.report.tables import number
 from perfkit.results import Results
@@ -89,6 +94,11 @@ def multiprocessors(results: Results) -> Plot:
     return plot_multiprocessors(dict(zip(RUNGS, launches, strict=True)), gpu.multiprocessors, caption)
 
 
+def rungs(case: Results) -> Ladder:
+    """For results that hold one case: each rung's gain, kernels, diff and source."""
+    return ladder(OP, _LESSONS, case)
+
+
 def _published() -> pd.DataFrame:
     return pd.read_csv(shipped_folder("data") / "expand_as" / "published.csv")
 
@@ -96,3 +106,59 @@ def _published() -> pd.DataFrame:
 def _outputs_and_terms(case: Case) -> tuple[int, int]:
     outputs = math.prod(case["x"])
     return outputs, math.prod(case["other"]) // outputs
+
+
+_V0, _V1 = "expand_as/v0_original.cu", "expand_as/v1_block_per_output.cu"
+_V2, _STEPS = "expand_as/v2_warp_shuffles.cu", "expand_as/steps.py"
+_AROUND = files("expand_as", "strided.cuh", "steps.py")
+_WIDE = [*files("_broadcast", "copy.cu", "map.cuh"), *LOOPS]
+
+_LESSONS = [
+    Lesson(
+        "One thread for each element of the result, which backward means one thread for each whole sum.",
+        [],
+        [Passage(_V0), *_AROUND],
+    ),
+    Lesson(
+        "Forward, divide less often. Backward, a whole block of threads works on each sum.",
+        [
+            *BLOCK_PER_OUTPUT,
+            Step(
+                "Forward: the kernel is the same, and it divides once for each dimension but one. Neighbouring "
+                "dimensions that repeat alike are now merged first, so `[16, 807, 807]` becomes `[16, 807 × 807]`.",
+                Passage(_STEPS, "dims = [(shape[axis]"),
+                Passage(_STEPS, "dims = [(dim.size"),
+            ),
+        ],
+        [Passage(_V1), Passage(_V0), *_AROUND],
+    ),
+    Lesson(
+        "Move 16 bytes with each load and store, and let threads add their sums with less waiting.",
+        [
+            Step(
+                "Backward: a thread loads a `Vec` of 16 bytes, which is four float32s, where it loaded one term. "
+                "The old loop is left with the few terms at the two ends.",
+                Passage(_V1, "pk::Acc<T> sum = 0", "for (long long i"),
+                Passage(_V2, "pk::Acc<T> sum = 0", "i < summed.count - vectors"),
+            ),
+            Step(
+                "The 32 threads of a warp can read each other's registers, which is a shuffle. So `warp_sum` needs "
+                "no shared memory, and the block waits at `__syncthreads` once, and not at each halving.",
+                Passage(_V1, "__shared__", "if (threadIdx.x == 0)"),
+                Passage(_V2, "__shared__", "if (threadIdx.x == 0)"),
+            ),
+            Step(
+                "Forward: the kernel keeps only its formula, `out = in`. `broadcast::run` is a loop, in map.cuh, "
+                "that stores 16 bytes at a time, and finds them by a multiplication where there was a division.",
+                Passage(_V0, "long long i = pk::thread_index()", "if (i < where.count)"),
+                Passage("_broadcast/copy.cu", "Operand<0, In>", "broadcast::run("),
+            ),
+        ],
+        [Passage(_V2), *_WIDE, *_AROUND],
+    ),
+    Lesson(
+        "Several blocks share each sum, so that a few sums can keep the whole GPU busy.",
+        split_sum(Passage(_V2, "i < vectors; i +="), Passage(_V2, "if (threadIdx.x == 0)")),
+        [Passage("_broadcast/reduce.cuh"), *_WIDE, Passage(_STEPS)],
+    ),
+]
