@@ -14,11 +14,12 @@ from perfkit.op import Op
 from perfkit.ops._lessons import Lesson
 from perfkit.report.ladder import Ladder, Rung, rung_times
 from perfkit.report.launches import launch_table
-from perfkit.results import Results
+from perfkit.results import Results, Row
 from perfkit.results.recording import measured_or_recorded
 
 _FIGURES = "Grids, registers and shared memory"
 _KERNEL_NAME = re.compile(r"__global__ void\s+(?:PK_\w+\s+|__launch_bounds__\(.*?\)\s+)?(\w+)\(")
+_NOT_RUN = ("crashed", "skipped")
 _ByRung = dict[str, dict[str, list[NotedLaunch]]]  # and then by phase
 
 
@@ -49,7 +50,7 @@ def ladder(op: Op, lessons: Sequence[Lesson], results: Results) -> Ladder:
                 lesson.idea,
                 before,
                 status=row.status if row else "skipped",
-                message=row.message if row and row.status != "ok" else "",
+                message=_reason(row) if row and row.status != "ok" else "",
                 times=times.loc[name].to_dict(),
                 df=launch_table(row.timings if row else {}, noted.get(name, {}), own),
                 changes=[step.read() for step in lesson.steps],
@@ -60,6 +61,16 @@ def ladder(op: Op, lessons: Sequence[Lesson], results: Results) -> Ladder:
     first = results.rows[0]
     label = f"{first.label}: " if first.label else ""
     return Ladder(f"{op.name}, {label}{describe(first.case)} {first.dtype}", rungs, provenance)
+
+
+def _reason(row: Row) -> str:
+    """A failed check goes on for a paragraph, of which the first sentence will do here."""
+    if row.status != "wrong":
+        return row.message
+    first = row.message.partition(". ")[0].removesuffix(".")
+    return (
+        f"It failed its check against a float64 reference: {first}. The results' .df has the whole message."
+    )
 
 
 def _launches(op: Op, results: Results) -> tuple[_ByRung, str]:
@@ -84,7 +95,7 @@ def _launches(op: Op, results: Results) -> tuple[_ByRung, str]:
 def _run_each(op: Op, results: Results) -> _Launches:
     """Once forward and backward. A rung that crashed in the sweep could spoil this process, so it is left out."""
     first, rungs = results.rows[0], {}
-    names = [row.variant for row in results.rows if row.variant in op.variants and row.status != "crashed"]
+    names = [row.variant for row in results.rows if row.variant in op.variants and row.status not in _NOT_RUN]
     with torch.enable_grad():
         args = op.make(first.case, first.dtype, default_device())
         leaves = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.requires_grad]

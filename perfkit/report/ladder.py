@@ -54,7 +54,7 @@ class Rung:
     def __repr__(self) -> str:
         parts = [_wrapped(f"{self.name}: {_outcome(self)}\n{self.idea}\n{self.message}")]
         if len(self.df):
-            table = readable_launches(self.df)
+            table = readable_launches(self.df).rename(columns=lambda heading: textwrap.fill(heading, 10))
             parts.append(table.to_markdown(index=False, tablefmt="simple", disable_numparse=True))
         parts += [self.diff] if self.changes else []
         parts += ["\n  ".join(["Its .source has:", *(each.place for each in self.code)])]
@@ -82,7 +82,9 @@ class Ladder:
             for rung in self.rungs
             for launch in rung.df.to_dict("records") or [{}]
         ]
-        return pd.DataFrame(lines, columns=["rung", "status", "total_us", "gain", *self.rungs[0].df])
+        launches = self.rungs[0].df
+        table = pd.DataFrame(lines, columns=["rung", "status", "total_us", "gain", *launches])
+        return table.astype(launches.select_dtypes("number").dtypes.to_dict())
 
     def __getitem__(self, key: str | int) -> Rung:
         """By its name, the start of its name, or its position."""
@@ -151,7 +153,7 @@ def _rung_html(rung: Rung, shown: Mapping[Code, str], opened: bool) -> str:
     if again := [f"{code.place} (under {shown[code]})" for code in rung.code if code in shown]:
         parts.append(f"<p><small>Shown above: {html.escape(', '.join(again))}.</small></p>")
     failed = " failed" * (rung.status in ("wrong", "crashed"))
-    return f'<details class="rung{failed}"{" open" * opened}>{"".join(parts)}</details>'
+    return f'<details class="rung{failed}"{" open" * opened}>{"".join(parts)}<hr></details>'
 
 
 def _page(body: str, provenance: str) -> str:

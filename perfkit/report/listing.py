@@ -3,15 +3,16 @@
 import difflib
 import html
 import itertools
+import textwrap
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from pygments.lexers import CudaLexer, PythonLexer
-from pygments.token import Comment, Keyword, String
+from pygments.token import Comment, Keyword, Operator, String
 
 _Word = tuple[str, str]  # a CSS class, and text
 _CLASSES = [(Comment.Preproc, "k"), (Comment, "c"), (String.Doc, "c"), (Keyword, "k")]
-_ALIKE = 0.6  # the share of their words that lines have in common, above which the others are marked
+_ALIKE = 0.7  # the share of their words that lines have in common, above which the others are marked
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Change:
         lines = [f"--- {self.before.place}"] if self.before else []
         lines += [f"+++ {self.after.place}"]
         lines += [f"{sign} {_text(words)}".rstrip() for sign, words, _ in _diff(self)]
-        return "\n".join([self.caption, *lines])
+        return "\n".join([textwrap.fill(self.caption, 110), *lines])
 
 
 def code_html(code: Code) -> str:
@@ -69,11 +70,14 @@ def _lines(code: Code | None) -> list[list[_Word]]:
     if code is None:
         return []
     lines: list[list[_Word]] = [[]]
-    for kind, text in (PythonLexer() if code.path.endswith(".py") else CudaLexer()).get_tokens(code.text):
+    lexer = PythonLexer() if code.path.endswith(".py") else CudaLexer()
+    for kind, tokens in itertools.groupby(lexer.get_tokens(code.text), lambda token: token[0]):
         style = next((name for family, name in _CLASSES if kind in family), "")
-        for place, part in enumerate(text.split("\n")):
-            lines += [[]] if place else []
-            lines[-1] += [(style, part)] if part else []
+        texts = [text for _, text in tokens]
+        for text in ["".join(texts)] if kind is Operator else texts:  # the lexers cut += in two
+            first, *rest = ([(style, part)] if part else [] for part in text.split("\n"))
+            lines[-1] += first
+            lines += rest
     return lines[:-1]
 
 
