@@ -57,11 +57,11 @@ def python(folder, *args):
     return subprocess.run([sys.executable, *args], cwd=folder, env=env, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES if samples(page) and page.stem != "investigation"],
-    ids=lambda page: page.stem,
-)
+# The report is generated, and the investigation has a test of its own.
+WITH_SAMPLES = [page for page in PAGES if samples(page) and page.stem not in ("report", "investigation")]
+
+
+@pytest.mark.parametrize("page", WITH_SAMPLES, ids=lambda page: page.stem)
 def test_the_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
