@@ -92,7 +92,7 @@ _ALL = [
         problems.row_sums,
         problems.launch_rows,
         cases=_ROWS,
-        timed={"rows": 65536, "cols": 512},
+        timed={"rows": 32768, "cols": 1024},
         goals=[*_A_GOOD_SUM, goals.shuffles_for_barriers, goals.combined_in_a_tree],
         hints=[
             "`sum += __shfl_down_sync(0xffffffff, sum, step)` adds the sum of the lane that is `step` further on. "

@@ -91,7 +91,7 @@ class Feedback:
     def _table(self) -> pd.DataFrame:
         assert self.times is not None
         totals = self.times.df.query("phase == 'total'")
-        limit = {"variant": "this GPU's limit", "device_us": totals.limit_us.max(), "share_of_limit": 1.0}
+        limit = {"variant": "the limit", "device_us": totals.limit_us.max(), "share_of_limit": 1.0}
         lines = [*totals[list(limit)].to_dict("records"), limit]
         return readable(pd.DataFrame(lines).rename(columns={"variant": "kernel"}))
 

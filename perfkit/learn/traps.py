@@ -53,7 +53,7 @@ def _first_call(timer: Timer) -> _Trials:
 
 
 def _host_overhead(timer: Timer) -> _Trials:
-    for label, count in (("a thousand", 1000), ("a hundred thousand", 10**5), ("a hundred million", 10**8)):
+    for label, count in (("a thousand", 1000), ("a million", 10**6), ("a hundred million", 10**8)):
         x = _random(count)
         call = functools.partial(torch.add, x, x.clone())
         yield f"add {label} numbers", _typical_us(timer, call), call
@@ -61,9 +61,12 @@ def _host_overhead(timer: Timer) -> _Trials:
 
 def _warm_cache(timer: Timer) -> _Trials:
     cache_bytes = torch.cuda.get_device_properties(default_device()).L2_cache_size
-    for share in (0.2, 0.4, 10):
-        x = _random(int(cache_bytes * share) // 4)
-        yield f"negate {x.nbytes / 1e6:.0f} MB in place", _typical_us(timer, x.neg_), x.neg_
+    table = _random(int(0.3 * cache_bytes) // 4)
+    look_up = functools.partial(torch.take, table, torch.randint(len(table), [2**18], device=table.device))
+    yield f"random look-ups in {table.nbytes / 1e6:.0f} MB", _typical_us(timer, look_up), look_up
+    for share in (0.75, 3):
+        x = _random(int(share * cache_bytes) // 4)
+        yield f"sum {x.nbytes / 1e6:.0f} MB", _typical_us(timer, x.sum), x.sum
 
 
 def _side_stream(timer: Timer) -> _Trials:

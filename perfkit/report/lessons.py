@@ -45,7 +45,9 @@ def plot_bytes_and_flops(table: pd.DataFrame, caption: str) -> Plot:
 def _grouped_bars(figure: Plot, groups: list[str], series: Mapping[str, tuple[Sequence[float], str]]) -> None:
     axes, height = tidy(figure.subplots()), 0.8 / len(series)
     times = np.array([values for values, _ in series.values()], float)
-    low, high = times[times > 0].min() / 2, np.nanmax(times)
+    least, high = times[times > 0].min(), np.nanmax(times)
+    decades = high > 25 * least
+    low = least / 2 if decades else 0
     for place, (name, (values, colour)) in enumerate(series.items()):
         rows = np.arange(len(groups)) + (place + 0.5) * height - 0.4
         axes.barh(rows, values, height * 0.92, color=colour, label=literal(name))
@@ -53,8 +55,9 @@ def _grouped_bars(figure: Plot, groups: list[str], series: Mapping[str, tuple[Se
             text = "not recorded" if math.isnan(value) else number(value)
             axes.text(np.fmax(value, low), row, f" {text}", va="center", fontsize=9)
     axes.set_yticks(range(len(groups)), map(literal, groups))
-    axes.set(xscale="log", xlim=(low, high * (high / low) ** 0.12), ylim=(len(groups) - 0.5, -0.5))
-    axes.set_xlabel("µs (log scale)", fontsize=9)
+    axes.set_xscale("log" if decades else "linear")
+    axes.set(xlim=(low, high * ((high / low) ** 0.12 if decades else 1.12)), ylim=(len(groups) - 0.5, -0.5))
+    axes.set_xlabel("µs" + " (log scale)" * bool(decades), fontsize=9)
     axes.xaxis.set(major_formatter=FuncFormatter(lambda us, _: f"{us:,g}"), minor_formatter=NullFormatter())
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=len(series), frameon=False, fontsize=9)
 
