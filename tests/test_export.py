@@ -18,6 +18,7 @@ from benchmarks import report as sample
 from perfkit.ops import lerp
 from perfkit.report import export_figure
 from perfkit.report.description import description
+from perfkit.results.private import publishable
 from tests.synthetic import results, row
 
 FIXTURE = Path(__file__).parent / "fixtures" / "results-v1.json"
@@ -162,6 +163,22 @@ def test_a_path_with_spaces_is_taken_out_whole(tmp_path, path):
     sweep = results(row(status="crashed", message=f"No {path} for read/write"))
     (exported,) = pk.load(sweep.export(tmp_path)).rows
     assert re.fullmatch(r"No \[path-\w+\]/k.cu for read/write", exported.message)
+
+
+@pytest.mark.parametrize(
+    ("quoted", "left"),
+    [
+        ("'/Users/Jo Secret'", "'TAG'"),
+        ("'/Users/Jo A. Secret'", "'TAG'"),
+        ('"/srv/my top secret (old)/secret\'s data"', '"TAG"'),
+        ("`/srv/a secret/secret notes.txt`", "`TAG/notes.txt`"),
+        ("'/srv/secret/k.cu is missing'", "'TAG/k.cu is missing'"),
+    ],
+)
+def test_a_path_in_quotes_is_taken_out_up_to_the_closing_one(quoted, left):
+    sweep = results(row(status="crashed", message=f"No such directory: {quoted} for 'read/write'"))
+    (public,) = publishable(sweep).rows
+    assert re.sub(r"\[path-\w+\]", "TAG", public.message) == f"No such directory: {left} for 'read/write'"
 
 
 def test_a_long_failure_is_cut_between_sentences():

@@ -16,9 +16,12 @@ _PATH = re.compile(
       | (?<![\w)\]/.*]) (?=/\w+/)                       # a tag or a ratio has only one
       | file:// | (?<=-[IL]) | (?=/(?:home|root|tmp)/)  # and paths that follow a letter
     )
+    (?: (?<=(?P<quote>['"`])) )?
     /[^\s'"`:;,()<>\[\]{}|]+
-    (?: (?: (?<!\.\w)(?<!\.\w\w)(?<!\.\w{3})(?<!\.\w{4})  # and, unless that ends like a file's name,
-            (?:\ [\w&+-]+){1,3} /[^\s'"`:;,()<>\[\]{}|]+  # folders with spaces in their names,
+    (?: (?<!\.\w)(?<!\.\w\w)(?<!\.\w{3})(?<!\.\w{4})      # and, unless that ends like a file's name,
+        \ [^\n]*? (?=(?P=quote))                          # all up to its closing quote,
+      | (?: (?<!\.\w)(?<!\.\w\w)(?<!\.\w{3})(?<!\.\w{4})
+            (?:\ [\w&+-]+){1,3} /[^\s'"`:;,()<>\[\]{}|]+  # or folders with spaces in their names,
         ){1,4} \.[^\W\d]\w*                               # if they lead to a file
     )?
     """,
@@ -47,8 +50,9 @@ def without_paths(value: Any) -> Any:
 def _shortened(match: re.Match[str]) -> str:
     path = PurePosixPath(match[0])
     tag = f"{PATH_TAG}{hashlib.sha256(match[0].encode()).hexdigest()[:6]}]"
-    is_file = path.suffix and path.parent.name != "home"
-    return f"{tag}/{_private_names().sub('[name]', path.name)}" if is_file else tag
+    name = path.name.rpartition(" ")[2]  # words before it may be a folder's, in a quoted command
+    is_file = PurePosixPath(name).suffix and path.parent.name != "home"
+    return f"{tag}/{_private_names().sub('[name]', name)}" if is_file else tag
 
 
 def _private_names() -> re.Pattern[str]:
