@@ -244,3 +244,14 @@ def test_the_verdict_says_when_the_failures_are_not_the_last_variants():
     assert pk.compare(sweep).headline.endswith("1 faster. The failures are in old, not in new.")
     sweep = results(row(10, variant="old"), row(5, variant="new", status="wrong"))
     assert pk.compare(sweep).headline == "Failed: of 1 case, 1 wrong."
+
+
+def test_the_last_variant_of_sparse_results_is_the_one_that_none_follows():
+    times = {"v0": 40, "v1": 20, "v2": 10}
+    measured = {1: ["v0", "v2"], 2: ["v0", "v1"], 3: ["v1", "v2"]}
+    peer = row(20, variant="torch", role="peer")
+    rows = [row(times[name], n=n, variant=name) for n, names in measured.items() for name in names]
+    sparse = results(*rows, peer)
+    assert list(sparse.summary().device_us) == [10, 10]
+    assert pk.compare(sparse).variants == ("v0", "v2")
+    assert sparse.plot().get_suptitle().startswith("v2 has 2.00× the best peer's speed")

@@ -16,6 +16,7 @@ from perfkit.compare.conditions import conditions, doubts, mismatches
 from perfkit.compare.pairs import VERDICTS, Pair, judge, require_float16_gain
 from perfkit.results import Results, Row, load
 from perfkit.results.private import without_paths
+from perfkit.results.rows import last_variant
 
 if TYPE_CHECKING:
     from perfkit.report.style import Plot
@@ -224,8 +225,7 @@ def _named(variants: Sequence[str], before: Results, after: Results) -> tuple[st
 def _default(results: Results) -> tuple[str | None, str]:
     """The baseline and the last variant. One that is its own baseline is held against the first peer."""
     names = dict.fromkeys(row.variant for row in sorted(results.rows, key=lambda row: row.role == "peer"))
-    ours = dict.fromkeys(row.variant for row in results.rows if row.role == "variant")
-    last = [results.baseline, *(ours or names)][-1]
+    last = last_variant(results.rows) if results.rows else results.baseline
     others = [name for name in (results.baseline, *names) if name != last and name in names]
     return next(iter(others), None), last
 

@@ -17,7 +17,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from perfkit.report.style import BLUE, GREY, INK, ORANGE, PINK, RED, SKY, Plot, literal
 from perfkit.report.tables import number
 from perfkit.results import Results, Row
-from perfkit.results.rows import POINT
+from perfkit.results.rows import POINT, last_variant
 from perfkit.sweep.axes import LETTERS, Axis, numbers, pattern
 
 WRONG: dict[str, Any] = {"color": RED, "marker": "x", "markersize": 10, "mew": 1.8, "ls": "", "zorder": 5}
@@ -89,13 +89,10 @@ class Chart:
         looks |= {self.results.baseline: (GREY, "s"), self.subject: (BLUE, "o")}
         return {name: {"color": looks[name][0], "marker": looks[name][1]} for name in roles}
 
-    @property
+    @cached_property
     def subject(self) -> str:
-        """The variant that a title is about: the last."""
-        roles = {row.variant: row.role for row in self.results.rows}
-        return [name for name, role in roles.items() if role == "variant" or "variant" not in roles.values()][
-            -1
-        ]
+        """The variant that a title is about."""
+        return last_variant(self.results.rows)
 
     @property
     def dtypes(self) -> list[str]:

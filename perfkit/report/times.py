@@ -13,7 +13,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from perfkit.report.style import BLUE, GREEN, GREY, INK, ORANGE, PINK, RED, SKY, Plot, literal, tidy
 from perfkit.report.tables import number
 from perfkit.results import Results
-from perfkit.results.rows import POINT
+from perfkit.results.rows import POINT, last_variant
 
 _MOST_CASES = 40
 
@@ -78,7 +78,7 @@ def _by_case(results: Results, table: pd.DataFrame) -> Plot:
     def of(name: str) -> pd.DataFrame:
         return points[POINT].merge(totals[totals.variant == name], how="left", on=POINT)
 
-    last = (variants or peers)[-1]
+    last = last_variant(results.rows)
     ratios = totals[totals.variant == last].vs_best_peer[lambda each: each > 0]
     title = f"{results.op}: total time by case"
     if variants and len(ratios):
@@ -91,14 +91,14 @@ def _by_case(results: Results, table: pd.DataFrame) -> Plot:
     axes = _time_axes(figure, names, totals)
 
     places = np.arange(len(points))
-    looks = [(name, GREY, "s") for name in variants[:1] if name != last]
-    looks += [(name, SKY, ".") for name in variants[1:-1]]
+    earlier = [name for name in variants if name != last]
+    looks = [(name, GREY, "s") for name in earlier[:1]] + [(name, SKY, ".") for name in earlier[1:]]
     looks += [
         (name, (ORANGE, PINK, INK)[i % 3], "D^v"[i % 3]) for i, name in enumerate(peers) if name != last
     ]
     for name, colour, marker in [*looks, (last, BLUE, "o")]:
         rows = of(name)
-        label = literal(name) if marker != "." else "variants between" if name == variants[1] else None
+        label = literal(name) if marker != "." else "variants between" if name == earlier[1] else None
         axes.scatter(rows.device_us, places, color=colour, marker=marker, s=36, label=label, zorder=3)
         wrong = rows.status == "wrong"
         axes.scatter(rows.device_us[wrong], places[wrong], color=RED, marker="x", s=90, zorder=4)

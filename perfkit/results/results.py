@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from perfkit.cases import describe, dtype_name
 from perfkit.device import Environment, Limits, write_atomically
 from perfkit.results.recording import STALE
-from perfkit.results.rows import POINT, Row, kernel_table, long_table
+from perfkit.results.rows import POINT, Row, kernel_table, last_variant, long_table
 from perfkit.results.weighted import weighted_table
 from perfkit.timing.result import Cache
 
@@ -116,7 +116,7 @@ class Results(BaseModel, frozen=True):
             )
         peers = totals[totals.role == "peer"].dropna(subset="device_us").sort_values("device_us")
         peers = peers.drop_duplicates(POINT).rename(columns={"variant": "best_peer", "device_us": "peer_us"})
-        table = totals[totals.variant == (variant or names[-1])]
+        table = totals[totals.variant == (variant or last_variant(self.rows))]
         table = table.merge(peers[[*POINT, "best_peer", "peer_us"]], how="left", on=POINT)
         times = ["device_us", "host_us", "peer_us", "limit_us"]
         return table[

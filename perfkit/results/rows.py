@@ -1,6 +1,7 @@
 """One variant on one case in one dtype, and the tables made of such rows."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
@@ -33,6 +34,20 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     timings: dict[str, Timing] = {}  # "forward", and "backward" where there are gradients
     limit_us: dict[str, float] = {}  # likewise
     traffic: dict[str, Traffic] = {}  # likewise: the bytes and FLOPs behind that limit
+
+
+def last_variant(rows: Sequence[Row]) -> str:
+    """The top of the ladder, or the last peer where there is no variant. There must be a row.
+
+    A recording need not hold each variant on each case, so the one that appears last may be from the middle.
+    """
+    ours = [row for row in rows if row.role == "variant"] or rows
+    by_point = defaultdict(list)
+    for row in ours:
+        by_point[describe(row.case), row.dtype].append(row.variant)
+    followed = {name for ladder in by_point.values() for name in ladder[:-1]}
+    names = list(dict.fromkeys(row.variant for row in ours))
+    return ([name for name in names if name not in followed] or names)[-1]
 
 
 def long_table(rows: Sequence[Row], baseline: str) -> pd.DataFrame:
