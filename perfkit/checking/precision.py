@@ -15,14 +15,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from perfkit.checking.budget import TF32_ROUNDOFF, Expected, derive
 from perfkit.checking.calls import Arguments, Function, backward, forward, require_callable, take_apart
 from perfkit.checking.oracle import Oracle, consult
-from perfkit.checking.result import PLAIN_TEXT
 from perfkit.checking.scoring import in_budgets, mismatches, relative_size, score
 from perfkit.checking.settings import recording
 from perfkit.checking.tensors import Tensors, finite, replicas, roundoff, unexpanded
 from perfkit.device.tf32 import float32_as
+from perfkit.display import card
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from perfkit.report.style import Plot
 
 PRECISIONS = {
     "float32": torch.float32,
@@ -43,7 +43,7 @@ class Tolerance:
     df: pd.DataFrame
     notes: list[str]
 
-    def plot(self) -> "Figure":
+    def plot(self) -> "Plot":
         """Each tensor's error in each dtype, beside the error that rounding alone must give."""
         from perfkit.report.checks import plot_tolerance
 
@@ -71,12 +71,8 @@ class Tolerance:
         return "\n".join([self._headline(), *self.notes, table, "", self._code()])
 
     def _repr_html_(self) -> str:
-        notes = "".join(f"<li>{html.escape(note)}</li>" for note in self.notes)
         table = self.df.to_html(index=False, float_format="{:.2g}".format, border=0)
-        return (
-            f'<div class="{PLAIN_TEXT}"><p><b>{self._headline()}</b></p><ul>{notes}</ul>{table}'
-            f"<pre>{html.escape(self._code())}</pre></div>"
-        )
+        return card(self._headline(), self.notes, f"{table}<pre>{html.escape(self._code())}</pre>")
 
 
 @recording()

@@ -1,6 +1,5 @@
 """The verdict, as a notebook, a terminal and pytest show it."""
 
-import html
 import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -10,11 +9,11 @@ import pandas as pd
 import torch.nn.functional as F
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from perfkit.display import PLAIN_TEXT as PLAIN_TEXT
+from perfkit.display import card
 
-# These classes stop Jupyter from setting the text between two dollar signs as a formula.
-PLAIN_TEXT = "tex2jax_ignore mathjax_ignore"
+if TYPE_CHECKING:
+    from perfkit.report.style import Plot
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +62,7 @@ class Check:
         largest = float(max(self.df["over_budget"], default=0.0))
         return math.inf if self.failures and largest <= 1 else largest
 
-    def plot(self) -> "Figure":
+    def plot(self) -> "Plot":
         """Each tensor's error against its budget, and where in the worst tensor the error lies."""
         from perfkit.report.checks import plot_check
 
@@ -74,11 +73,9 @@ class Check:
 
     def _headline(self) -> str:
         if self.passed:
-            verdict = f"Passed: the largest error is {self.worst:.2g} of its budget. {self._note}".strip()
-        else:
-            others = len(self.failures) - 1
-            verdict = f"FAILED: {self.failures[0]}" + (f" ({others} more below)" if others else "")
-        return verdict
+            return f"Passed: the largest error is {self.worst:.2g} of its budget. {self._note}".strip()
+        others = len(self.failures) - 1
+        return f"FAILED: {self.failures[0]}" + (f" ({others} more below)" if others else "")
 
     def _remarks(self) -> list[str]:
         return [f"Failure: {text}" for text in self.failures[1:]] + [f"Warning: {t}" for t in self.warnings]
@@ -92,11 +89,5 @@ class Check:
         return f"{self!r}\n{table}".strip()
 
     def _repr_html_(self) -> str:
-        colour = "#009E73" if self.passed else "#D55E00"
-        remarks = "".join(f"<li>{html.escape(text)}</li>" for text in self._remarks())
         table = self.df.to_html(index=False, float_format="{:.3g}".format, border=0) if len(self.df) else ""
-        return (
-            f'<div class="{PLAIN_TEXT}" style="border-left: 4px solid {colour}; '
-            f'padding-left: 10px"><p><b>{html.escape(self._headline())}</b></p>'
-            f"<ul>{remarks}</ul>{table}</div>"
-        )
+        return card(self._headline(), self._remarks(), table, passed=self.passed)

@@ -14,6 +14,7 @@ import pandas as pd
 from perfkit.cases import describe
 from perfkit.compare.conditions import conditions, doubts, mismatches
 from perfkit.compare.pairs import VERDICTS, Pair, judge, require_float16_gain
+from perfkit.display import plural
 from perfkit.results import Results, Row, load
 from perfkit.results.private import without_paths
 from perfkit.results.rows import last_variant
@@ -117,7 +118,7 @@ class Comparison:
         counts = Counter(kind for pair in gated for kind in pair.faults or [pair.verdict])
         tally = ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
         what = "case" if len({pair.row.variant for pair in gated}) == 1 or self.named else "comparison"
-        line = f"{'Passed' if self.passed else 'Failed'}: of {len(gated):,} {what}{'s' * (len(gated) != 1)}, {tally}."
+        line = f"{'Passed' if self.passed else 'Failed'}: of {plural(len(gated), what)}, {tally}."
         last = self.variants[1] if self.variants else ""
         failing = {pair.after.variant if pair.after else last for pair in gated if pair.fails}
         if last and failing and last not in failing:

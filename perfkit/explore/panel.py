@@ -12,7 +12,7 @@ import torch
 from IPython.display import DisplayHandle, display
 
 from perfkit.cases import Case
-from perfkit.checking.result import PLAIN_TEXT
+from perfkit.display import PLAIN_TEXT
 from perfkit.explore.controls import button, row, show, text
 from perfkit.explore.driver import Driver
 from perfkit.explore.form import Form

@@ -1,17 +1,16 @@
 """A comparison for a terminal, for a notebook, and as a figure."""
 
-import html
 import math
 
 import pandas as pd
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from perfkit.checking.result import PLAIN_TEXT
 from perfkit.compare import Comparison, Pair
 from perfkit.compare.noise import THRESHOLD
+from perfkit.display import card, ratio
 from perfkit.report.markdown import clipped
 from perfkit.report.style import BLUE, GREY, INK, ORANGE, RED, Plot, literal, tidy
-from perfkit.report.tables import number, readable
+from perfkit.report.tables import readable, table_text
 
 _MOST_LINES, _MOST_FAILURES, _MOST_DRAWN = 60, 20, 40
 _COLOURS = {"faster": BLUE, "same": GREY, "inconclusive": ORANGE, "slower": RED}
@@ -33,33 +32,27 @@ def origins(comparison: Comparison) -> list[str]:
 
 
 def comparison_text(comparison: Comparison) -> str:
-    opening, table, closing = _parts(comparison)
-    align = ["left" if name in ("case", "variant", "verdict") else "right" for name in table]
-    body = (
-        table.to_markdown(index=False, tablefmt="simple", disable_numparse=True, colalign=align)
-        if len(table)
-        else ""
-    )
+    warnings, failures, table, closing = _parts(comparison)
+    opening = [clipped(comparison.subject, 500), clipped(comparison.headline, 500), *warnings]
+    opening += [f"- {each}" for each in failures]
+    body = table_text(table) if len(table) else ""
     return "\n\n".join(filter(None, ["\n".join(opening), body, "\n".join(closing)]))
 
 
 def comparison_html(comparison: Comparison) -> str:
-    opening, table, closing = _parts(comparison)
-    subject, headline, *rest = map(html.escape, opening)
-    return (
-        f'<div class="{PLAIN_TEXT}"><p>{"<br>".join([subject, f"<b>{headline}</b>", *rest])}</p>'
-        f"{table.to_html(index=False, border=0)}<p><small>{'<br>'.join(map(html.escape, closing))}</small></p></div>"
-    )
+    warnings, failures, table, closing = _parts(comparison)
+    headline = f"{clipped(comparison.subject, 500)}. {clipped(comparison.headline, 500)}"
+    body = table.to_html(index=False, border=0)
+    return card(headline, warnings + failures, body, closing, comparison.passed)
 
 
-def _parts(comparison: Comparison) -> tuple[list[str], pd.DataFrame, list[str]]:
-    """The verdict with its reasons, a line for each case, and where the numbers came from."""
-    failures, pairs = comparison.failures, comparison.pairs
-    opening = [comparison.subject, comparison.headline, *(f"Warning: {each}" for each in comparison.warnings)]
-    opening += [f"- {each}" for each in failures[:_MOST_FAILURES]]
-    if len(failures) > _MOST_FAILURES:
-        opening.append(f"- and {len(failures) - _MOST_FAILURES:,} more.")
-
+def _parts(comparison: Comparison) -> tuple[list[str], list[str], pd.DataFrame, list[str]]:
+    """The warnings, the failures, a line for each case, and where the numbers came from."""
+    pairs = comparison.pairs
+    warnings = [clipped(f"Warning: {each}", 500) for each in comparison.warnings]
+    failures = [clipped(each, 500) for each in comparison.failures[:_MOST_FAILURES]]
+    if more := comparison.failures[_MOST_FAILURES:]:
+        failures.append(f"and {len(more):,} more.")
     lines = [
         {"case": clipped(pair.name, 60), "variant": clipped(pair.row.variant, 40)}
         | {"before_us": pair.changes["total"].before_us, "after_us": pair.changes["total"].after_us}
@@ -89,7 +82,7 @@ def _parts(comparison: Comparison) -> tuple[list[str], pd.DataFrame, list[str]]:
         len(pairs) > _MOST_LINES
     )
     closing += origins(comparison)
-    return [clipped(each, 500) for each in opening], readable(table), [clipped(each, 700) for each in closing]
+    return warnings, failures, readable(table), [clipped(each, 700) for each in closing]
 
 
 def _verdict(pair: Pair) -> str:
@@ -154,7 +147,7 @@ def plot_comparison(comparison: Comparison) -> Plot:
     right = axes.secondary_yaxis("right")
     totals = [pair.changes["total"].speedup for pair in pairs]
     notes = [
-        (f"{number(gain)}×, " if gain > 0 else "") + clipped(_verdict(pair), 24)
+        (f"{ratio(gain)}, " if gain > 0 else "") + clipped(_verdict(pair), 24)
         for gain, pair in zip(totals, pairs, strict=True)
     ]
     right.set_yticks(range(len(pairs)), notes, fontsize=9)

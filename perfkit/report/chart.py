@@ -14,8 +14,8 @@ from matplotlib.axis import Axis as Scale
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from perfkit.display import number, ratio
 from perfkit.report.style import BLUE, GREY, INK, ORANGE, PINK, RED, SKY, Plot, literal
-from perfkit.report.tables import number
 from perfkit.results import Results, Row
 from perfkit.results.rows import POINT, last_variant
 from perfkit.sweep.axes import LETTERS, Axis, numbers, pattern
@@ -34,16 +34,12 @@ class Quantity:
     par: float | None = None  # the value to hold it against
 
 
-def _ratio(value: float) -> str:
-    return f"{number(value)}×"
-
-
 TIME = Quantity("time", "device_us", number, "takes {} µs", "a variant that ran")
 SPEEDUP = Quantity(
-    "speed-up over the baseline", "speedup", _ratio, "has {} the baseline's speed", "a timed baseline", 1
+    "speed-up over the baseline", "speedup", ratio, "has {} the baseline's speed", "a timed baseline", 1
 )
 VS_PEER = Quantity(
-    "speed-up over the best peer", "vs_best_peer", _ratio, "has {} the best peer's speed", "a timed peer", 1
+    "speed-up over the best peer", "vs_best_peer", ratio, "has {} the best peer's speed", "a timed peer", 1
 )
 SHARE = Quantity(
     "share of the limit",

@@ -9,10 +9,10 @@ from perfkit.compare.comparison import by_key, key, single_and_half
 from perfkit.compare.conditions import conditions
 from perfkit.compare.noise import THRESHOLD, Change
 from perfkit.compare.pairs import half_against_single
+from perfkit.display import number, plural, ratio
 from perfkit.report.changes import origins
 from perfkit.report.markdown import Section, bullets, code, page, table, text
 from perfkit.report.rerun import rerun
-from perfkit.report.tables import number
 from perfkit.results import Row
 
 _BAR = 10
@@ -56,7 +56,7 @@ class _Tables:
     def name(self, row: Row, *, dtype: bool = True, variant: bool = True) -> str:
         parts = [text(row.label, 80) or code(describe(row.case), 160)]
         parts += [text(row.dtype, 30)] * dtype + [code(row.variant, 80)] * (variant and self.several)
-        parts += [f"{row.calls:,} call{'s' * (row.calls != 1)}"] if row.calls else []
+        parts += [plural(row.calls, "call")] if row.calls else []
         return ", ".join(filter(None, parts))
 
     def weighted(self) -> Section:
@@ -269,7 +269,7 @@ class _Tables:
             ]
             for name in dict.fromkeys([*differing, *new])
         ]
-        title = f"Environment: {len(differing)} difference{'s' * (len(differing) != 1)}"
+        title = f"Environment: {plural(len(differing), 'difference')}"
         return table(
             title, ["what", "before", "after"], ([line] for line in lines), "results.json", folded=True
         )
@@ -288,7 +288,7 @@ def _us(value: float) -> str:
 
 
 def _ratio(value: float) -> str:
-    return f"{number(value)}×" if math.isfinite(value) else ""
+    return ratio(value) if math.isfinite(value) else ""
 
 
 def _time_bar(change: Change) -> str:

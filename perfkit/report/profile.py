@@ -6,6 +6,7 @@ import pandas as pd
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
+from perfkit.display import plural
 from perfkit.report.style import BLUE, GREY, INK, ORANGE, PINK, Plot, literal, tidy
 from perfkit.timing.by_op import BETWEEN, TO_GPU, TO_HOST
 
@@ -32,7 +33,7 @@ def plot_profile(table: pd.DataFrame, title: str, caption: str) -> Plot:
     ends = shown[["ms", "limit_ms"]].max(axis=1)
     for row, end in zip(shown.itertuples(), ends, strict=True):
         words = [f"{row.share:.0%}" if row.share >= 0.01 else "<1%"]
-        words += [f"{row.calls:,.0f} call{'s' * (row.calls != 1)}"] * (row.calls > 0)
+        words += [plural(row.calls, "call")] * (row.calls > 0)
         words += [f"{row.flops_share:.0%} of FLOPs"] * (row.flops_share >= 0.005)
         place: dict[str, Any] = {"xytext": (7, 0), "textcoords": "offset points", "va": "center"}
         axes.annotate(", ".join(words), (end, row.Index), fontsize=8, **place)

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from perfkit.device import Limits, Traffic
+from perfkit.display import number
 from perfkit.report.chart import WRONG, Chart, legend, round_ticks
 from perfkit.report.style import GREEN, INK, Plot, tidy
-from perfkit.report.tables import number
 
 
 def plot_roofline(chart: Chart) -> Plot:

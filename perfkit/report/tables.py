@@ -7,17 +7,12 @@ from typing import Any
 
 import pandas as pd
 
-from perfkit.checking.result import PLAIN_TEXT
+from perfkit.display import PLAIN_TEXT, number, plural, ratio
 from perfkit.results import Results
 from perfkit.results.rows import POINT
 
 _HEADINGS = {"speedup": "vs baseline", "vs_best_peer": "vs best peer", "share_of_limit": "share of limit"}
 _SHOWN = ["variant", "check", "forward_us", "backward_us", "total_us", *_HEADINGS]
-
-
-def number(value: float) -> str:
-    """Three significant digits, and never an exponent."""
-    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value) or 1)))}f}"
 
 
 def readable(table: pd.DataFrame) -> pd.DataFrame:
@@ -27,7 +22,7 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
         if name == "share_of_limit":
             return "{:.0%}".format
         if name == "speedup" or name.startswith("vs_") or name.endswith("gain"):
-            return lambda ratio: f"{number(ratio)}×"
+            return ratio
         return number if pd.api.types.is_float_dtype(table[name]) and name != "calls" else _plain
 
     text = pd.DataFrame(
@@ -38,14 +33,15 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
     )
 
 
+def table_text(table: pd.DataFrame) -> str:
+    """A `readable` table for a terminal, with names to the left and numbers to the right."""
+    align = ["left" if name in ("case", "variant", "check", "verdict") else "right" for name in table]
+    return str(table.to_markdown(index=False, tablefmt="simple", disable_numparse=True, colalign=align))
+
+
 def results_text(results: Results) -> str:
-    parts = [f"{results.op}. {results.provenance}"]
-    for heading, table, notes in _sections(results):
-        body = table.to_markdown(
-            index=False, tablefmt="simple", disable_numparse=True, colalign=_alignment(table)
-        )
-        parts.append("\n".join([heading, body, *notes]))
-    return "\n\n".join(parts)
+    parts = ["\n".join([heading, table_text(table), *notes]) for heading, table, notes in _sections(results)]
+    return "\n\n".join([f"{results.op}. {results.provenance}", *parts])
 
 
 def results_html(results: Results) -> str:
@@ -71,7 +67,7 @@ def _sections(results: Results) -> list[tuple[str, pd.DataFrame, list[str]]]:
         ]
         calls = totals.calls.max() if results.counted else math.nan
         heading = f"{label + ': ' if label else ''}{case} {dtype}" + (
-            f", {_calls(calls)}" if calls > 0 else ""
+            f", {plural(calls, 'call')}" if calls > 0 else ""
         )
         sections.append((heading, readable(table), notes))
     return sections + _weighted_sections(results)
@@ -86,17 +82,13 @@ def _weighted_sections(results: Results) -> list[tuple[str, pd.DataFrame, list[s
         untimed = ", ".join(lines.variant[lines.total_us.isna()])
         notes = [f"{untimed}: no sum, since not every case has a time."] if untimed else []
         sections.append(
-            (f"Weighted by calls: the time of {_calls(lines.calls.max())} in {dtype}", readable(table), notes)
+            (
+                f"Weighted by calls: the time of {plural(lines.calls.max(), 'call')} in {dtype}",
+                readable(table),
+                notes,
+            )
         )
     return sections
-
-
-def _calls(count: float) -> str:
-    return f"{count:,.0f} call{'' if count == 1 else 's'}"
-
-
-def _alignment(table: pd.DataFrame) -> list[str]:
-    return ["left" if name in ("variant", "check") else "right" for name in table]
 
 
 def _plain(value: Any) -> str:

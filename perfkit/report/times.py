@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from perfkit.display import number, ratio
 from perfkit.report.style import BLUE, GREEN, GREY, INK, ORANGE, PINK, RED, SKY, Plot, literal, tidy
-from perfkit.report.tables import number
 from perfkit.results import Results
 from perfkit.results.rows import POINT, last_variant
 
@@ -58,11 +58,11 @@ def _headline(results: Results, totals: pd.DataFrame) -> str:
     name = right.device_us.idxmin()
     best, peers = right.loc[name], totals[totals.role == "peer"].device_us.dropna()
     facts = (
-        [f"{number(best.speedup)}× the baseline's speed"]
+        [f"{ratio(best.speedup)} the baseline's speed"]
         if name != results.baseline and best.speedup > 0
         else []
     )
-    facts += [f"{number(best.vs_best_peer)}× {peers.idxmin()}'s"] if best.vs_best_peer > 0 else []
+    facts += [f"{ratio(best.vs_best_peer)} {peers.idxmin()}'s"] if best.vs_best_peer > 0 else []
     facts += [f"{best.share_of_limit:.0%} of the limit"] if best.share_of_limit > 0 else []
     return f"{name} takes {number(best.device_us)} µs" + (f"\n{', '.join(facts)}" if facts else "")
 
@@ -82,10 +82,8 @@ def _by_case(results: Results, table: pd.DataFrame) -> Plot:
     ratios = totals[totals.variant == last].vs_best_peer[lambda each: each > 0]
     title = f"{results.op}: total time by case"
     if variants and len(ratios):
-        mean = number(statistics.geometric_mean(ratios))
-        title = (
-            f"{last} has {mean}× the best peer's speed\n(geometric mean; {number(ratios.min())}× at worst)"
-        )
+        mean = ratio(statistics.geometric_mean(ratios))
+        title = f"{last} has {mean} the best peer's speed\n(geometric mean; {ratio(ratios.min())} at worst)"
     figure = Plot(title, 2.1 + 0.32 * len(points), results.provenance + left_out)
     names = [f"{textwrap.shorten(row.label or row.case, 48)}, {row.dtype}" for row in points.itertuples()]
     axes = _time_axes(figure, names, totals)
@@ -107,8 +105,7 @@ def _by_case(results: Results, table: pd.DataFrame) -> Plot:
     if points.limit_us.notna().any():
         axes.scatter(points.limit_us, places, color=GREEN, marker="|", s=220, label="limit", zorder=2)
     verdicts = [
-        f"{number(row.vs_best_peer)}×" if row.vs_best_peer > 0 else row.status
-        for row in of(last).itertuples()
+        ratio(row.vs_best_peer) if row.vs_best_peer > 0 else row.status for row in of(last).itertuples()
     ]
     _right_labels(axes, verdicts)
     axes.legend(

@@ -1,6 +1,5 @@
 """What a measurement returns."""
 
-import html
 import re
 import statistics
 from collections.abc import Sequence
@@ -8,6 +7,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 import pandas as pd
+
+from perfkit.display import card
 
 Method = Literal["cupti", "events", "wall"]
 Cache = Literal["cold", "warm"]
@@ -79,9 +80,9 @@ class Timing:
         return "\n".join(self._lines() + table)
 
     def _repr_html_(self) -> str:
-        headline, *rest = map(html.escape, self._lines())
-        table = self.df.to_html(index=False, float_format="{:.5g}".format) if self.kernels else ""
-        return f"<div class='mathjax_ignore'>{'<br>'.join([f'<b>{headline}</b>', *rest])}{table}</div>"
+        headline, *notes = self._lines()
+        table = self.df.to_html(index=False, float_format="{:.5g}".format, border=0) if self.kernels else ""
+        return card(headline, notes, table)
 
     def _lines(self) -> list[str]:
         lines = [

@@ -1,6 +1,5 @@
 """What `diverge` and `compare_backends` return."""
 
-import html
 import math
 from collections import Counter
 from typing import TYPE_CHECKING, Any
@@ -8,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 from pydantic import BaseModel, PrivateAttr
 
-from perfkit.checking.result import PLAIN_TEXT
 from perfkit.device import Environment
+from perfkit.display import card
 from perfkit.models.divergence.lanes import ROOT
 from perfkit.models.divergence.suspect import Suspect
 
@@ -44,6 +43,10 @@ class _Shown(BaseModel, ser_json_inf_nan="strings"):
     def provenance(self) -> str:
         return f"{self.origin} on {self.environment}."
 
+    @property
+    def passed(self) -> bool:
+        raise NotImplementedError
+
     def _parts(self) -> tuple[list[str], pd.DataFrame]:
         raise NotImplementedError
 
@@ -56,12 +59,8 @@ class _Shown(BaseModel, ser_json_inf_nan="strings"):
 
     def _repr_html_(self) -> str:
         (headline, *notes), table = self._parts()
-        items = "".join(f"<li>{html.escape(note)}</li>" for note in notes)
         shown = table.to_html(index=False, float_format="{:.3g}".format, border=0) if len(table) else ""
-        return (
-            f'<div class="{PLAIN_TEXT}"><p><b>{html.escape(headline)}</b></p><ul>{items}</ul>{shown}'
-            f"<p><small>{html.escape(self.provenance)}</small></p></div>"
-        )
+        return card(headline, notes, shown, [self.provenance], self.passed)
 
 
 class Divergence(_Shown):
@@ -141,6 +140,10 @@ class Backends(_Shown):
 
     def __getitem__(self, name: str) -> Divergence:
         return self.divergences[name]
+
+    @property
+    def passed(self) -> bool:
+        return all(each.passed for each in self.divergences.values())
 
     @property
     def df(self) -> pd.DataFrame:

@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 from perfkit.capture.untouched import untouched
 from perfkit.checking.tensors import Noise
 from perfkit.device import describe
+from perfkit.display import first_few
 from perfkit.models.divergence.backend import Backend, Model, placed, weights
 from perfkit.models.divergence.findings import Findings
 from perfkit.models.divergence.lanes import tensors_in
@@ -104,10 +105,13 @@ def _other_values(args: Sequence[Any]) -> Sequence[Any]:
 
 def _result(findings: Findings) -> Divergence:
     visits, notes, first = list(findings.visits.values()), findings.notes, findings.first
-    if strays := [each.layer for each in visits if "cpu" in each.ran_on and findings.device.type == "cuda"]:
-        notes.append(f"Work ran on the CPU, not on {findings.device}, in {_some(strays)}.")
-    if random := [each.layer for each in visits if each.random]:
-        notes.append(f"Random numbers are drawn in {_some(random)}: not judged. Call .eval() on both models.")
+    strays = list(dict.fromkeys(each.layer for each in visits if "cpu" in each.ran_on))
+    if strays and findings.device.type == "cuda":
+        notes.append(f"Work ran on the CPU, not on {findings.device}, in {first_few(strays)}.")
+    if random := list(dict.fromkeys(each.layer for each in visits if each.random)):
+        notes.append(
+            f"Random numbers are drawn in {first_few(random)}: not judged. Call .eval() on both models."
+        )
     problem = first.worst.problem if first else ""
     if first and 0 not in first.wrong_in:
         problem = f"on new inputs {problem}. It was right on the first inputs, as a stale cache would be"
@@ -132,11 +136,6 @@ def _result(findings: Findings) -> Divergence:
     )
     result._suspect = findings.suspect
     return result
-
-
-def _some(names: list[str]) -> str:
-    names = list(dict.fromkeys(names))
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
 
 
 def _time(backend: Backend, args: Sequence[Any], budget_s: float) -> Timing:

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from perfkit.capture.run import _uncompiled
 from perfkit.capture.untouched import untouched
 from perfkit.device import Limits, describe
+from perfkit.display import first_few
 from perfkit.models.profile.result import Entry, Profile
 from perfkit.models.profile.work import Work, count_work
 from perfkit.timing import TimingWarning, limits, measure
@@ -54,7 +55,7 @@ def profile_torch(
         notes.append("Some ops are compiled, or differ from run to run, so they have no FLOPs and no limit.")
     seen = {each.op for each in work} | {TO_GPU, TO_HOST, BETWEEN}
     if foreign := [entry.op for entry in typical if entry.device == "cuda" and entry.op not in seen]:
-        names = ", ".join(foreign[:3]) + f" and {len(foreign) - 3} more" * (len(foreign) > 3)
+        names = first_few(foreign)
         notes.append(f"No op of torch's describes the work of {names}, so its FLOPs and limit are left out.")
     if is_module and getattr(model, "training", False) and _trains_differently(model):
         notes.append("The model is in training mode. Call .eval() first to profile inference.")

@@ -1,6 +1,5 @@
 """`Profile`: a model's time by type of op, and where the numbers came from."""
 
-import html
 import math
 import os
 from pathlib import Path
@@ -9,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import pandas as pd
 from pydantic import BaseModel, Field
 
-from perfkit.checking.result import PLAIN_TEXT
 from perfkit.device import Environment, read_saved, write_atomically
+from perfkit.display import card
 from perfkit.timing.by_op import BETWEEN, TO_GPU, TO_HOST
 
 if TYPE_CHECKING:
@@ -106,18 +105,19 @@ class Profile(BaseModel, frozen=True):
         return read_saved(Path(path), Profile, "profile").model_copy(update={"origin": "recorded"})
 
     def __repr__(self) -> str:
-        return "\n".join([f"{self.headline}.", *self._lines(), self._table().to_string(index=False)])
+        table = self._table().to_string(index=False)
+        return "\n".join([f"{self.headline}.", self.provenance, *self._lines(), table])
 
     __str__ = __repr__
 
     def _repr_html_(self) -> str:
-        text = "<br>".join([f"<b>{html.escape(self.headline)}.</b>", *map(html.escape, self._lines())])
-        return f'<div class="{PLAIN_TEXT}">{text}{self._table().to_html(index=False, border=0)}</div>'
+        table = self._table().to_html(index=False, border=0)
+        return card(f"{self.headline}.", self._lines(), table, [self.provenance])
 
     def _lines(self) -> list[str]:
         rest = self.df[_SHOWN:]
         hidden = [f"{len(rest)} smaller entries, {rest.share.sum():.1%} of the time, are in .df."]
-        return [self.provenance, *self.findings, *hidden[: len(rest)]]
+        return [*self.findings, *hidden[: len(rest)]]
 
     def _table(self) -> pd.DataFrame:
         table = self.df[:_SHOWN]

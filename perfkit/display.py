@@ -1,0 +1,46 @@
+"""The one look of numbers, counts and result objects, wherever they are shown."""
+
+import html
+import math
+from collections.abc import Iterable, Sequence
+
+# These classes stop Jupyter from setting the text between two dollar signs as a formula.
+PLAIN_TEXT = "tex2jax_ignore mathjax_ignore"
+_GREEN, _RED = "#009E73", "#D55E00"  # as in the figures
+
+
+def number(value: float) -> str:
+    """Three significant digits, and never an exponent."""
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value) or 1)))}f}"
+
+
+def ratio(value: float) -> str:
+    return f"{number(value)}×"
+
+
+def plural(count: float, noun: str) -> str:
+    """As in "1 call" and "1,024 calls"."""
+    return f"{count:,.0f} {noun}{'s' * (count != 1)}"
+
+
+def first_few(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
+
+
+def card(
+    headline: str,
+    notes: Iterable[str] = (),
+    body_html: str = "",
+    small_print: Sequence[str] = (),
+    passed: bool | None = None,
+) -> str:
+    """A result in a notebook. All but `body_html` is plain text. A verdict gets a green or a red edge."""
+    edge = f' style="border-left: 4px solid {_GREEN if passed else _RED}; padding-left: 10px"'
+    items = "".join(f"<li>{html.escape(note)}</li>" for note in notes)
+    parts = [
+        f"<p><b>{html.escape(headline)}</b></p>",
+        f"<ul>{items}</ul>" if items else "",
+        body_html,
+        f"<p><small>{'<br>'.join(map(html.escape, small_print))}</small></p>" if small_print else "",
+    ]
+    return f'<div class="{PLAIN_TEXT}"{"" if passed is None else edge}>{"".join(parts)}</div>'
