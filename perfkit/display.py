@@ -20,7 +20,7 @@ def ratio(value: float) -> str:
 
 def plural(count: float, noun: str) -> str:
     """As in "1 call" and "1,024 calls"."""
-    return f"{count:,.0f} {noun}{'s' * (count != 1)}"
+    return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"
 
 
 def first_few(names: Sequence[str]) -> str:
