@@ -156,7 +156,7 @@ class Comparison:
 
     def plot(self) -> "Plot":
         """Each case's speed-up with its noise, the worst first."""
-        from perfkit.report.changes import plot_comparison
+        from perfkit.report.speedups import plot_comparison
 
         return plot_comparison(self)
 

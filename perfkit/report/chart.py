@@ -12,10 +12,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis as Scale
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from perfkit.display import number, ratio
-from perfkit.report.style import BLUE, GREY, INK, ORANGE, PINK, RED, SKY, Plot, literal
+from perfkit.report.scales import plain_ticks, round_ticks
+from perfkit.report.style import BLUE, GREY, PEER_LOOKS, RED, SKY, Plot, literal
 from perfkit.results import Results, Row
 from perfkit.results.rows import POINT, last_variant
 from perfkit.sweep.axes import LETTERS, Axis, numbers, pattern
@@ -80,7 +80,7 @@ class Chart:
         """A colour and a marker for each variant: the first is grey, the last blue, and the peers are warm."""
         roles = {row.variant: row.role for row in self.results.rows}
         between = itertools.cycle(zip(_BETWEEN, "<>pPh", strict=True))
-        peers = itertools.cycle(zip((ORANGE, PINK, INK), "D^v", strict=True))
+        peers = itertools.cycle(PEER_LOOKS)
         looks = {name: next(peers if role == "peer" else between) for name, role in roles.items()}
         looks |= {self.results.baseline: (GREY, "s"), self.subject: (BLUE, "o")}
         return {name: {"color": looks[name][0], "marker": looks[name][1]} for name in roles}
@@ -168,26 +168,7 @@ def fit(axes: Axes, which: str, values: pd.Series, quantity: Quantity, label: st
             axes.set(**{f"{which}lim": (0, high * 1.4)})
     suffix = "×" if quantity in (SPEEDUP, VS_PEER) else ""
     plain = "{:.0%}" if quantity is SHARE else "{:.3g}" if quantity is ERROR else "{:,.10g}" + suffix
-    scale.set_major_formatter(FuncFormatter(lambda value, _: plain.format(value)))
-
-
-def round_ticks(scale: Scale, low: float, high: float) -> None:
-    """Plain numbers on a log scale."""
-    scale.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5)))
-    scale.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
-    scale.set_minor_formatter(NullFormatter())
-
-
-def mark_values(scale: Scale, values: Sequence[float], places: Sequence[float], most: int) -> None:
-    """Label as many of an axis's own values as there is room for, the round ones first."""
-    room = (max(places) - min(places)) / most
-    chosen: dict[float, float] = {}
-    for value, place in sorted(
-        zip(values, places, strict=True), key=lambda pair: pair[0] % 2 == 1 != pair[0]
-    ):
-        if all(abs(place - other) >= room for other in chosen):
-            chosen[place] = value
-    scale.set_ticks(list(chosen), [f"{value:,.10g}" for value in chosen.values()])
+    plain_ticks(scale, plain)
 
 
 def legend(axes: Axes, entries: dict[str, dict[str, Any]]) -> None:

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
-from perfkit.report.style import BLUE, GREY, INK, ORANGE, RED, SKY, Plot, literal, tidy
+from perfkit.report.style import BLUE, GREY, GRID, INK, ORANGE, RED, SKY, Plot, literal, tidy
 
 if TYPE_CHECKING:
     from perfkit.checking import Check, Tolerance
@@ -119,6 +119,6 @@ def plot_tolerance(tolerance: "Tolerance") -> Plot:
     axes.set(xscale="log", xlim=(low, high), ylim=(places[-1] + 0.8, -0.8))
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.set_xlabel("RMS error against float64 ÷ RMS value (an exact result is at the left edge)", fontsize=9)
-    axes.grid(axis="x", color="#E5E5E5")
+    axes.grid(axis="x", color=GRID)
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, fontsize=8, columnspacing=1)
     return figure

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from perfkit.report.chart import SHARE, TIME, WRONG, Chart, Quantity, finite, fit, legend, mark_values
-from perfkit.report.style import BLUE, GREEN, GREY, INK, ORANGE, PINK, RED, Plot, literal, tidy
+from perfkit.report.chart import SHARE, TIME, WRONG, Chart, Quantity, finite, fit, legend
+from perfkit.report.scales import mark_values
+from perfkit.report.style import BLUE, DASHES, GREEN, GREY, GRID, INK, ORANGE, PINK, RED, Plot, literal, tidy
 
-_DASHES = ("-", "--", ":", "-.")
 _ABSENT = {"crashed": RED, "skipped": GREY, "not recorded": GREY}
 
 
@@ -22,7 +22,7 @@ def plot_curves(chart: Chart, quantity: Quantity) -> Plot:
     figure = Plot(chart.title(quantity), 4.6, chart.caption(quantity))
     axes = tidy(figure.subplots())
     places = pd.Series(np.log2(axis.values) if axis.geometric else axis.values, axis.values, float)
-    dashes = dict(zip(chart.dtypes, itertools.cycle(_DASHES)))
+    dashes = dict(zip(chart.dtypes, itertools.cycle(DASHES)))
     entries: dict[str, dict[str, Any]] = dict(chart.looks)
     entries |= {dtype: {"color": INK, "ls": dash} for dtype, dash in dashes.items() if len(dashes) > 1}
 
@@ -45,7 +45,7 @@ def plot_curves(chart: Chart, quantity: Quantity) -> Plot:
     mark_values(axes.xaxis, axis.values, list(places), 70 // (len(f"{max(axis.values):,.10g}") + 2))
     axes.set_xlim(places.min() - margin, places.max() + margin)
     axes.set_xlabel(chart.axis_label(0) + (" (log scale)" if axis.geometric else ""))
-    axes.grid(color="#E6E6E6")
+    axes.grid(color=GRID)
     legend(axes, entries)
     return figure
 
@@ -105,6 +105,6 @@ def plot_bars(chart: Chart, quantity: Quantity) -> Plot:
         axes.axvline(quantity.par, color=GREEN if quantity is SHARE else INK, lw=0.8)
     axes.set_yticks(range(len(names)), map(literal, names))
     axes.set_ylim(len(names) - 0.5, -0.5)
-    axes.grid(axis="x", color="#E6E6E6")
+    axes.grid(axis="x", color=GRID)
     legend(axes, entries)
     return figure

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from perfkit.report.style import BLUE, GREY, INK, ORANGE, RED, Plot, literal, tidy
+from perfkit.report.style import BLUE, GREY, GRID, INK, ORANGE, RED, Plot, literal, tidy
 
 if TYPE_CHECKING:
     from perfkit.models import Backends, Divergence
@@ -39,7 +39,7 @@ def plot_divergence(result: "Divergence") -> Plot:
     axes.yaxis.label.set_fontsize(9)
     ticks = np.unique(np.linspace(0, len(table) - 1, _TICKS).round().astype(int))
     axes.set_xticks(ticks, [literal(_short(table.layer[each])) for each in ticks], rotation=35, ha="right")
-    axes.grid(axis="y", alpha=0.3)
+    axes.grid(axis="y", color=GRID)
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, fontsize=9, columnspacing=1)
     return figure
 

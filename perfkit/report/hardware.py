@@ -8,7 +8,7 @@ from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.ticker import FuncFormatter
 
 from perfkit.device import Limits
-from perfkit.report.style import BLUE, GREEN, ORANGE, Plot, literal, tidy
+from perfkit.report.style import BLUE, GREEN, GRID, ORANGE, Plot, literal, tidy
 
 
 def plot_limits(limits: Limits, caption: str = "") -> Plot:
@@ -26,7 +26,7 @@ def plot_limits(limits: Limits, caption: str = "") -> Plot:
         axes.plot(curve.total_bytes / 1e6, curve.tb_per_s, line, color=colour, marker=".", label=mix)
     axes.set(xscale="log", xlabel="bytes read plus written, MB (log scale)", ylabel="TB/s", ylim=(0, None))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda mb, _: f"{mb:,g}"))
-    axes.grid(color="#E6E6E6")
+    axes.grid(color=GRID)
     axes.legend(frameon=False)
     return figure
 

@@ -1,11 +1,15 @@
 """A quantity over two axes."""
 
-import numpy as np
-from matplotlib.colors import LogNorm, Normalize
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from collections.abc import Mapping
 
-from perfkit.report.chart import SHARE, SPEEDUP, VS_PEER, Chart, Quantity, finite, mark_values, round_ticks
-from perfkit.report.style import GREY, INK, RED, Plot, tidy
+import numpy as np
+import pandas as pd
+from matplotlib.colors import LogNorm, Normalize
+from matplotlib.ticker import FuncFormatter
+
+from perfkit.report.chart import SHARE, SPEEDUP, VS_PEER, Chart, Quantity, finite
+from perfkit.report.scales import mark_values, plain_ticks, round_ticks
+from perfkit.report.style import GREY, INK, ORANGE, RED, Plot, literal, tidy
 
 _MOST_LABELLED = 14  # cells along a side that still have room for a number
 
@@ -33,9 +37,7 @@ def plot_heat_map(chart: Chart, quantity: Quantity, variant: str) -> Plot:
     bar = figure.colorbar(mesh, label=chart.label(quantity), pad=0.02)
     if isinstance(scale, LogNorm):
         round_ticks(bar.ax.yaxis, scale.vmin or 1, scale.vmax or 1)
-    plain = "{:.0%}" if quantity is SHARE else "{:,.10g}"
-    bar.ax.yaxis.set(major_formatter=FuncFormatter(lambda value, _: plain.format(value)))
-    bar.ax.yaxis.set_minor_formatter(NullFormatter())
+    plain_ticks(bar.ax.yaxis, "{:.0%}" if quantity is SHARE else "{:,.10g}")
 
     roomy = max(cells.shape) <= _MOST_LABELLED
     for column, row, value, status in zip(columns, rows, values, table.status, strict=True):
@@ -53,4 +55,38 @@ def plot_heat_map(chart: Chart, quantity: Quantity, variant: str) -> Plot:
     for scale_of, axis in ((axes.xaxis, across), (axes.yaxis, up)):
         mark_values(scale_of, axis.values, [place + 0.5 for place in range(len(axis.values))], 12)
     axes.set(xlabel=chart.axis_label(0), ylabel=chart.axis_label(1))
+    return figure
+
+
+def plot_gain_map(
+    gains: pd.DataFrame, marks: Mapping[str, tuple[float, float]], title: str, caption: str
+) -> Plot:
+    """A heat map of `gains`, whose index and columns are named and rise by equal factors. `marks` are (x, y)."""
+    figure = Plot(title, 5.6, caption)
+    axes = tidy(figure.subplots())
+    xs, ys = np.log2(gains.columns.to_numpy(float)), np.log2(gains.index.to_numpy(float))
+    scale = LogNorm(min(1, gains.min(axis=None)), max(2, gains.max(axis=None)))
+    mesh = axes.pcolormesh(xs, ys, gains, norm=scale, cmap="Blues", shading="nearest", edgecolors="white")
+    for (row, column), gain in np.ndenumerate(gains.to_numpy()):
+        if gain > 0:
+            colour = "white" if scale(gain) > 0.6 else INK
+            text = f"{gain:,.0f}×" if gain >= 10 else f"{gain:.1f}×"
+            axes.annotate(
+                text,
+                (xs[column], ys[row]),
+                (0, 15),
+                textcoords="offset points",
+                ha="center",
+                color=colour,
+                size=9,
+            )
+    for (name, (x, y)), marker in zip(marks.items(), "osD^vP*X<>" * len(marks), strict=False):
+        axes.scatter(
+            np.log2(x), np.log2(y), s=70, marker=marker, color=ORANGE, edgecolors=INK, label=literal(name)
+        )
+    axes.set_xticks(xs, [f"{value:,}" for value in gains.columns])
+    axes.set_yticks(ys, [f"{value:,}" for value in gains.index])
+    axes.set(xlabel=literal(gains.columns.name), ylabel=literal(gains.index.name))
+    axes.legend(loc="upper right", fontsize=8, frameon=False, title="published cases", title_fontsize=8)
+    figure.colorbar(mesh, format=FuncFormatter(lambda gain, _: f"{gain:,g}×"), label="gain")
     return figure

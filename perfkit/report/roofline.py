@@ -9,8 +9,9 @@ import pandas as pd
 
 from perfkit.device import Limits, Traffic
 from perfkit.display import number
-from perfkit.report.chart import WRONG, Chart, legend, round_ticks
-from perfkit.report.style import GREEN, INK, Plot, tidy
+from perfkit.report.chart import WRONG, Chart, legend
+from perfkit.report.scales import round_ticks
+from perfkit.report.style import DASHES, GREEN, GRID, INK, Plot, tidy
 
 
 def plot_roofline(chart: Chart) -> Plot:
@@ -43,7 +44,7 @@ def plot_roofline(chart: Chart) -> Plot:
 
     entries: dict[str, Any] = {name: look | {"ls": ""} for name, look in chart.looks.items()}
     peak_tb_per_s = limits.df.tb_per_s.max()
-    styles = zip(itertools.cycle(("-", "--", ":", "-.")), itertools.cycle(("full", "none", "left", "top")))
+    styles = zip(itertools.cycle(DASHES), itertools.cycle(("full", "none", "left", "top")))
     for (dtype, lines), (dash, fill) in zip(table.groupby("dtype", sort=False), styles, strict=False):
         for name, points in lines.groupby("variant", sort=False):
             axes.plot(points.x, points.rate, fillstyle=fill, zorder=3, **entries[name])
@@ -71,7 +72,7 @@ def plot_roofline(chart: Chart) -> Plot:
     axes.set(xscale="log", yscale="log", xlabel=f"{across} (log scale)", ylabel=f"{unit} (log scale)")
     round_ticks(axes.xaxis, *axes.get_xlim())
     round_ticks(axes.yaxis, *axes.get_ylim())
-    axes.grid(color="#E6E6E6")
+    axes.grid(color=GRID)
     legend(axes, entries)
     return figure
 

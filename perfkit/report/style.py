@@ -14,7 +14,10 @@ from perfkit.report.folder import write_export
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, SKY, ORANGE, RED, GREEN, PINK = "#0072B2", "#56B4E9", "#E69F00", "#D55E00", "#009E73", "#CC79A7"
-GREY, INK = "#999999", "#222222"
+GREY, INK, GRID = "#999999", "#222222", "#E6E6E6"
+PEER_LOOKS = ((ORANGE, "D"), (PINK, "^"), (INK, "v"))  # a colour and a marker
+DASHES = ("-", "--", ":", "-.")  # one for each dtype
+VERDICT_COLOURS = {"faster": BLUE, "same": GREY, "inconclusive": ORANGE, "slower": RED}
 
 
 class Plot(Figure):

@@ -1,17 +1,29 @@
 """Figures of a sweep's times."""
 
+import itertools
 import statistics
 import textwrap
-from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.colors import LogNorm
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from perfkit.display import number, ratio
-from perfkit.report.style import BLUE, GREEN, GREY, INK, ORANGE, PINK, RED, SKY, Plot, literal, tidy
+from perfkit.report.scales import plain_ticks, right_labels, round_ticks
+from perfkit.report.style import (
+    BLUE,
+    GREEN,
+    GREY,
+    GRID,
+    INK,
+    ORANGE,
+    PEER_LOOKS,
+    RED,
+    SKY,
+    Plot,
+    literal,
+    tidy,
+)
 from perfkit.results import Results
 from perfkit.results.rows import POINT, last_variant
 
@@ -44,7 +56,7 @@ def _by_variant(results: Results, table: pd.DataFrame) -> Plot:
             axes.scatter(totals.device_us[chosen], places[chosen], s=60, color=colour, label=label, zorder=3)
     if totals.limit_us.notna().any():
         axes.axvline(totals.limit_us.max(), color=GREEN, linestyle="--", label="limit of the total")
-    _right_labels(axes, [f"{number(us)} µs" if us >= 0 else "" for us in totals.device_us])
+    right_labels(axes, [f"{number(us)} µs" if us >= 0 else "" for us in totals.device_us])
     axes.legend(
         loc="lower center", bbox_to_anchor=(0.5, 1), ncols=5, frameon=False, fontsize=9, columnspacing=1
     )
@@ -91,9 +103,7 @@ def _by_case(results: Results, table: pd.DataFrame) -> Plot:
     places = np.arange(len(points))
     earlier = [name for name in variants if name != last]
     looks = [(name, GREY, "s") for name in earlier[:1]] + [(name, SKY, ".") for name in earlier[1:]]
-    looks += [
-        (name, (ORANGE, PINK, INK)[i % 3], "D^v"[i % 3]) for i, name in enumerate(peers) if name != last
-    ]
+    looks += [(name, *look) for name, look in zip(peers, itertools.cycle(PEER_LOOKS)) if name != last]
     for name, colour, marker in [*looks, (last, BLUE, "o")]:
         rows = of(name)
         label = literal(name) if marker != "." else "variants between" if name == earlier[1] else None
@@ -107,7 +117,7 @@ def _by_case(results: Results, table: pd.DataFrame) -> Plot:
     verdicts = [
         ratio(row.vs_best_peer) if row.vs_best_peer > 0 else row.status for row in of(last).itertuples()
     ]
-    _right_labels(axes, verdicts)
+    right_labels(axes, verdicts)
     axes.legend(
         loc="lower right", bbox_to_anchor=(1.1, 1), ncols=4, frameon=False, fontsize=9, columnspacing=1
     )
@@ -136,41 +146,7 @@ def plot_kernels(results: Results, variant: str) -> Plot:
     axes.scatter(kernels.device_us, range(len(kernels)), color=colours, s=60, zorder=3)
     for label, kind in zip(axes.get_yticklabels(), kernels.kind, strict=True):
         label.set(color=INK if kind == "kernel" else RED)
-    _right_labels(axes, [f"{number(us)} µs" for us in kernels.device_us])
-    return figure
-
-
-def plot_gain_map(
-    gains: pd.DataFrame, marks: Mapping[str, tuple[float, float]], title: str, caption: str
-) -> Plot:
-    """A heat map of `gains`, whose index and columns are named and rise by equal factors. `marks` are (x, y)."""
-    figure = Plot(title, 5.6, caption)
-    axes = tidy(figure.subplots())
-    xs, ys = np.log2(gains.columns.to_numpy(float)), np.log2(gains.index.to_numpy(float))
-    scale = LogNorm(min(1, gains.min(axis=None)), max(2, gains.max(axis=None)))
-    mesh = axes.pcolormesh(xs, ys, gains, norm=scale, cmap="Blues", shading="nearest", edgecolors="white")
-    for (row, column), gain in np.ndenumerate(gains.to_numpy()):
-        if gain > 0:
-            colour = "white" if scale(gain) > 0.6 else INK
-            text = f"{gain:,.0f}×" if gain >= 10 else f"{gain:.1f}×"
-            axes.annotate(
-                text,
-                (xs[column], ys[row]),
-                (0, 15),
-                textcoords="offset points",
-                ha="center",
-                color=colour,
-                size=9,
-            )
-    for (name, (x, y)), marker in zip(marks.items(), "osD^vP*X<>" * len(marks), strict=False):
-        axes.scatter(
-            np.log2(x), np.log2(y), s=70, marker=marker, color=ORANGE, edgecolors=INK, label=literal(name)
-        )
-    axes.set_xticks(xs, [f"{value:,}" for value in gains.columns])
-    axes.set_yticks(ys, [f"{value:,}" for value in gains.index])
-    axes.set(xlabel=literal(gains.columns.name), ylabel=literal(gains.index.name))
-    axes.legend(loc="upper right", fontsize=8, frameon=False, title="published cases", title_fontsize=8)
-    figure.colorbar(mesh, format=FuncFormatter(lambda gain, _: f"{gain:,g}×"), label="gain")
+    right_labels(axes, [f"{number(us)} µs" for us in kernels.device_us])
     return figure
 
 
@@ -183,21 +159,13 @@ def _time_axes(figure: Plot, names: list[str], table: pd.DataFrame) -> Axes:
     axes = tidy(figure.subplots())
     axes.set_yticks(range(len(names)), map(literal, names))
     axes.set_ylim(len(names) - 0.5, -0.5)
-    axes.grid(color="#E6E6E6")
+    axes.grid(color=GRID)
     what = "GPU time" if "method" not in table or set(table.method.dropna()) != {"wall"} else "wall time"
     low, high = table.device_us.min(), table.device_us.max()
     if high > 12 * low > 0:
         axes.set(xscale="log", xlabel=f"{what}, µs (log scale)")
-        axes.xaxis.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5)))
-        axes.xaxis.set_minor_formatter(NullFormatter())
+        round_ticks(axes.xaxis, low, high)
     else:
         axes.set(xlim=(0, 1.06 * high or 1), xlabel=f"{what}, µs")
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda us, _: f"{us:,.10g}"))
+        plain_ticks(axes.xaxis)
     return axes
-
-
-def _right_labels(axes: Axes, texts: list[str]) -> None:
-    right = axes.secondary_yaxis("right")
-    right.set_yticks(range(len(texts)), texts, fontsize=9)
-    right.tick_params(length=0)
-    right.spines["right"].set_visible(False)

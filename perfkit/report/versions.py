@@ -4,11 +4,21 @@ import itertools
 from typing import Any
 
 import pandas as pd
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator
 
-from perfkit.report.style import BLUE, GREEN, GREY, INK, ORANGE, PINK, RED, Plot, literal, tidy
-
-_VERDICTS = {"faster": BLUE, "slower": RED, "same": INK, "inconclusive": GREY}
+from perfkit.report.scales import plain_ticks
+from perfkit.report.style import (
+    BLUE,
+    GREEN,
+    GRID,
+    INK,
+    ORANGE,
+    PINK,
+    VERDICT_COLOURS,
+    Plot,
+    literal,
+    tidy,
+)
 
 
 def plot_speed_changes(table: pd.DataFrame, title: str, caption: str) -> Plot:
@@ -20,11 +30,13 @@ def plot_speed_changes(table: pd.DataFrame, title: str, caption: str) -> Plot:
     axes = tidy(figure.subplots())
     axes.use_sticky_edges = False
     change, noise = judged.after_ms / judged.before_ms - 1, judged.noise_ms / judged.before_ms
-    axes.barh(judged.index, 2 * noise, 0.7, left=-noise, color="#E6E6E6", label="could be chance")
+    axes.barh(judged.index, 2 * noise, 0.7, left=-noise, color=GRID, label="could be chance")
     axes.axvline(0, color=INK, lw=0.8)
     for verdict, rows in judged.groupby("speed"):
         marker: dict[str, Any] = {"mfc": "white", "mew": 1.5} if verdict == "inconclusive" else {}
-        axes.plot(change[rows.index], rows.index, "o", color=_VERDICTS[verdict], label=verdict, **marker)
+        axes.plot(
+            change[rows.index], rows.index, "o", color=VERDICT_COLOURS[verdict], label=verdict, **marker
+        )
     axes.set_yticks(judged.index, map(literal, judged.run))
     axes.set(xlabel="change in time (to the right is slower)", ylim=(len(judged) - 0.4, -0.6))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{share:+.0%}" if share else "0"))
@@ -41,13 +53,12 @@ def plot_throughput(table: pd.DataFrame, title: str, caption: str) -> Plot:
         for (name, line), (colour, marker) in zip(rows.groupby("layer", sort=False), looks, strict=False):
             axes.loglog(line.tokens, line.per_second, color=colour, marker=marker, label=literal(name))
         tidy(axes).set_xticks(sorted(set(rows.tokens)))
-        for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
-            axis.set_minor_formatter(NullFormatter())
+        plain_ticks(axes.xaxis)
+        plain_ticks(axes.yaxis)
         axes.tick_params(axis="x", which="minor", bottom=False)
         axes.set_title(f"batch of {batch}", fontsize=10)
         axes.set_xlabel("tokens (log scale)")
-        axes.grid(color="#E6E6E6")
+        axes.grid(color=GRID)
     panels[0].yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     panels[0].set_ylabel("queries per second (log scale)")
     panels[0].legend(frameon=False, fontsize=9)
