@@ -18,7 +18,7 @@ from perfkit.cases import Case, arguments, describe, dtype_name, renamed, stored
 from perfkit.cases.case import CALLS, RESERVED, FileCase, call_count
 from perfkit.cases.tensors import altered, traits
 from perfkit.cases.typed import like
-from perfkit.checking.judge import Budget, describe_override
+from perfkit.checking.override import Budget, describe_override
 from perfkit.source_text import source_texts
 
 Function = Callable[..., Any]

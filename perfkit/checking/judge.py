@@ -1,10 +1,9 @@
 """Check a function against a reference."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from numbers import Real
-from typing import Any, Literal
+from typing import Any
 
 import pandas as pd
 from torch import Tensor
@@ -21,12 +20,11 @@ from perfkit.checking.calls import (
 from perfkit.checking.conventions import MUTATES_LEAF, Conventions, mutated_inputs, mutations
 from perfkit.checking.diagnosis import diagnose
 from perfkit.checking.oracle import consult
+from perfkit.checking.override import Budget, describe_override, multipliers
 from perfkit.checking.result import Check, Picture, draw
 from perfkit.checking.scoring import Score, in_budgets, mismatches, relative_size, score
 from perfkit.checking.settings import recording
 from perfkit.checking.tensors import Tensors, dtype_name, replicas, typical_size
-
-Budget = float | Mapping[str, float] | Literal["tf32"] | None
 
 COLUMNS = ["tensor", "dtype", "shape", "over_budget", "error", "budget", "worst_index", "passed"]
 
@@ -66,7 +64,7 @@ class Judge:
         require_callable(reference, "reference")
         self._override = describe_override(budget)
         self._oracle = consult(reference, take_apart(reference, args, inplace, seed))
-        factors = _factors(budget, list(self._oracle.dtypes))
+        factors = multipliers(budget, list(self._oracle.dtypes))
         try:
             self.expected = derive(self._oracle, tf32=budget == "tf32")
         except RuntimeError as error:
@@ -178,29 +176,3 @@ def _sentence(name: str, found: Score, fault: str, result: Tensor, want: Expecte
         if found.over_budget < math.inf:
             size = f"is {found.over_budget:.3g}× its budget"
     return " ".join(filter(None, [f"{name} {size}.", fault, f"Worst at {list(found.index)}: {values}."]))
-
-
-def describe_override(budget: Budget) -> str | None:
-    """`budget` in words, for a report. Raises an error if it is not a valid override."""
-    if budget is None:
-        return None
-    if isinstance(budget, str) and budget == "tf32":
-        return "TF32 is allowed"
-    factors = budget if isinstance(budget, Mapping) else {"every tensor": budget}
-    for factor in factors.values():
-        if not isinstance(factor, Real) or isinstance(factor, bool) or not 0 < float(factor) < math.inf:
-            raise ValueError(
-                'budget must be a positive multiplier, a dict of them such as {"grad x": 4}, or "tf32", '
-                f"not {budget!r}"
-            )
-    return ", ".join(f"{factor:g}× for {name}" for name, factor in factors.items()) or None
-
-
-def _factors(budget: Budget, names: list[str]) -> Mapping[str, float]:
-    if budget is None or isinstance(budget, str):
-        return {}
-    if not isinstance(budget, Mapping):
-        return dict.fromkeys(names, budget)
-    if unknown := [name for name in budget if name not in names]:
-        raise ValueError(f"budget names {unknown[0]!r}, but the tensors of this case are {names}")
-    return budget

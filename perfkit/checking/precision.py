@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from perfkit.checking.budget import TF32_ROUNDOFF, Expected, derive
 from perfkit.checking.calls import Arguments, Function, backward, forward, require_callable, take_apart
 from perfkit.checking.oracle import Oracle, consult
 from perfkit.checking.scoring import in_budgets, mismatches, relative_size, score
 from perfkit.checking.settings import recording
+from perfkit.checking.simulated_tf32 import SimulatedTF32, to_tf32
 from perfkit.checking.tensors import Tensors, finite, replicas, roundoff, unexpanded
 from perfkit.device.tf32 import float32_as
 from perfkit.display import card
@@ -129,7 +129,7 @@ def tolerance(
             continue
         best = {name: want.truth for name, want in expected.items()}
         if label == "tf32":
-            best = oracle({name: _to_tf32(tensor.float()) for name, tensor in oracle.point().items()})
+            best = oracle({name: to_tf32(tensor.float()) for name, tensor in oracle.point().items()})
         for name, want in expected.items():
             if not want.truth.is_floating_point():
                 continue
@@ -208,32 +208,6 @@ def _cast(arguments: Arguments, dtype: torch.dtype) -> tuple[Any, ...]:
 @contextmanager
 def _arithmetic(label: str, device: torch.device) -> Iterator[None]:
     real = label == "tf32" and device.type == "cuda"
-    mode: AbstractContextManager[Any] = _SimulatedTF32() if label == "tf32" and not real else nullcontext()
+    mode: AbstractContextManager[Any] = SimulatedTF32() if label == "tf32" and not real else nullcontext()
     with torch.autocast(device.type, enabled=False), float32_as("tf32" if real else "ieee"), mode:
         yield
-
-
-class _SimulatedTF32(TorchDispatchMode):
-    """Round what a tensor core would round, in the forward and in the backward."""
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        factors = _FACTORS.get(op.name(), ())
-        rounded = [_to_tf32(arg) if position in factors else arg for position, arg in enumerate(args)]
-        return op(*rounded, **(kwargs or {}))
-
-
-_FACTORS = {
-    "aten::mm": (0, 1),
-    "aten::bmm": (0, 1),
-    "aten::addmm": (1, 2),
-    "aten::baddbmm": (1, 2),
-    "aten::convolution": (0, 1),
-    "aten::convolution_backward": (0, 1, 2),
-}
-
-
-def _to_tf32(tensor: Tensor) -> Tensor:
-    if tensor.dtype != torch.float32:
-        return tensor
-    rounded = ((tensor.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)  # keeps 10 bits of 23
-    return rounded.where(tensor.isfinite(), tensor)

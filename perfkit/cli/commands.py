@@ -19,8 +19,9 @@ from perfkit.compare import Comparison, compare
 from perfkit.kernel import emulate
 from perfkit.results import Results
 from perfkit.sweep import Sweep
+from perfkit.sweep.checkpoint import require_writable
 from perfkit.sweep.faults import REFUSED, UNPREPARED
-from perfkit.sweep.request import TIMEOUT_S, finish, require_writable
+from perfkit.sweep.request import TIMEOUT_S, finish
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None

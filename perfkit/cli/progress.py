@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from perfkit.results import load
-from perfkit.sweep.request import require_writable, unfinished_folder
+from perfkit.sweep.checkpoint import require_writable, unfinished_folder
 
 
 def checkpoint_for(command: Sequence[str], out: Path | None, resume: bool) -> Path:

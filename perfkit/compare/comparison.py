@@ -1,6 +1,5 @@
 """`compare`, and the `Comparison` that it returns."""
 
-import json
 import os
 import statistics
 from collections import Counter
@@ -13,17 +12,22 @@ import pandas as pd
 
 from perfkit.cases import describe
 from perfkit.compare.conditions import conditions, doubts, mismatches
+from perfkit.compare.matching import (
+    by_key,
+    default_variants,
+    match_names,
+    match_variants,
+    named_variants,
+    single_and_half,
+)
 from perfkit.compare.pairs import VERDICTS, Pair, judge, require_float16_gain
 from perfkit.display import plural
-from perfkit.results import Results, Row, load
-from perfkit.results.private import without_paths
-from perfkit.results.rows import last_variant
+from perfkit.results import Results, load
 
 if TYPE_CHECKING:
     from perfkit.report.style import Plot
 
 Source = Results | str | os.PathLike[str]
-Key = tuple[str, str, str]  # case, dtype, variant
 
 
 def compare(
@@ -51,8 +55,12 @@ def compare(
             f"Before is a sweep of {old.op} and after is one of {new.op}, with no case in common."
         )
 
-    names = _named(variants, old, new) if variants is not None else _default(new) if old is new else None
-    matched = _by_names(olds, news, *names) if names else _by_variant(olds, news)
+    names: tuple[str | None, str] | None = None
+    if variants is not None:
+        names = named_variants(variants, old, new)
+    elif old is new:
+        names = default_variants(new)
+    matched = match_names(olds, news, *names) if names else match_variants(olds, news)
     if names and variants is None:  # the report of a whole sweep must not pass over any wrong variant
         broken = [row for row in new.rows if row.role == "variant" and row.status in ("wrong", "crashed")]
         matched += [(None, row, True) for row in broken if row.variant != names[1]]
@@ -185,67 +193,10 @@ class Comparison:
         return []
 
 
-def by_key(results: Results) -> dict[Key, Row]:
-    rows: dict[Key, Row] = {}
-    for row in results.rows:
-        if rows.setdefault(key(row), row) is not row:
-            raise ValueError(
-                f"The results of {results.op} have two rows for {row.variant} on {describe(row.case)} "
-                f"in {row.dtype}. Keep one."
-            )
-    return rows
-
-
-def key(row: Row) -> Key:
-    """An exported case, which has lost its paths, still matches the one that it was made from."""
-    return json.dumps(without_paths(row.case), sort_keys=True), row.dtype, row.variant
-
-
-def single_and_half(rows: dict[Key, Row], row: Row) -> tuple[Row | None, Row | None]:
-    """The float32 and float16 rows of `row`'s case and variant."""
-    case = key(row)[0]
-    return rows.get((case, "float32", row.variant)), rows.get((case, "float16", row.variant))
-
-
 def _results(source: Source) -> Results:
     if not isinstance(source, Results | str | os.PathLike):
         raise TypeError(f"compare takes results, or the path of saved ones, not a {type(source).__name__}.")
     return source if isinstance(source, Results) else load(source)
-
-
-def _named(variants: Sequence[str], before: Results, after: Results) -> tuple[str, str]:
-    if isinstance(variants, str) or len(variants) != 2:
-        raise ValueError(f"variants is two names, before and then after, not {variants!r}.")
-    for name, results in zip(variants, (before, after), strict=True):
-        known = dict.fromkeys(row.variant for row in results.rows)
-        if name not in known:
-            raise ValueError(f"There is no variant {name!r} in these results. They have: {', '.join(known)}.")
-    return variants[0], variants[1]
-
-
-def _default(results: Results) -> tuple[str | None, str]:
-    """The baseline and the last variant. One that is its own baseline is held against the first peer."""
-    names = dict.fromkeys(row.variant for row in sorted(results.rows, key=lambda row: row.role == "peer"))
-    last = last_variant(results.rows) if results.rows else results.baseline
-    others = [name for name in (results.baseline, *names) if name != last and name in names]
-    return next(iter(others), None), last
-
-
-def _by_names(
-    olds: dict[Key, Row], news: dict[Key, Row], first: str | None, second: str
-) -> list[tuple[Row | None, Row | None, bool]]:
-    points = dict.fromkeys(
-        each[:2] for rows, name in ((news, second), (olds, first)) for each in rows if each[2] == name
-    )
-    return [
-        (olds.get((*point, first)) if first is not None else None, news.get((*point, second)), True)
-        for point in points
-    ]
-
-
-def _by_variant(olds: dict[Key, Row], news: dict[Key, Row]) -> list[tuple[Row | None, Row | None, bool]]:
-    ours = {row.variant for rows in (olds, news) for row in rows.values() if row.role == "variant"}
-    return [(olds.get(each), news.get(each), each[2] in ours or not ours) for each in news | olds]
 
 
 def _times(ratio: float) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from perfkit.cases import describe
 from perfkit.compare import Comparison, Pair
-from perfkit.compare.comparison import by_key, key, single_and_half
 from perfkit.compare.conditions import conditions
+from perfkit.compare.matching import by_key, key, single_and_half
 from perfkit.compare.noise import THRESHOLD, Change
 from perfkit.compare.pairs import half_against_single
 from perfkit.display import number, plural, ratio

@@ -6,7 +6,7 @@ import shlex
 
 from perfkit.cases import FLOAT_DTYPES, describe
 from perfkit.cases.case import CALLS
-from perfkit.checking.judge import describe_override
+from perfkit.checking.override import describe_override
 from perfkit.compare import Comparison
 from perfkit.op import Op
 from perfkit.report.markdown import code, fenced

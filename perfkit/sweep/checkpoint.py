@@ -2,9 +2,10 @@
 
 import contextlib
 import os
+import tempfile
 from pathlib import Path
 
-from perfkit.device import write_atomically
+from perfkit.device import cache_folder, write_atomically
 from perfkit.results import Results, Row, load
 
 # The rows come last, a line each. A new one is written over this ending, so its cost does not grow with the file.
@@ -54,3 +55,14 @@ def difference(saved: Results, now: Results, same_gpu: bool) -> str | None:
         if old.model_copy(update={"date": now.environment.date}) != now.environment:
             return "the GPU's driver or a library's version has changed since"
     return None
+
+
+def require_writable(folder: Path) -> None:
+    """Now, so that a folder that cannot be written does not cost a sweep."""
+    folder.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()
+
+
+def unfinished_folder() -> Path:
+    """For the rows of interrupted sweeps that were given no place of their own."""
+    return cache_folder() / "unfinished"

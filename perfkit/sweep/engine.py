@@ -14,7 +14,7 @@ import torch
 
 from perfkit.cases import Case, stored
 from perfkit.cases.case import CALLS
-from perfkit.checking.judge import describe_override
+from perfkit.checking.override import describe_override
 from perfkit.device import Environment, Limits, describe
 from perfkit.op import Op
 from perfkit.results import Results, Row

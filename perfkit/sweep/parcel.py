@@ -11,7 +11,6 @@ import inspect
 import io
 import linecache
 import marshal
-import os
 import pickle
 import sys
 import types
@@ -22,9 +21,9 @@ import cloudpickle
 import torch
 
 from perfkit.op import Op
+from perfkit.sweep.edits import edited_module, note_modules
 
 _ADVICE = "Make that object inside the variant, or define it in a module that can be imported."
-_imported: dict[str, tuple[str, int | None] | None] = {}
 
 
 class Parcel:
@@ -55,30 +54,6 @@ class Parcel:
         if path := edited_module():
             raise ValueError(f"{path} was edited after this worker imported it. Restart the workers.")
         return _unpack(self._packed)
-
-
-def note_modules() -> None:
-    """Remember the files of the modules that were imported since the last call, as they are now."""
-    for name in sys.modules.keys() - _imported.keys():
-        path = str(getattr(sys.modules.get(name), "__dict__", {}).get("__file__"))
-        # A script's definitions come by value, and torch.compile names the modules that it writes by their text.
-        watched = path.endswith(".py") and not name.startswith(("__m", "torch._inductor.runtime"))
-        _imported[name] = (path, _changed_ns(path)) if watched else None
-
-
-def edited_module() -> str | None:
-    """The file of a module that has changed since this process imported it."""
-    note_modules()
-    return next(
-        (each[0] for each in list(_imported.values()) if each and _changed_ns(each[0]) != each[1]), None
-    )
-
-
-def _changed_ns(path: str) -> int | None:
-    try:
-        return os.stat(path).st_mtime_ns
-    except OSError:
-        return None
 
 
 @functools.lru_cache(maxsize=1)  # so that what was compiled for one case or sweep serves the next

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import tempfile
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
@@ -14,10 +13,11 @@ import torch
 from tqdm.auto import tqdm
 
 from perfkit.cases import Case
-from perfkit.device import cache_folder, default_device
+from perfkit.device import default_device
 from perfkit.kernel import emulating
 from perfkit.op import Op
 from perfkit.results import Results, load
+from perfkit.sweep.checkpoint import require_writable, unfinished_folder
 from perfkit.sweep.engine import Known, Sweep
 from perfkit.sweep.job import Job
 from perfkit.sweep.parcel import Parcel
@@ -153,14 +153,3 @@ def time_limit(isolate: bool, timeout_s: float | None) -> float | None:
     if not isinstance(timeout_s, Real) or not 0 < timeout_s <= math.inf:
         raise ValueError(f"The time limit is a positive number of seconds, not {timeout_s!r}.")
     return float(timeout_s)
-
-
-def require_writable(folder: Path) -> None:
-    """Now, so that a folder that cannot be written does not cost a sweep."""
-    folder.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=folder).close()
-
-
-def unfinished_folder() -> Path:
-    """For the rows of interrupted sweeps that were given no place of their own."""
-    return cache_folder() / "unfinished"

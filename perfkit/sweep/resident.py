@@ -17,9 +17,9 @@ from tqdm.auto import tqdm
 
 from perfkit.cases import Case
 from perfkit.checking import check
+from perfkit.sweep.edits import note_modules
 from perfkit.sweep.examiner import Cancelled, Examiner, Found, Site
 from perfkit.sweep.job import Job
-from perfkit.sweep.parcel import note_modules
 from perfkit.timing import measure
 
 TICK_S = 0.05

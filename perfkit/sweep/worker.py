@@ -17,9 +17,9 @@ import torch
 
 from perfkit.cases import Case
 from perfkit.sweep import faults, resident
+from perfkit.sweep.edits import edited_module
 from perfkit.sweep.examiner import Cancelled, Found, Site, crashed
 from perfkit.sweep.job import Job
-from perfkit.sweep.parcel import edited_module
 
 _COMPILE_S = 900.0  # for one call's compiling, and for a worker's start
 _GRACE_S = 2.0  # in which a cancelled call may end by itself, and so spare its worker

@@ -5,14 +5,12 @@ precision. At each module's edge the model is judged, and then all three go on f
 So each stretch of code answers for itself alone, and no activation outlives its use.
 """
 
-import difflib
 import math
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
-from itertools import pairwise
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,8 +18,9 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from perfkit.capture.untouched import untouched
-from perfkit.checking.tensors import replica, sample, unexpanded
+from perfkit.checking.tensors import replica, unexpanded
 from perfkit.device.tf32 import float32_as, tf32_allowed
+from perfkit.models.divergence.alignment import common_layers, matching_layers, survey_of
 from perfkit.models.divergence.backend import Backend, placed, weights
 from perfkit.models.divergence.findings import Findings, Visit
 from perfkit.models.divergence.lanes import ROOT, Edge, Lane, hooked, layers_of, tensors_in, twin
@@ -39,14 +38,6 @@ class _Side:
 
 
 @dataclass
-class _Survey:
-    """A run left to itself: its edges with their inputs' shapes, and a sample of each layer's result."""
-
-    edges: list[tuple[str, bool, Any]] = field(default_factory=list)
-    samples: dict[tuple[str, int], dict[str, Tensor]] = field(default_factory=dict)
-
-
-@dataclass
 class _Frame:
     """A call that has not yet returned."""
 
@@ -59,7 +50,7 @@ def compare_layers(reference: nn.Module, backend: Backend, passes: Sequence[Sequ
     model = backend.model
     assert isinstance(model, nn.Module)
     ours = _side(reference, layers_of(reference), passes[0])
-    theirs = _side(model, _matching_layers(model, ours.layers), passes[0])
+    theirs = _side(model, matching_layers(model, ours.layers), passes[0])
     casting = backend.casting(theirs.device)
 
     def lane(role: str, module: nn.Module, args: Sequence[Any], stops: Any, leaves: Any = None) -> Lane:
@@ -71,10 +62,10 @@ def compare_layers(reference: nn.Module, backend: Backend, passes: Sequence[Sequ
         for setting in (backend.products(theirs.device), hooked(ours.layers), hooked(theirs.layers)):
             stack.enter_context(setting)
         with float32_as("ieee"):
-            expected = _survey(lane("reference", twin(reference), passes[0], ours.layers))
+            expected = survey_of(lane("reference", twin(reference), passes[0], ours.layers))
         with untouched(model, ()):
-            found = _survey(lane("model", model, passes[0], theirs.layers))
-        stops, leaves = _common(expected, found)
+            found = survey_of(lane("model", model, passes[0], theirs.layers))
+        stops, leaves = common_layers(expected, found)
 
         exact, coarse = twin(reference), twin(reference)
         stack.enter_context(untouched(model, ()))
@@ -111,49 +102,6 @@ def compare_layers(reference: nn.Module, backend: Backend, passes: Sequence[Sequ
 def _side(model: nn.Module, layers: dict[str, nn.Module], args: Sequence[Any]) -> _Side:
     tensors = [*weights(model), *tensors_in(args).values()]
     return _Side(model, layers, tensors[0].device)
-
-
-def _matching_layers(model: nn.Module, wanted: dict[str, nn.Module]) -> dict[str, nn.Module]:
-    """The layers that the reference has too, looking through any wrappers round the whole model."""
-    best: dict[str, nn.Module] = {}
-    while True:
-        layers = {name: module for name, module in layers_of(model).items() if name in wanted}
-        best = max(best, layers, key=len)
-        children = dict(model.named_children())
-        if len(children) != 1 or "_orig_mod" in children:
-            return best
-        (model,) = children.values()
-
-
-def _survey(lane: Lane) -> _Survey:
-    survey, calls = _Survey(), Counter[str]()
-    with lane:
-        for edge in lane:
-            shapes = tuple(each.shape for each in edge.tensors.values()) if edge.entering else None
-            survey.edges.append((*edge.key, shapes))
-            if not edge.entering:
-                calls[edge.name] += 1
-                survey.samples[edge.name, calls[edge.name]] = {
-                    path: (each if edge.name == ROOT else sample(each)).to("cpu", copy=True)
-                    for path, each in edge.tensors.items()
-                }
-    return survey
-
-
-def _common(expected: _Survey, found: _Survey) -> tuple[set[str], set[str]]:
-    """The layers that both runs call in one order and on the same shapes, and those that call no other."""
-    stops = {name for name, _, _ in expected.edges} & {name for name, _, _ in found.edges}
-    # A result with no dense tensor in it, such as a nested one, can be judged only further on.
-    stops -= {name for (name, _), tensors in expected.samples.items() if not tensors}
-    while True:
-        a, b = ([edge for edge in survey.edges if edge[0] in stops] for survey in (expected, found))
-        if a == b:
-            break
-        for tag, i, j, k, m in difflib.SequenceMatcher(None, a, b, autojunk=False).get_opcodes():
-            if tag != "equal":
-                stops -= {name for name, _, _ in a[i:j] + b[k:m]}
-    callers = {name for (name, entering, _), after in pairwise(a) if entering and after[1]}
-    return stops - {ROOT}, stops - callers - {ROOT}
 
 
 def _paired(got: dict[str, Tensor], truth: dict[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:

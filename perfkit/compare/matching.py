@@ -1,0 +1,67 @@
+"""Which row before is held against which row after."""
+
+import json
+from collections.abc import Sequence
+
+from perfkit.cases import describe
+from perfkit.results import Results, Row
+from perfkit.results.private import without_paths
+from perfkit.results.rows import last_variant
+
+Key = tuple[str, str, str]  # case, dtype, variant
+Match = tuple[Row | None, Row | None, bool]  # before, after, and whether it can fail the gate
+
+
+def key(row: Row) -> Key:
+    """An exported case, which has lost its paths, still matches the one that it was made from."""
+    return json.dumps(without_paths(row.case), sort_keys=True), row.dtype, row.variant
+
+
+def by_key(results: Results) -> dict[Key, Row]:
+    rows: dict[Key, Row] = {}
+    for row in results.rows:
+        if rows.setdefault(key(row), row) is not row:
+            raise ValueError(
+                f"The results of {results.op} have two rows for {row.variant} on {describe(row.case)} "
+                f"in {row.dtype}. Keep one."
+            )
+    return rows
+
+
+def single_and_half(rows: dict[Key, Row], row: Row) -> tuple[Row | None, Row | None]:
+    """The float32 and float16 rows of `row`'s case and variant."""
+    case = key(row)[0]
+    return rows.get((case, "float32", row.variant)), rows.get((case, "float16", row.variant))
+
+
+def named_variants(variants: Sequence[str], before: Results, after: Results) -> tuple[str, str]:
+    if isinstance(variants, str) or len(variants) != 2:
+        raise ValueError(f"variants is two names, before and then after, not {variants!r}.")
+    for name, results in zip(variants, (before, after), strict=True):
+        known = dict.fromkeys(row.variant for row in results.rows)
+        if name not in known:
+            raise ValueError(f"There is no variant {name!r} in these results. They have: {', '.join(known)}.")
+    return variants[0], variants[1]
+
+
+def default_variants(results: Results) -> tuple[str | None, str]:
+    """The baseline and the last variant. One that is its own baseline is held against the first peer."""
+    names = dict.fromkeys(row.variant for row in sorted(results.rows, key=lambda row: row.role == "peer"))
+    last = last_variant(results.rows) if results.rows else results.baseline
+    others = [name for name in (results.baseline, *names) if name != last and name in names]
+    return next(iter(others), None), last
+
+
+def match_names(olds: dict[Key, Row], news: dict[Key, Row], first: str | None, second: str) -> list[Match]:
+    points = dict.fromkeys(
+        each[:2] for rows, name in ((news, second), (olds, first)) for each in rows if each[2] == name
+    )
+    return [
+        (olds.get((*point, first)) if first is not None else None, news.get((*point, second)), True)
+        for point in points
+    ]
+
+
+def match_variants(olds: dict[Key, Row], news: dict[Key, Row]) -> list[Match]:
+    ours = {row.variant for rows in (olds, news) for row in rows.values() if row.role == "variant"}
+    return [(olds.get(each), news.get(each), each[2] in ours or not ours) for each in news | olds]
