@@ -1,6 +1,5 @@
 """`Op`: all that an investigation says about the operation it studies."""
 
-import contextlib
 import functools
 import hashlib
 import inspect
@@ -18,6 +17,7 @@ from perfkit.cases import Case, arguments, describe, dtype_name, renamed, stored
 from perfkit.cases.case import CALLS, RESERVED, FileCase, call_count
 from perfkit.cases.tensors import altered, traits
 from perfkit.cases.typed import like
+from perfkit.checking.calls import parameter_names
 from perfkit.checking.override import Budget, describe_override
 from perfkit.source_text import source_texts
 
@@ -180,11 +180,7 @@ class Op:
 
     def argument_names(self, count: int) -> list[str]:
         """The reference's names for its arguments, or else arg0, arg1 and so on."""
-        names = []
-        with contextlib.suppress(ValueError, TypeError):  # built-in functions have no signature
-            parameters = inspect.signature(self.reference).parameters.values()
-            names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-        return names[:count] + [f"arg{position}" for position in range(len(names), count)]
+        return parameter_names(self.reference, count, "arg{}")
 
     def source_hash(self) -> str:
         """Changes when the code that is timed does."""

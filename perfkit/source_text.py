@@ -1,4 +1,9 @@
-"""The source text behind a function, by which a recording knows that it is stale."""
+"""The source text behind a function, by which a recording knows that it is stale.
+
+Its hash is shipped with recordings, so it must be the same on any machine and any Python: it reads text, perfkit's own
+too, and stays within the function's module. `sweep.fingerprint`, which decides whether a sweep may resume, reads
+bytecode and the values of constants, and follows the user's code into any module.
+"""
 
 import contextlib
 import functools

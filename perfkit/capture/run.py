@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import pkgutil
-import sys
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,7 +13,7 @@ import torch
 from perfkit.capture.call import Call, traits_of
 from perfkit.capture.fitting import Fitter
 from perfkit.capture.untouched import untouched
-from perfkit.capture.watcher import Watcher, torch_functions
+from perfkit.capture.watcher import Watcher, torch_functions, uncompiled
 from perfkit.cases import Case, Cases, describe
 from perfkit.cases.case import CALLS
 from perfkit.op import Function, Op
@@ -47,7 +46,7 @@ def capture(
         with torch.random.fork_rng(devices=[]):
             fitter = Fitter(op) if isinstance(op, Op) else None
             watcher = Watcher(_of_op(fitter) if fitter else _functions(op), count)
-        with _uncompiled(), watcher.watching():
+        with uncompiled(), watcher.watching():
             model(*args, **(kwargs or {}))
         name = op.name if isinstance(op, Op) else getattr(op, "__name__", str(op))
         if not found:
@@ -79,15 +78,6 @@ def _of_op(fitter: Fitter) -> list[Function]:
     op = fitter.op
     others = [function for each in op.watch for function in _functions(each)] or fitter.stands_for
     return [op.reference, *op.functions.values(), *others]
-
-
-def _uncompiled() -> contextlib.AbstractContextManager[Any]:
-    """A compiled model makes no calls to see. Importing the compiler takes seconds, and then there is none."""
-    return (
-        torch.compiler.set_stance("force_eager")
-        if "torch._dynamo" in sys.modules
-        else contextlib.nullcontext()
-    )
 
 
 def _caller(modules: Mapping[int, str]) -> str:

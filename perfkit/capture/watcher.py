@@ -9,7 +9,7 @@ import inspect
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -26,6 +26,11 @@ def torch_functions(name: str) -> list[Function]:
     """Each way to call torch's op of this name: `torch.softmax`, `x.softmax`, `F.softmax` and so on."""
     found = (getattr(namespace, name, None) for namespace in (*_NAMESPACES, torch.ops.aten))
     return [each for each in found if callable(each) and not inspect.isclass(each)]
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """A compiled model makes no calls to see. Importing the compiler takes seconds, and then there is none."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 def _spellings(function: Function) -> list[Function]:

@@ -42,7 +42,7 @@ def take_apart(fn: Function, args: Sequence[Any], inplace: Iterable[int], seed: 
     if not isinstance(inplace, Iterable):
         raise TypeError(f"inplace must be a tuple of positions in args, such as (0,), not {inplace!r}")
     positions = tuple(inplace)
-    parameters = _parameter_names(fn, len(args))
+    parameters = parameter_names(fn, len(args))
     paths, structure = pytree.tree_flatten_with_path(tuple(args))
     tensors, others, wants_grad, owners = {}, {}, [], {}
     for path, leaf in paths:
@@ -69,13 +69,14 @@ def require_callable(fn: object, name: str) -> None:
         raise TypeError(f"{name} must be callable, not a {type(fn).__name__}: pass the function, uncalled")
 
 
-def _parameter_names(fn: Function, count: int) -> list[str]:
+def parameter_names(fn: Function, count: int, unnamed: str = "args[{}]") -> list[str]:
+    """For `count` positional arguments. Where `fn` has no name for one, `unnamed` is given its position."""
     try:
         parameters = list(inspect.signature(fn).parameters.values())
     except (TypeError, ValueError):  # torch's built-in functions have no signature
         parameters = []
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return [names[i] if i < len(names) else f"args[{i}]" for i in range(count)]
+    return [names[i] if i < len(names) else unnamed.format(i) for i in range(count)]
 
 
 def _require_supported(tensor: Tensor, name: str) -> None:

@@ -117,8 +117,7 @@ def _status(sweeps: list[Results]) -> int:
     """A case that could not be set up reached no variant, so it is bad input and not a variant's fault."""
     if all(each.passed for each in sweeps):
         return 0
-    rows = [row for each in sweeps for row in each.rows if row.role == "variant"]
-    faults = [row.message for row in rows if row.status in ("wrong", "crashed")]
+    faults = [row.message for each in sweeps for row in each.rows if row.fails]
     if not faults or not all(message.startswith((REFUSED, UNPREPARED)) for message in faults):
         return 1
     print("perfkit: A case could not be set up, so no variant ran on it. Its rows say why.", file=sys.stderr)

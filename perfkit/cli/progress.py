@@ -1,11 +1,11 @@
 """Where `perfkit run` keeps its rows until it has finished."""
 
 import hashlib
-import itertools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from perfkit.device.files import unused_old_name
 from perfkit.results import load
 from perfkit.sweep.checkpoint import require_writable, unfinished_folder
 
@@ -23,8 +23,7 @@ def checkpoint_for(command: Sequence[str], out: Path | None, resume: bool) -> Pa
     results, beside = out / "results.json", out / "unfinished.json"
     path = beside if beside.exists() or (results.exists() and not _is_unfinished(results)) else results
     if path.exists() and not resume:
-        names = (out / f"unfinished.old-{count}.json" for count in itertools.count(1))
-        kept = path.rename(next(name for name in names if not name.exists()))
+        kept = path.rename(unused_old_name(beside))
         print(
             f"perfkit: Starting afresh, without --resume. An unfinished run is now {kept}.", file=sys.stderr
         )

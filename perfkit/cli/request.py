@@ -14,9 +14,8 @@ from perfkit.sweep import Sweep, plan
 @dataclass(frozen=True)
 class Request:
     op: Op
-    rebuild: (
-        Callable[[], Op] | None
-    )  # a worker runs the user's file itself, so nothing in it need be picklable
+    # A worker runs the user's file itself, so nothing in it need be picklable.
+    rebuild: Callable[[], Op] | None
     cases: Sequence[Case] | None
     dtypes: list[str]
     isolate: bool

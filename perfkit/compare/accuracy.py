@@ -2,6 +2,7 @@
 
 import torch
 
+from perfkit.checking.tensors import roundoff
 from perfkit.results import Row
 
 # A new order of summation moves a small share of the budget freely.
@@ -30,4 +31,4 @@ def accuracy_loss(before: Row, after: Row, overridden: bool) -> str | None:
 def _one_rounding(dtype: str) -> float:
     """The most relative error that a perfect kernel can have."""
     found = getattr(torch, dtype, None)
-    return torch.finfo(found).eps / 2 if isinstance(found, torch.dtype) and found.is_floating_point else 0.0
+    return roundoff(found) if isinstance(found, torch.dtype) and found.is_floating_point else 0.0

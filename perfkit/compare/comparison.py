@@ -62,8 +62,7 @@ def compare(
         names = default_variants(new)
     matched = match_names(olds, news, *names) if names else match_variants(olds, news)
     if names and variants is None:  # the report of a whole sweep must not pass over any wrong variant
-        broken = [row for row in new.rows if row.role == "variant" and row.status in ("wrong", "crashed")]
-        matched += [(None, row, True) for row in broken if row.variant != names[1]]
+        matched += [(None, row, True) for row in new.rows if row.fails and row.variant != names[1]]
     overridden = bool(old.budget_override or new.budget_override)
     pairs = [judge(*match, overridden) for match in matched]
     if float16:

@@ -1,5 +1,6 @@
 """Where perfkit keeps files on this machine, and how it writes and reads them."""
 
+import itertools
 import json
 import os
 import uuid
@@ -37,6 +38,12 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def unused_old_name(path: Path) -> Path:
+    """For a file that is in the way: `report.old-1.md` for `report.md`, or the first such name that is free."""
+    names = (path.with_stem(f"{path.stem}.old-{count}") for count in itertools.count(1))
+    return next(name for name in names if not name.exists())
 
 
 def read_saved(path: Path, model: type[_Model], kind: str) -> _Model:

@@ -3,10 +3,8 @@
 import re
 from collections.abc import Sequence
 
-import ipywidgets as widgets
-
 from perfkit.cases import Case, parse_value
-from perfkit.explore.controls import dropdown, offer, row, show, text
+from perfkit.explore.controls import checkbox, dropdown, offer, row, show, text
 from perfkit.sweep.axes import Axis, doubling, followers, linear, numbers, with_odd
 
 NOTHING = "nothing"
@@ -21,7 +19,7 @@ class AxisControls:
         self.spacing = dropdown("", ["doubling", "linear", "listed"])
         self.start, self.stop, self.step = text("from", 5), text("to", 6), text("step", 5)
         self.listed = text("", 22)
-        self.odd = widgets.Checkbox(description="odd sizes between", indent=False, layout={"width": "auto"})
+        self.odd = checkbox("odd sizes between", False)
         self.controls = [self.slot, self.followers, self.spacing, self.start, self.stop, self.step]
         self.controls += [self.listed, self.odd]
         self.row = row(label, *self.controls)

@@ -1,13 +1,13 @@
 """Write an export's files into a folder, which may hold a user's files and an earlier export's."""
 
 import hashlib
-import itertools
 import os
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
 from perfkit.device import write_atomically
+from perfkit.device.files import unused_old_name
 
 # A line for each file that an export wrote, by which a later one knows what is its own to replace or remove.
 _LEDGER = ".perfkit-export"
@@ -44,6 +44,5 @@ def write_export(folder: str | os.PathLike[str], files: Mapping[str, bytes], kin
 
 
 def _set_aside(path: Path) -> None:
-    names = (path.with_stem(f"{path.stem}.old-{count}") for count in itertools.count(1))
-    kept = path.rename(next(name for name in names if not name.exists()))
+    kept = path.rename(unused_old_name(path))
     warnings.warn(f"{path} was yours, or you had edited it. It is now {kept.name}.", stacklevel=2)

@@ -68,8 +68,7 @@ class Results(BaseModel, frozen=True):
     @property
     def passed(self) -> bool:
         """Whether the sweep was finished, and no variant was wrong or crashed. Peers do not count."""
-        failed = any(row.role == "variant" and row.status in ("wrong", "crashed") for row in self.rows)
-        return not (failed or self.unfinished)
+        return not (self.unfinished or any(row.fails for row in self.rows))
 
     @property
     def provenance(self) -> str:

@@ -15,7 +15,8 @@ from perfkit.timing import Timing
 POINT = ["case", "dtype"]
 _COLUMNS = [*POINT, "label", "variant", "role", "status", "phase", "device_us", "wall_us", "host_us", "noise"]
 _COLUMNS += ["peak_bytes", "method", "limit_us", "error_over_budget", "message", "gpu", "gpu_id"]
-_NUMBERS = ["device_us", "wall_us", "host_us", "noise", "peak_bytes", "limit_us", "error_over_budget"]
+_TIMES = ["device_us", "wall_us", "host_us"]
+_NUMBERS = [*_TIMES, "noise", "peak_bytes", "limit_us", "error_over_budget"]
 
 
 class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
@@ -34,6 +35,11 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     timings: dict[str, Timing] = {}  # "forward", and "backward" where there are gradients
     limit_us: dict[str, float] = {}  # likewise
     traffic: dict[str, Traffic] = {}  # likewise: the bytes and FLOPs behind that limit
+
+    @property
+    def fails(self) -> bool:
+        """Whether it is a variant that was wrong or crashed. Peers do not count."""
+        return self.role == "variant" and self.status in ("wrong", "crashed")
 
 
 def last_variant(rows: Sequence[Row]) -> str:
@@ -92,27 +98,19 @@ def _lines(row: Row) -> Iterator[dict[str, Any]]:
     shared = row.model_dump(exclude={"timings", "limit_us", "errors", "traffic"})
     shared["case"] = describe(row.case)
     for phase, timing in row.timings.items():
-        fields = ("device_us", "wall_us", "host_us", "noise", "peak_bytes", "method")
-        yield (
-            shared
-            | {name: getattr(timing, name) for name in fields}
-            | {
-                "phase": phase,
-                "limit_us": row.limit_us.get(phase),
-            }
-        )
+        measured = {name: getattr(timing, name) for name in (*_TIMES, "noise", "peak_bytes", "method")}
+        yield shared | measured | {"phase": phase, "limit_us": row.limit_us.get(phase)}
+    yield shared | (_total(row) if row.timings else {}) | {"phase": "total"}
+
+
+def _total(row: Row) -> dict[str, Any]:
     timings = row.timings.values()
-    total: dict[str, Any] = {"phase": "total"}
-    if timings:
-        total |= {
-            name: sum(getattr(each, name) for each in timings) for name in ("device_us", "wall_us", "host_us")
-        }
-        total["noise"] = math.hypot(*(each.noise * each.device_us for each in timings)) / (
-            total["device_us"] or 1
-        )
-        total["peak_bytes"] = max(
-            (each.peak_bytes for each in timings if each.peak_bytes is not None), default=None
-        )
-        total["method"] = " and ".join(dict.fromkeys(each.method for each in timings))
-        total["limit_us"] = sum(row.limit_us.values()) if row.limit_us else None
-    yield shared | total
+    times = {name: sum(getattr(each, name) for each in timings) for name in _TIMES}
+    noise_us = math.hypot(*(each.noise * each.device_us for each in timings))
+    peaks = [each.peak_bytes for each in timings if each.peak_bytes is not None]
+    return times | {
+        "noise": noise_us / (times["device_us"] or 1),
+        "peak_bytes": max(peaks, default=None),
+        "method": " and ".join(dict.fromkeys(each.method for each in timings)),
+        "limit_us": sum(row.limit_us.values()) if row.limit_us else None,
+    }

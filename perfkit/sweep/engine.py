@@ -27,8 +27,12 @@ from perfkit.sweep.worker import Isolated
 from perfkit.timing import TimingWarning
 from perfkit.timing.result import Cache
 
-# Rows that need no measuring, by the identity of their case, their dtype, variant and cache.
-Known = dict[tuple[str, str, str, Cache], Row]
+Key = tuple[str, str, str, Cache]  # the identity of a case, a dtype, a variant and a cache
+Known = dict[Key, Row]  # rows that need no measuring
+
+
+def known_rows(op: Op, results: Results) -> Known:
+    return {(op.identity(row.case), row.dtype, row.variant, results.cache): row for row in results.rows}
 
 
 @dataclass
@@ -84,25 +88,7 @@ class Sweep:
     def keep_in(self, path: Path) -> None:
         """Write each row to `path` as it is finished, and measure none that is already there."""
         if path.exists():
-            saved = checkpoint.read(path)
-            rows = {
-                (self.op.identity(row.case), row.dtype, row.variant, saved.cache): row for row in saved.rows
-            }
-            reason = checkpoint.difference(saved, self.results(), same_gpu=self.executor is None)
-            if not reason and set(rows) - {
-                key for point in self.points for key in self._keys(*point).values()
-            }:
-                reason = "it has rows that this sweep lacks, which would be lost"
-            if reason:
-                raise ValueError(f"Cannot resume from {path}: {reason}. Move it away, or name another file.")
-            self.known |= {key: row for key, row in rows.items() if self._is_final(row)}
-            if (
-                self.executor
-            ):  # a case that is not whole is done again, since all of it must come from one worker
-                begun = {self.op.identity(self.points[place][0]) for place in self.to_measure()}
-                self.known = {key: row for key, row in self.known.items() if key[0] not in begun}
-            for environment in (saved.environments or [saved.environment]) if self.known else []:
-                self._note(Site(environment, limits=saved.limits))
+            self._resume_from(path)
         self.checkpoint = path
 
     def steps(self) -> Generator[Row, None, None]:
@@ -150,6 +136,23 @@ class Sweep:
             stale=False,
         )
 
+    def _resume_from(self, path: Path) -> None:
+        saved = checkpoint.read(path)
+        rows = known_rows(self.op, saved)
+        planned = {key for point in self.points for key in self._keys(*point).values()}
+        reason = checkpoint.difference(saved, self.results(), same_gpu=self.executor is None)
+        if not reason and rows.keys() - planned:
+            reason = "it has rows that this sweep lacks, which would be lost"
+        if reason:
+            raise ValueError(f"Cannot resume from {path}: {reason}. Move it away, or name another file.")
+        self.known |= {key: row for key, row in rows.items() if self._is_final(row)}
+        # A case that is not whole is done again, since all of it must come from one worker.
+        if self.executor:
+            begun = {self.op.identity(self.points[place][0]) for place in self.to_measure()}
+            self.known = {key: row for key, row in self.known.items() if key[0] not in begun}
+        for environment in (saved.environments or [saved.environment]) if self.known else []:
+            self._note(Site(environment, limits=saved.limits))
+
     def _measure(self, to_measure: dict[int, list[str]]) -> Generator[tuple[int, str, Found], None, None]:
         left = dict.fromkeys((place, name) for place, names in to_measure.items() for name in names)
         if not left and self._sites:
@@ -174,9 +177,8 @@ class Sweep:
     def _spread(
         self, executor: Executor, to_measure: dict[int, list[str]]
     ) -> Generator[tuple[int, str, Found], None, None]:
-        tasks: dict[str, Task] = defaultdict(
-            list
-        )  # with all dtypes of a case, since reports compare those too
+        # A task has all dtypes of a case, since reports compare those too.
+        tasks: dict[str, Task] = defaultdict(list)
         for place, names in to_measure.items():
             case, dtype = self.points[place]
             tasks[self.op.identity(case)].append((place, case, dtype, names))
@@ -219,7 +221,7 @@ class Sweep:
         self._found[place, self.names.index(row.variant)] = row
         return row
 
-    def _keys(self, case: Case, dtype: str) -> dict[str, tuple[str, str, str, Cache]]:
+    def _keys(self, case: Case, dtype: str) -> dict[str, Key]:
         identity = self.op.identity(case)
         return {name: (identity, dtype, name, self.cache) for name in self.names}
 

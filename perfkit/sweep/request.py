@@ -18,7 +18,7 @@ from perfkit.kernel import emulating
 from perfkit.op import Op
 from perfkit.results import Results, load
 from perfkit.sweep.checkpoint import require_writable, unfinished_folder
-from perfkit.sweep.engine import Known, Sweep
+from perfkit.sweep.engine import Known, Sweep, known_rows
 from perfkit.sweep.job import Job
 from perfkit.sweep.parcel import Parcel
 from perfkit.timing.result import Cache, require_cache
@@ -137,9 +137,7 @@ def plan(
     if op.recorded and not (device or executor or place.type == "cuda"):
         path = op.recording(cache)
         recorded = load(path if path and path.exists() else op.recorded)
-        known = {
-            (op.identity(row.case), row.dtype, row.variant, recorded.cache): row for row in recorded.rows
-        }
+        known = known_rows(op, recorded)
     return Sweep(
         op, points, names, place, job, recorded, executor, {} if known is None or emulated else known
     )

@@ -67,9 +67,8 @@ def start(job: Job, place: str, environment: dict[str, str]) -> Site:
         torch.cuda.set_device(device)
         with warnings.catch_warnings(action="ignore"):
             measure(torch.ones(1, device=device).neg, device=device, budget_s=0.01)  # starts the profiler
-            check(
-                torch.neg, torch.neg, (torch.ones(8, device=device, requires_grad=True),)
-            )  # loads its kernels
+            x = torch.ones(8, device=device, requires_grad=True)
+            check(torch.neg, torch.neg, (x,))  # loads its kernels
     _examiner = Examiner(job.parcel.open(), job.cache, device, _beat)
     return _examiner.site
 
@@ -111,8 +110,7 @@ def _watch_for_compilers() -> None:
 
 def _compiling() -> bool:
     stacks = sys._current_frames()
-    del stacks[
-        threading.get_ident()
-    ]  # this frame would hold itself, and through `stacks` the others' tensors
+    # This frame would hold itself, and through `stacks` the others' tensors.
+    del stacks[threading.get_ident()]
     codes = (frame.f_code for top in stacks.values() for frame, _ in traceback.walk_stack(top))
     return any(_COMPILERS.search(f"{code.co_filename}:{code.co_name}") for code in codes)

@@ -19,9 +19,8 @@ from perfkit.sweep.examiner import TURN, Examiner, Found, Site, crashed, gpu_id
 from perfkit.sweep.job import Job
 from perfkit.sweep.worker import Isolated
 
-Task = list[
-    tuple[int, Case, str, list[str]]
-]  # for each dtype of one case: its place in the plan, and the names
+# For each dtype of one case: its place in the plan, the case, the dtype and the names.
+Task = list[tuple[int, Case, str, list[str]]]
 Outcome = tuple[Site | None, list[tuple[int, str, Found]]]
 
 _CPU_TURN = threading.Lock()

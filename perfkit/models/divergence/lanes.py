@@ -152,9 +152,8 @@ class Lane:
     stops: Collection[str]
     device: torch.device
     casting: Callable[[], AbstractContextManager[Any]] = nullcontext
-    leaves: Collection[str] | None = (
-        None  # the innermost layers, for a run that calls each layer with a decoy first
-    )
+    # The innermost layers, for a run that calls each layer with a decoy first.
+    leaves: Collection[str] | None = None
 
     def __enter__(self) -> "Lane":
         self.arithmetic = Arithmetic()

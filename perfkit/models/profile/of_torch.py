@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from perfkit.capture.run import _uncompiled
 from perfkit.capture.untouched import untouched
+from perfkit.capture.watcher import uncompiled
 from perfkit.device import Limits, describe
 from perfkit.display import first_few
 from perfkit.models.profile.result import Entry, Profile
@@ -30,7 +30,7 @@ def profile_torch(
     is_module = isinstance(model, nn.Module)
     with untouched(model, (args, kwargs)), torch.no_grad() if is_module else contextlib.nullcontext():
         run()  # so that what a model does only once is not counted
-        with _uncompiled():
+        with uncompiled():
             work = count_work(run)
         given = [x.device for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         gpus = [each for each in (*given, *(w.device for w in work)) if each and each.type == "cuda"]
