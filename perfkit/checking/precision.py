@@ -18,7 +18,7 @@ from perfkit.checking.scoring import in_budgets, mismatches, relative_size, scor
 from perfkit.checking.settings import recording
 from perfkit.checking.simulated_tf32 import SimulatedTF32, to_tf32
 from perfkit.checking.tensors import Tensors, finite, replicas, roundoff, unexpanded
-from perfkit.device.tf32 import float32_as
+from perfkit.device.tf32 import float32_as, has_tf32
 from perfkit.display import card
 
 if TYPE_CHECKING:
@@ -147,7 +147,7 @@ def tolerance(
         notes.append(
             "tf32 is simulated here, by rounding the factors of torch's matrix products and convolutions."
         )
-    elif torch.cuda.get_device_capability(given.device) < (8, 0):
+    elif not has_tf32(given.device):
         notes.append("This GPU has no TF32, so the tf32 rows ran in float32.")
     return Tolerance(pd.DataFrame(rows, columns=COLUMNS), notes)
 

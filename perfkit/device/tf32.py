@@ -7,6 +7,10 @@ from typing import Any
 import torch
 
 
+def has_tf32(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def tf32_allowed() -> bool:
     """For matrix products."""
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")

@@ -1,5 +1,6 @@
 """Open an ONNX model in ONNX Runtime, on a named provider."""
 
+import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from perfkit.device import default_device
+
 CPU_PROVIDER = "CPUExecutionProvider"
+NVIDIA_PROVIDERS = ("CUDAExecutionProvider", "TensorrtExecutionProvider")  # which use TF32 by default
 _FLOATS = {"tensor(float16)": torch.float16, "tensor(float)": torch.float32, "tensor(double)": torch.float64}
 
 
@@ -20,6 +24,14 @@ class Session:
     session: Any  # an onnxruntime.InferenceSession
     provider: str
     notes: tuple[str, ...]
+
+    @property
+    def device(self) -> torch.device:
+        return default_device() if self.provider in NVIDIA_PROVIDERS else torch.device("cpu")
+
+    def end_trace(self) -> list[dict[str, Any]]:
+        """The events of each run so far, for a session that was opened with a `profile_prefix`."""
+        return list(json.loads(Path(self.session.end_profiling()).read_bytes()))
 
     def feed(self, args: Sequence[Any]) -> dict[str, Any]:
         """`args` as arrays on the host, by the names of the model's inputs and in their floating dtypes."""
@@ -56,7 +68,7 @@ def open_session(
     optimize: bool = True,
     profile_prefix: Path | None = None,
 ) -> Session:
-    """`model` is a file or its bytes. With `profile_prefix`, `session.end_profiling()` names a trace of each node."""
+    """`model` is a file or its bytes. With `profile_prefix`, each node is traced to a file there."""
     _, ort = require_onnx()
     if not isinstance(model, bytes) and not Path(model).is_file():
         raise FileNotFoundError(f"There is no ONNX file at {model}.")

@@ -14,14 +14,13 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from perfkit.timing.bench import Bench
-from perfkit.timing.records import LostRecordsError, Record, kernel_list, split
+from perfkit.timing.records import Record, is_launch, kernel_list, retried, split
 
 TO_GPU, TO_HOST, BETWEEN = "(copy to the GPU)", "(copy to the host)", "(between ops)"
 RUN, _TAG = "perfkit run", "perfkit tag"
 _COPIES = {"Memcpy HtoD": TO_GPU, "Memcpy DtoH": TO_HOST}
 # A registered operator. CUDA's own calls, autograd's nodes and compiled regions are named otherwise.
 _OPERATOR = re.compile(r"\w+::\w+")
-_TRIES = 3
 
 
 class Call(NamedTuple):
@@ -47,10 +46,7 @@ class _Span(NamedTuple):
 
 def time_by_op(fn: Callable[[], object], device: torch.device, repeats: int) -> list[Run]:
     """The calls in each of `repeats` runs of `fn`, which is already warm."""
-    for _ in range(_TRIES - 1):
-        with contextlib.suppress(LostRecordsError):
-            return attribute(_trace(fn, device, repeats), device.type == "cuda")
-    return attribute(_trace(fn, device, repeats), device.type == "cuda")
+    return retried(lambda: attribute(_trace(fn, device, repeats), device.type == "cuda"))
 
 
 def attribute(events: Sequence[Any], on_gpu: bool) -> list[Run]:
@@ -62,10 +58,10 @@ def attribute(events: Sequence[Any], on_gpu: bool) -> list[Run]:
     for event in events:
         name, number = event.name(), event.correlation_id()
         if event.device_type() == DeviceType.CUDA and not event.is_user_annotation() and name != RUN:
-            records.append(Record(event.start_ns(), event.end_ns(), name, number, event.device_index()))
+            records.append(Record.of(event))
             # The link is to the innermost op, on whichever thread it ran.
             launched_by[number] = outermost.get(event.linked_correlation_id())
-        elif name.startswith("cu") and ("Kernel" in name or "Graph" in name) and "Launch" in name:
+        elif is_launch(name):
             launches.append(number)
     samples = split(records, launches, len(runs)) if on_gpu else [[] for _ in runs]
 

@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 from tqdm.auto import tqdm
 
 from perfkit.timing.bench import Bench
-from perfkit.timing.records import LostRecordsError, Record, split
+from perfkit.timing.records import LostRecordsError, Record, is_launch, split
 
 # A device-wide wait that outlasts the current stream by more than this was waiting for another stream.
 _OTHER_STREAM_US = 40.0
@@ -37,12 +37,9 @@ def cupti(fn: Callable[[], object], bench: Bench, repeats: int) -> list[list[Rec
     records, launches = [], []
     # The raw events, since building torch's event tree takes longer than the measurement.
     for event in profiler.profiler.kineto_results.events():
-        name = event.name()
         if event.device_type() == DeviceType.CUDA and not event.is_user_annotation():
-            records.append(
-                Record(event.start_ns(), event.end_ns(), name, event.correlation_id(), event.device_index())
-            )
-        elif name.startswith("cu") and ("Kernel" in name or "Graph" in name) and "Launch" in name:
+            records.append(Record.of(event))
+        elif is_launch(event.name()):
             launches.append(event.correlation_id())
     return split(records, launches, repeats)
 

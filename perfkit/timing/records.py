@@ -1,11 +1,15 @@
 """Turn a profile's records into samples, and notice when some are missing."""
 
+import contextlib
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from perfkit.timing.result import KernelTime
+
+_TRIES = 3
+_Result = TypeVar("_Result")
 
 
 class Record(NamedTuple):
@@ -17,9 +21,29 @@ class Record(NamedTuple):
     launch: int  # CUPTI's number for the host call that queued it; these count up across threads
     device: int = 0
 
+    @classmethod
+    def of(cls, event: Any) -> "Record":
+        """From one of the profiler's raw events."""
+        return cls(
+            event.start_ns(), event.end_ns(), event.name(), event.correlation_id(), event.device_index()
+        )
+
 
 class LostRecordsError(Exception):
     """The profile is incomplete, so its times would be too short."""
+
+
+def retried(attempt: Callable[[], _Result]) -> _Result:
+    """A profile that lost records is taken again, a few times."""
+    for _ in range(_TRIES - 1):
+        with contextlib.suppress(LostRecordsError):
+            return attempt()
+    return attempt()
+
+
+def is_launch(name: str) -> bool:
+    """Whether a call of CUDA's on the host, of this name, queues a kernel or a graph."""
+    return name.startswith("cu") and ("Kernel" in name or "Graph" in name) and "Launch" in name
 
 
 def split(records: Sequence[Record], launches: Sequence[int], repeats: int) -> list[list[Record]]:

@@ -13,7 +13,7 @@ from perfkit.device import default_device, throttle_reasons
 from perfkit.kernel import emulated_launches
 from perfkit.timing import clocks
 from perfkit.timing.bench import Bench
-from perfkit.timing.records import LostRecordsError, Record, busy_us, kernel_list
+from perfkit.timing.records import LostRecordsError, Record, busy_us, kernel_list, retried
 from perfkit.timing.result import (
     Cache,
     KernelTime,
@@ -26,7 +26,6 @@ from perfkit.timing.result import (
 
 _STEADY_SHARE, _STEADY_US = 0.005, 0.02  # the standard error of the median that is good enough
 _FIRST_BATCH_S = 0.008
-_PROFILE_TRIES = 3
 _Sample = TypeVar("_Sample")
 
 
@@ -105,10 +104,8 @@ def _on_gpu(fn: Callable[[], object], bench: Bench, budget_s: float) -> Timing:
             )
     except LostRecordsError as error:
         notes.append(f"{error}. These times are from CUDA events, and include the host's launch gaps.")
-        method, samples = (
-            "events",
-            _until_steady(lambda n: clocks.events(fn, bench, n), float, repeat_s, budget_s),
-        )
+        method = "events"
+        samples = _until_steady(lambda n: clocks.events(fn, bench, n), float, repeat_s, budget_s)
 
     if reasons := throttle_reasons(bench.device.index):
         notes.append(
@@ -121,12 +118,7 @@ def _on_gpu(fn: Callable[[], object], bench: Bench, budget_s: float) -> Timing:
 
 def _profile(fn: Callable[[], object], bench: Bench, repeats: int) -> list[list[Record]]:
     clocks.require_cupti(bench.device)
-    for _ in range(_PROFILE_TRIES - 1):
-        try:
-            return clocks.cupti(fn, bench, repeats)
-        except LostRecordsError:
-            continue
-    return clocks.cupti(fn, bench, repeats)
+    return retried(lambda: clocks.cupti(fn, bench, repeats))
 
 
 def _until_steady(

@@ -19,7 +19,7 @@ from torch.utils import _pytree as pytree
 
 from perfkit.capture.untouched import untouched
 from perfkit.checking.tensors import replica, unexpanded
-from perfkit.device.tf32 import float32_as, tf32_allowed
+from perfkit.device.tf32 import float32_as, has_tf32, tf32_allowed
 from perfkit.models.divergence.alignment import common_layers, matching_layers, survey_of
 from perfkit.models.divergence.backend import Backend, placed, weights
 from perfkit.models.divergence.findings import Findings, Visit
@@ -89,7 +89,7 @@ def compare_layers(reference: nn.Module, backend: Backend, passes: Sequence[Sequ
             f"{len(merged)} of the reference's layers, such as {min(merged)}, are not called alike in the model, "
             "or give no dense tensor. Each is judged as a part of the module that calls it."
         )
-    if backend.tf32 and not _has_tf32(theirs.device):
+    if backend.tf32 and not has_tf32(theirs.device):
         findings.notes.append(f"TF32 was asked for, but {theirs.device} has none.")
     if judge.culprit:
         name, (args, kwargs) = judge.culprit
@@ -136,16 +136,12 @@ def _overwriting() -> Iterator[Any]:
                 storage.copy_(values)
 
 
-def _has_tf32(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-
-
 def _may_use_tf32(device: torch.device, ops: set[str]) -> bool:
     cudnn: Any = torch.backends.cudnn
     kinds = _MATMULS if tf32_allowed() else ()
     allowed = [*kinds, *(kind for kind in ("conv", "rnn") if getattr(cudnn, kind).fp32_precision == "tf32")]
     names = {op.partition("::")[2].replace("_convert", "") for op in ops}
-    return _has_tf32(device) and any(kind in name for kind in allowed for name in names)
+    return has_tf32(device) and any(kind in name for kind in allowed for name in names)
 
 
 def _random_state(device: torch.device) -> Tensor:

@@ -4,7 +4,6 @@ The graph is cut at every value that the reference has too. Each piece is fed th
 that it answers for itself alone.
 """
 
-import json
 import tempfile
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
@@ -18,20 +17,18 @@ import torch
 from torch import Tensor, nn
 
 from perfkit.capture.untouched import untouched
-from perfkit.device import default_device
 from perfkit.device.tf32 import float32_as
 from perfkit.models.divergence.anchors import Anchor, find_anchors, trace
 from perfkit.models.divergence.backend import Backend, Model, placed, weights
 from perfkit.models.divergence.findings import Findings
 from perfkit.models.divergence.lanes import ROOT, Lane, hooked, layers_of, tensors_in, twin
 from perfkit.models.divergence.rounding import Score, coarsest, distance, fitted, rounded, score
-from perfkit.models.runtime import CPU_PROVIDER, open_session, require_onnx
+from perfkit.models.runtime import CPU_PROVIDER, NVIDIA_PROVIDERS, open_session, require_onnx
 
 Values = dict[str, Tensor]
 # The reference's values at the anchors. Given a precision it rounds, and given values it goes on from those.
 Reference = Callable[[Sequence[Any], str | None, Values], Values]
 
-_NVIDIA_PROVIDERS = ("CUDAExecutionProvider", "TensorrtExecutionProvider")  # which use TF32 by default
 _FLOATS = {1: "float32", 10: "float16", 11: "float64", 16: "bfloat16"}  # by ONNX's number for the type
 _FED = "/fed"
 
@@ -41,8 +38,7 @@ def compare_nodes(reference_model: Model, backend: Backend, passes: Sequence[Seq
     model, findings = _load(backend.model), Findings()
     whole = open_session(backend.model, backend.provider)
     findings.notes += whole.notes
-    if whole.provider in _NVIDIA_PROVIDERS:
-        findings.device = default_device()
+    findings.device = whole.device
     outputs = [each.name for each in model.graph.output]
     free = _run(model, whole.provider, passes[0])
     precision = _precision(model, reference_model, whole.provider)
@@ -83,7 +79,7 @@ def compare_nodes(reference_model: Model, backend: Backend, passes: Sequence[Seq
                 sound = reference(args, precision, {})
                 for name in outputs:
                     findings.charge(root, _score(name, got, truth, sound, precision), number, len(anchors))
-        events = json.loads(Path(pieces.session.end_profiling()).read_text(encoding="utf-8"))
+        events = pieces.end_trace()
 
     findings.finish(root)
     _place(findings, model.graph, anchors, events, whole.provider, precision)
@@ -206,7 +202,7 @@ def _precision(model: Any, reference: Model, provider: str) -> str:
         e.type.tensor_type.elem_type for e in graph.input
     ]
     precision = coarsest([*map(_FLOATS.get, types), *(each.dtype for each in weights(reference))])
-    return "tf32" if precision == "float32" and provider in _NVIDIA_PROVIDERS else precision
+    return "tf32" if precision == "float32" and provider in NVIDIA_PROVIDERS else precision
 
 
 def _run(model: Any, provider: str, args: Sequence[Any], wanted: Collection[str] = ()) -> Values:

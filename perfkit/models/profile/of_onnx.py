@@ -1,6 +1,5 @@
 """The profile of an ONNX file, from ONNX Runtime's own trace."""
 
-import json
 import math
 import os
 import tempfile
@@ -9,9 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from perfkit.device import default_device, describe
+from perfkit.device import describe
 from perfkit.models.profile.result import Entry, Profile
 from perfkit.models.runtime import CPU_PROVIDER, open_session, require_onnx
 from perfkit.timing.by_op import BETWEEN, TO_GPU, TO_HOST
@@ -28,8 +25,7 @@ def profile_onnx(path: str | os.PathLike[str], args: Sequence[Any], provider: st
             for _ in range(1 + repeats):
                 opened.session.run(None, feed)
         finally:
-            trace = Path(opened.session.end_profiling())
-        events = json.loads(trace.read_bytes())
+            events = opened.end_trace()
     runs = sorted([each for each in events if each["name"] == "model_run"][1:], key=lambda run: run["dur"])
     if len(runs) < repeats:
         raise RuntimeError("ONNX Runtime's trace was full before the last run. Ask for fewer repeats.")
@@ -39,10 +35,9 @@ def profile_onnx(path: str | os.PathLike[str], args: Sequence[Any], provider: st
         notes.append(f"FLOPs are not counted for {', '.join(uncounted)}.")
     if opened.provider != CPU_PROVIDER:
         notes.append("These are the host's times. Work that a provider only queues is in the op that waits.")
-    on_cuda = opened.provider.startswith(("CUDA", "Tensorrt"))
     return Profile(
         model=Path(path).name,
-        environment=describe(default_device() if on_cuda else torch.device("cpu")),
+        environment=describe(opened.device),
         method=f"ONNX Runtime {require_onnx()[1].__version__} on {opened.provider}, "
         f"wall time, the fastest of {repeats} runs",
         wall_us=typical["dur"],
