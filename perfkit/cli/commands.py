@@ -11,7 +11,7 @@ from typing import Annotated, cast
 
 import typer
 
-from perfkit.cli import op_file
+from perfkit import shipped
 from perfkit.cli.notebooks import copy_notebooks
 from perfkit.cli.progress import checkpoint_for
 from perfkit.cli.request import Request
@@ -56,7 +56,7 @@ def lab(context: typer.Context, folder: Annotated[str, typer.Argument()] = "perf
 @app.command(context_settings={"allow_extra_args": True})
 def run(
     context: typer.Context,
-    op: Annotated[str, typer.Argument(help=f"One of: {', '.join(op_file.SHIPPED)}, or file.py:NAME.")],
+    op: Annotated[str, typer.Argument(help=f"One of: {', '.join(shipped.NAMES)}, or file.py:NAME.")],
     cases: Annotated[
         Path | None, typer.Option(help="A JSON, CSV or Paddle file of cases, in place of the Op's.")
     ] = None,

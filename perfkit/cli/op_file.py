@@ -1,30 +1,23 @@
-"""Find the Op that the command line names: one of perfkit's, or `file.py:NAME`."""
+"""Find the Op that the command line names as `file.py:NAME`."""
 
-import importlib
-import pkgutil
 import re
 import sys
 import traceback
 import types
 from pathlib import Path
 
-from perfkit import ops
+from perfkit import shipped
 from perfkit.op import Op
-
-SHIPPED = [module.name for module in pkgutil.iter_modules(ops.__path__) if not module.name.startswith("_")]
 
 
 def split(text: str) -> tuple[Path, str]:
     """The file and the name in `file.py:NAME`. The name may be left out."""
     file, name = (text, "") if text.endswith(".py") else text.rpartition(":")[::2]
     if not file.endswith(".py"):
-        raise ValueError(f"There is no op {text!r}. Choose from: {', '.join(SHIPPED)}, or give file.py:NAME.")
+        raise ValueError(
+            f"There is no op {text!r}. Choose from: {', '.join(shipped.NAMES)}, or give file.py:NAME."
+        )
     return Path(file).expanduser(), name
-
-
-def shipped(name: str) -> Op:
-    found: Op = importlib.import_module(f"perfkit.ops.{name}").OP
-    return found
 
 
 def from_file(path: Path, source: bytes, name: str) -> Op:

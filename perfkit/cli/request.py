@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from perfkit import shipped
 from perfkit.cases import FLOAT_DTYPES, Case, read_cases
 from perfkit.cli import op_file
 from perfkit.op import Op
@@ -27,8 +28,8 @@ class Request:
         cls, name: str, cases: Path | None, dtypes: list[str], isolate: bool, timeout_s: float | None
     ) -> "Request":
         listed = read_cases(cases) if cases else None
-        if name in op_file.SHIPPED:
-            op, rebuild, command = op_file.shipped(name), None, [name]
+        if name in shipped.NAMES:
+            op, rebuild, command = shipped.load(name), None, [name]
         else:
             path, variable = op_file.split(name)
             rebuild = functools.partial(op_file.from_file, path.resolve(), path.read_bytes(), variable)

@@ -9,6 +9,7 @@ from perfkit.compare import Comparison, compare
 from perfkit.report.description import description
 from perfkit.report.folder import write_export
 from perfkit.report.style import images
+from perfkit.results import Results
 from perfkit.results.private import publishable, without_paths
 
 
@@ -26,6 +27,11 @@ def export(comparison: Comparison, folder: str | os.PathLike[str]) -> Path:
         "report.md": description(public).encode(),
     }
     return write_export(folder, files, "report")
+
+
+def export_results(results: Results, folder: str | os.PathLike[str]) -> Path:
+    """One sweep is reported as its last variant against its baseline."""
+    return export(compare(results), folder)
 
 
 def _published(comparison: Comparison) -> Comparison:

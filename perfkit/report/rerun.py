@@ -1,9 +1,8 @@
 """The command, or else the Python, that measures a report's results again."""
 
-import importlib
-import importlib.util
 import shlex
 
+from perfkit import shipped
 from perfkit.cases import FLOAT_DTYPES, describe
 from perfkit.cases.case import CALLS
 from perfkit.checking.override import describe_override
@@ -71,10 +70,9 @@ def _sweep(results: Results, file: str, folder: str) -> str:
 
 def _shipped(results: Results) -> Op | None:
     """The investigation that gave `results`, if it is one of perfkit's. It is found by name, as `perfkit run` does."""
-    module = f"perfkit.ops.{results.op}"
-    if not results.op.isidentifier() or results.op.startswith("_") or not importlib.util.find_spec(module):
+    if results.op not in shipped.NAMES:
         return None
-    op: Op = importlib.import_module(module).OP
+    op = shipped.load(results.op)
     try:
         op.points([row.case for row in results.rows])
     except ValueError:

@@ -144,9 +144,9 @@ class Results(BaseModel, frozen=True):
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Write report.md, figures, CSV and results.json in `folder`, and return it."""
-        from perfkit.compare import compare
+        from perfkit.report.export import export_results
 
-        return compare(self).export(folder)
+        return export_results(self, folder)
 
     def __repr__(self) -> str:
         from perfkit.report.tables import results_text

@@ -1,0 +1,15 @@
+"""The investigations that come with perfkit, by name. Each is imported only when it is asked for."""
+
+import importlib
+import pkgutil
+from pathlib import Path
+
+from perfkit.op import Op
+
+_FOLDER = str(Path(__file__).with_name("ops"))
+NAMES = [module.name for module in pkgutil.iter_modules([_FOLDER]) if not module.name.startswith("_")]
+
+
+def load(name: str) -> Op:
+    op: Op = importlib.import_module(f"perfkit.ops.{name}").OP
+    return op
