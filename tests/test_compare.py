@@ -255,3 +255,11 @@ def test_the_last_variant_of_sparse_results_is_the_one_that_none_follows():
     assert list(sparse.summary().device_us) == [10, 10]
     assert pk.compare(sparse).variants == ("v0", "v2")
     assert sparse.plot().get_suptitle().startswith("v2 has 2.00× the best peer's speed")
+
+
+def test_a_long_failure_is_shown_as_whole_sentences():
+    message = " ".join(f"grad {n} is {n} times its budget." for n in range(50))
+    comparison = pk.compare(results(row(5, status="wrong", message=message)))
+    for shown in (repr(comparison), comparison._repr_html_()):
+        assert "times its budget. More is in the export." in shown
+        assert "…" not in shown

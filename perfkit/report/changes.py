@@ -4,7 +4,7 @@ import pandas as pd
 
 from perfkit.compare import Comparison, Pair
 from perfkit.display import card
-from perfkit.report.markdown import clipped
+from perfkit.report.markdown import clipped, first_sentences
 from perfkit.report.tables import readable, table_text
 
 _MOST_LINES, _MOST_FAILURES = 60, 20
@@ -44,7 +44,7 @@ def _parts(comparison: Comparison) -> tuple[list[str], list[str], pd.DataFrame, 
     """The warnings, the failures, a line for each case, and where the numbers came from."""
     pairs = comparison.pairs
     warnings = [clipped(f"Warning: {each}", 500) for each in comparison.warnings]
-    failures = [clipped(each, 500) for each in comparison.failures[:_MOST_FAILURES]]
+    failures = [first_sentences(each, "the export") for each in comparison.failures[:_MOST_FAILURES]]
     if more := comparison.failures[_MOST_FAILURES:]:
         failures.append(f"and {len(more):,} more.")
     lines = [

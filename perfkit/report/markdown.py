@@ -75,14 +75,14 @@ class Section:
 
 
 def bullets(title: str, sentences: Sequence[str], rest: str) -> Section:
-    items = [f"- {text(_first_sentences(each, 400), 500)}" for each in sentences[:_MOST_ITEMS]]
+    items = [f"- {text(first_sentences(each, 'results.json'), 500)}" for each in sentences[:_MOST_ITEMS]]
     return Section(title, items, len(sentences), rest)
 
 
-def _first_sentences(words: str, most: int) -> str:
-    """Losing its middle would join one tensor's name to another's numbers."""
-    end = words.rfind(". ", most // 2, most)
-    return f"{words[:end]}. More is in results.json." if len(words) > most + 100 and end > 0 else words
+def first_sentences(words: str, rest: str) -> str:
+    """A failure, cut short. Losing its middle would join one tensor's name to another's numbers."""
+    end = words.rfind(". ", 200, 400)
+    return clipped(f"{words[:end]}. More is in {rest}." if len(words) > 500 and end > 0 else words, 500)
 
 
 def table(
