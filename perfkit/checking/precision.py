@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from perfkit.checking.budget import TF32_ROUNDOFF, Expected, derive
 from perfkit.checking.calls import Arguments, Function, backward, forward, require_callable, take_apart
 from perfkit.checking.oracle import Oracle, consult
-from perfkit.checking.result import PLAIN_TEXT
 from perfkit.checking.scoring import in_budgets, mismatches, relative_size, score
 from perfkit.checking.settings import recording
+from perfkit.checking.simulated_tf32 import SimulatedTF32, to_tf32
 from perfkit.checking.tensors import Tensors, finite, replicas, roundoff, unexpanded
-from perfkit.device.tf32 import float32_as
+from perfkit.device.tf32 import float32_as, has_tf32
+from perfkit.display import card
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from perfkit.report.style import Plot
 
 PRECISIONS = {
     "float32": torch.float32,
@@ -43,7 +43,7 @@ class Tolerance:
     df: pd.DataFrame
     notes: list[str]
 
-    def plot(self) -> "Figure":
+    def plot(self) -> "Plot":
         """Each tensor's error in each dtype, beside the error that rounding alone must give."""
         from perfkit.report.checks import plot_tolerance
 
@@ -71,12 +71,8 @@ class Tolerance:
         return "\n".join([self._headline(), *self.notes, table, "", self._code()])
 
     def _repr_html_(self) -> str:
-        notes = "".join(f"<li>{html.escape(note)}</li>" for note in self.notes)
         table = self.df.to_html(index=False, float_format="{:.2g}".format, border=0)
-        return (
-            f'<div class="{PLAIN_TEXT}"><p><b>{self._headline()}</b></p><ul>{notes}</ul>{table}'
-            f"<pre>{html.escape(self._code())}</pre></div>"
-        )
+        return card(self._headline(), self.notes, f"{table}<pre>{html.escape(self._code())}</pre>")
 
 
 @recording()
@@ -133,7 +129,7 @@ def tolerance(
             continue
         best = {name: want.truth for name, want in expected.items()}
         if label == "tf32":
-            best = oracle({name: _to_tf32(tensor.float()) for name, tensor in oracle.point().items()})
+            best = oracle({name: to_tf32(tensor.float()) for name, tensor in oracle.point().items()})
         for name, want in expected.items():
             if not want.truth.is_floating_point():
                 continue
@@ -151,7 +147,7 @@ def tolerance(
         notes.append(
             "tf32 is simulated here, by rounding the factors of torch's matrix products and convolutions."
         )
-    elif torch.cuda.get_device_capability(given.device) < (8, 0):
+    elif not has_tf32(given.device):
         notes.append("This GPU has no TF32, so the tf32 rows ran in float32.")
     return Tolerance(pd.DataFrame(rows, columns=COLUMNS), notes)
 
@@ -212,32 +208,6 @@ def _cast(arguments: Arguments, dtype: torch.dtype) -> tuple[Any, ...]:
 @contextmanager
 def _arithmetic(label: str, device: torch.device) -> Iterator[None]:
     real = label == "tf32" and device.type == "cuda"
-    mode: AbstractContextManager[Any] = _SimulatedTF32() if label == "tf32" and not real else nullcontext()
+    mode: AbstractContextManager[Any] = SimulatedTF32() if label == "tf32" and not real else nullcontext()
     with torch.autocast(device.type, enabled=False), float32_as("tf32" if real else "ieee"), mode:
         yield
-
-
-class _SimulatedTF32(TorchDispatchMode):
-    """Round what a tensor core would round, in the forward and in the backward."""
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        factors = _FACTORS.get(op.name(), ())
-        rounded = [_to_tf32(arg) if position in factors else arg for position, arg in enumerate(args)]
-        return op(*rounded, **(kwargs or {}))
-
-
-_FACTORS = {
-    "aten::mm": (0, 1),
-    "aten::bmm": (0, 1),
-    "aten::addmm": (1, 2),
-    "aten::baddbmm": (1, 2),
-    "aten::convolution": (0, 1),
-    "aten::convolution_backward": (0, 1, 2),
-}
-
-
-def _to_tf32(tensor: Tensor) -> Tensor:
-    if tensor.dtype != torch.float32:
-        return tensor
-    rounded = ((tensor.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)  # keeps 10 bits of 23
-    return rounded.where(tensor.isfinite(), tensor)

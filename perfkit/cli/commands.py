@@ -11,7 +11,7 @@ from typing import Annotated, cast
 
 import typer
 
-from perfkit.cli import op_file
+from perfkit import shipped
 from perfkit.cli.notebooks import copy_notebooks
 from perfkit.cli.progress import checkpoint_for
 from perfkit.cli.request import Request
@@ -19,8 +19,9 @@ from perfkit.compare import Comparison, compare
 from perfkit.kernel import emulate
 from perfkit.results import Results
 from perfkit.sweep import Sweep
+from perfkit.sweep.checkpoint import require_writable
 from perfkit.sweep.faults import REFUSED, UNPREPARED
-from perfkit.sweep.request import TIMEOUT_S, finish, require_writable
+from perfkit.sweep.request import TIMEOUT_S, finish
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -55,7 +56,7 @@ def lab(context: typer.Context, folder: Annotated[str, typer.Argument()] = "perf
 @app.command(context_settings={"allow_extra_args": True})
 def run(
     context: typer.Context,
-    op: Annotated[str, typer.Argument(help=f"One of: {', '.join(op_file.SHIPPED)}, or file.py:NAME.")],
+    op: Annotated[str, typer.Argument(help=f"One of: {', '.join(shipped.NAMES)}, or file.py:NAME.")],
     cases: Annotated[
         Path | None, typer.Option(help="A JSON, CSV or Paddle file of cases, in place of the Op's.")
     ] = None,
@@ -116,8 +117,7 @@ def _status(sweeps: list[Results]) -> int:
     """A case that could not be set up reached no variant, so it is bad input and not a variant's fault."""
     if all(each.passed for each in sweeps):
         return 0
-    rows = [row for each in sweeps for row in each.rows if row.role == "variant"]
-    faults = [row.message for row in rows if row.status in ("wrong", "crashed")]
+    faults = [row.message for each in sweeps for row in each.rows if row.fails]
     if not faults or not all(message.startswith((REFUSED, UNPREPARED)) for message in faults):
         return 1
     print("perfkit: A case could not be set up, so no variant ran on it. Its rows say why.", file=sys.stderr)

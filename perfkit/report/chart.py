@@ -12,12 +12,12 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis as Scale
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from perfkit.report.style import BLUE, GREY, INK, ORANGE, PINK, RED, SKY, Plot, literal
-from perfkit.report.tables import number
+from perfkit.display import number, ratio
+from perfkit.report.scales import plain_ticks, round_ticks
+from perfkit.report.style import BLUE, GREY, PEER_LOOKS, RED, SKY, Plot, literal
 from perfkit.results import Results, Row
-from perfkit.results.rows import POINT
+from perfkit.results.rows import POINT, last_variant
 from perfkit.sweep.axes import LETTERS, Axis, numbers, pattern
 
 WRONG: dict[str, Any] = {"color": RED, "marker": "x", "markersize": 10, "mew": 1.8, "ls": "", "zorder": 5}
@@ -34,16 +34,12 @@ class Quantity:
     par: float | None = None  # the value to hold it against
 
 
-def _ratio(value: float) -> str:
-    return f"{number(value)}×"
-
-
 TIME = Quantity("time", "device_us", number, "takes {} µs", "a variant that ran")
 SPEEDUP = Quantity(
-    "speed-up over the baseline", "speedup", _ratio, "has {} the baseline's speed", "a timed baseline", 1
+    "speed-up over the baseline", "speedup", ratio, "has {} the baseline's speed", "a timed baseline", 1
 )
 VS_PEER = Quantity(
-    "speed-up over the best peer", "vs_best_peer", _ratio, "has {} the best peer's speed", "a timed peer", 1
+    "speed-up over the best peer", "vs_best_peer", ratio, "has {} the best peer's speed", "a timed peer", 1
 )
 SHARE = Quantity(
     "share of the limit",
@@ -84,18 +80,15 @@ class Chart:
         """A colour and a marker for each variant: the first is grey, the last blue, and the peers are warm."""
         roles = {row.variant: row.role for row in self.results.rows}
         between = itertools.cycle(zip(_BETWEEN, "<>pPh", strict=True))
-        peers = itertools.cycle(zip((ORANGE, PINK, INK), "D^v", strict=True))
+        peers = itertools.cycle(PEER_LOOKS)
         looks = {name: next(peers if role == "peer" else between) for name, role in roles.items()}
         looks |= {self.results.baseline: (GREY, "s"), self.subject: (BLUE, "o")}
         return {name: {"color": looks[name][0], "marker": looks[name][1]} for name in roles}
 
-    @property
+    @cached_property
     def subject(self) -> str:
-        """The variant that a title is about: the last."""
-        roles = {row.variant: row.role for row in self.results.rows}
-        return [name for name, role in roles.items() if role == "variant" or "variant" not in roles.values()][
-            -1
-        ]
+        """The variant that a title is about."""
+        return last_variant(self.results.rows)
 
     @property
     def dtypes(self) -> list[str]:
@@ -175,26 +168,7 @@ def fit(axes: Axes, which: str, values: pd.Series, quantity: Quantity, label: st
             axes.set(**{f"{which}lim": (0, high * 1.4)})
     suffix = "×" if quantity in (SPEEDUP, VS_PEER) else ""
     plain = "{:.0%}" if quantity is SHARE else "{:.3g}" if quantity is ERROR else "{:,.10g}" + suffix
-    scale.set_major_formatter(FuncFormatter(lambda value, _: plain.format(value)))
-
-
-def round_ticks(scale: Scale, low: float, high: float) -> None:
-    """Plain numbers on a log scale."""
-    scale.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5)))
-    scale.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
-    scale.set_minor_formatter(NullFormatter())
-
-
-def mark_values(scale: Scale, values: Sequence[float], places: Sequence[float], most: int) -> None:
-    """Label as many of an axis's own values as there is room for, the round ones first."""
-    room = (max(places) - min(places)) / most
-    chosen: dict[float, float] = {}
-    for value, place in sorted(
-        zip(values, places, strict=True), key=lambda pair: pair[0] % 2 == 1 != pair[0]
-    ):
-        if all(abs(place - other) >= room for other in chosen):
-            chosen[place] = value
-    scale.set_ticks(list(chosen), [f"{value:,.10g}" for value in chosen.values()])
+    plain_ticks(scale, plain)
 
 
 def legend(axes: Axes, entries: dict[str, dict[str, Any]]) -> None:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from perfkit.cases import describe, dtype_name
 from perfkit.device import Environment, Limits, write_atomically
 from perfkit.results.recording import STALE
-from perfkit.results.rows import POINT, Row, kernel_table, long_table
+from perfkit.results.rows import POINT, Row, kernel_table, last_variant, long_table
 from perfkit.results.weighted import weighted_table
 from perfkit.timing.result import Cache
 
@@ -68,8 +68,7 @@ class Results(BaseModel, frozen=True):
     @property
     def passed(self) -> bool:
         """Whether the sweep was finished, and no variant was wrong or crashed. Peers do not count."""
-        failed = any(row.role == "variant" and row.status in ("wrong", "crashed") for row in self.rows)
-        return not (failed or self.unfinished)
+        return not (self.unfinished or any(row.fails for row in self.rows))
 
     @property
     def provenance(self) -> str:
@@ -116,7 +115,7 @@ class Results(BaseModel, frozen=True):
             )
         peers = totals[totals.role == "peer"].dropna(subset="device_us").sort_values("device_us")
         peers = peers.drop_duplicates(POINT).rename(columns={"variant": "best_peer", "device_us": "peer_us"})
-        table = totals[totals.variant == (variant or names[-1])]
+        table = totals[totals.variant == (variant or last_variant(self.rows))]
         table = table.merge(peers[[*POINT, "best_peer", "peer_us"]], how="left", on=POINT)
         times = ["device_us", "host_us", "peer_us", "limit_us"]
         return table[
@@ -145,9 +144,9 @@ class Results(BaseModel, frozen=True):
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Write report.md, figures, CSV and results.json in `folder`, and return it."""
-        from perfkit.compare import compare
+        from perfkit.report.export import export_results
 
-        return compare(self).export(folder)
+        return export_results(self, folder)
 
     def __repr__(self) -> str:
         from perfkit.report.tables import results_text

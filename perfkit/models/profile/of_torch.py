@@ -10,9 +10,10 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from perfkit.capture.run import _uncompiled
 from perfkit.capture.untouched import untouched
+from perfkit.capture.watcher import uncompiled
 from perfkit.device import Limits, describe
+from perfkit.display import first_few
 from perfkit.models.profile.result import Entry, Profile
 from perfkit.models.profile.work import Work, count_work
 from perfkit.timing import TimingWarning, limits, measure
@@ -29,7 +30,7 @@ def profile_torch(
     is_module = isinstance(model, nn.Module)
     with untouched(model, (args, kwargs)), torch.no_grad() if is_module else contextlib.nullcontext():
         run()  # so that what a model does only once is not counted
-        with _uncompiled():
+        with uncompiled():
             work = count_work(run)
         given = [x.device for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         gpus = [each for each in (*given, *(w.device for w in work)) if each and each.type == "cuda"]
@@ -54,7 +55,7 @@ def profile_torch(
         notes.append("Some ops are compiled, or differ from run to run, so they have no FLOPs and no limit.")
     seen = {each.op for each in work} | {TO_GPU, TO_HOST, BETWEEN}
     if foreign := [entry.op for entry in typical if entry.device == "cuda" and entry.op not in seen]:
-        names = ", ".join(foreign[:3]) + f" and {len(foreign) - 3} more" * (len(foreign) > 3)
+        names = first_few(foreign)
         notes.append(f"No op of torch's describes the work of {names}, so its FLOPs and limit are left out.")
     if is_module and getattr(model, "training", False) and _trains_differently(model):
         notes.append("The model is in training mode. Call .eval() first to profile inference.")
