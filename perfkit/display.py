@@ -33,9 +33,11 @@ def card(
     body_html: str = "",
     small_print: Sequence[str] = (),
     passed: bool | None = None,
+    colour: str = "",
 ) -> str:
-    """A result in a notebook. All but `body_html` is plain text. A verdict gets a green or a red edge."""
-    edge = f' style="border-left: 4px solid {_GREEN if passed else _RED}; padding-left: 10px"'
+    """A result in a notebook. All but `body_html` is plain text. Its edge is the verdict's, or `colour`."""
+    colour = colour or {True: _GREEN, False: _RED, None: ""}[passed]
+    edge = f' style="border-left: 4px solid {colour}; padding-left: 10px"' if colour else ""
     items = "".join(f"<li>{html.escape(note)}</li>" for note in notes)
     parts = [
         f"<p><b>{html.escape(headline)}</b></p>",
@@ -43,4 +45,4 @@ def card(
         body_html,
         f"<p><small>{'<br>'.join(map(html.escape, small_print))}</small></p>" if small_print else "",
     ]
-    return f'<div class="{PLAIN_TEXT}"{"" if passed is None else edge}>{"".join(parts)}</div>'
+    return f'<div class="{PLAIN_TEXT}"{edge}>{"".join(parts)}</div>'

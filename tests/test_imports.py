@@ -8,7 +8,7 @@ import perfkit
 PACKAGE = Path(perfkit.__file__).parent
 ORDER = [
     {"__init__", "__main__", "cli"},
-    {"ops"},
+    {"ops", "learn"},
     {"explore"},
     {"report"},
     {"models"},

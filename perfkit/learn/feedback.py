@@ -9,7 +9,7 @@ from typing import Literal
 import pandas as pd
 import torch
 
-from perfkit.checking.result import PLAIN_TEXT
+from perfkit.display import PLAIN_TEXT, card
 from perfkit.learn.task import YOURS, Exercise
 from perfkit.op import Op
 from perfkit.report import readable
@@ -61,14 +61,14 @@ class Feedback:
         display({"text/html": self._help(), "text/plain": folded}, raw=True)
 
     def _verdict(self) -> str:
-        parts = [f"<p><b>{_marked_up(self.headline)}</b></p>", _block(self._quoted())]
-        parts += [f"<p>{_marked_up(detail)}</p>" for detail in self.details]
-        parts.append(_block(self._printed()))
-        if self.times:
-            parts.append(self._table().to_html(index=False, border=0))
-            parts.append(f"<p><small>{html.escape(self._caption())}</small></p>")
-        style = f"border-left: 4px solid {_COLOURS[self.status]}; padding-left: 10px"
-        return f'<div class="{PLAIN_TEXT}" style="{style}">{"".join(parts)}</div>'
+        details = "".join(f"<p>{_marked_up(detail)}</p>" for detail in self.details)
+        table = self._table().to_html(index=False, border=0) if self.times else ""
+        return card(
+            self.headline.replace("`", ""),
+            body_html=_block(self._quoted()) + details + _block(self._printed()) + table,
+            small_print=[self._caption()] if self.times else [],
+            colour=_COLOURS[self.status],
+        )
 
     def _help(self) -> str:
         hints = () if self.passed else self.exercise.hints

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from perfkit.display import plural
 from perfkit.kernel.emulator.activity import Activity, Array, Touch
 
 
@@ -28,7 +29,7 @@ class Launch:
     def __str__(self) -> str:
         shapes = [f"{name} {list(tensor.shape)}" for name, tensor in self.tensors.items()]
         numbers = [f"{name} = {arg:g}" for name, arg in self.args.items() if name not in self.tensors]
-        blocks = " × ".join(map(str, self.grid)) + " block" + "s" * (self.blocks > 1)
+        blocks = " × ".join([*map(str, self.grid[:-1]), plural(self.grid[-1], "block")])
         return f"Launched as {blocks} of {self.block} threads, with {', '.join(shapes + numbers)}."
 
     def thread(self, touch: Touch) -> str:

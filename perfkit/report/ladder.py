@@ -8,10 +8,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from perfkit.checking.result import PLAIN_TEXT
+from perfkit.display import PLAIN_TEXT, number
 from perfkit.report.launches import GLOSSARY, readable_launches
 from perfkit.report.listing import Change, Code, change_html, code_html, prose_html
-from perfkit.report.tables import number
 from perfkit.results import Results
 
 _NO_GAIN = 0.02  # a smaller change is within what two runs of one kernel differ by

@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
+from perfkit.display import number
 from perfkit.kernel import NotedLaunch
-from perfkit.report.tables import number
 from perfkit.timing import Timing
 from perfkit.timing.result import KernelTime
 

@@ -9,11 +9,12 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.patches import Patch, Rectangle
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+from matplotlib.ticker import MaxNLocator
 
+from perfkit.display import number
 from perfkit.kernel.emulator.activity import SECTOR_BYTES
-from perfkit.report.style import BLUE, GREEN, GREY, INK, ORANGE, RED, SKY, Plot, literal, tidy
-from perfkit.report.tables import number
+from perfkit.report.scales import plain_ticks
+from perfkit.report.style import BLUE, GREEN, GREY, GRID, INK, ORANGE, RED, SKY, Plot, literal, tidy
 
 RIGHT, WRONG, UNWRITTEN = range(3)
 _PALE = "#E3E3E3"
@@ -58,7 +59,7 @@ def _grouped_bars(figure: Plot, groups: list[str], series: Mapping[str, tuple[Se
     axes.set_xscale("log" if decades else "linear")
     axes.set(xlim=(low, high * ((high / low) ** 0.12 if decades else 1.12)), ylim=(len(groups) - 0.5, -0.5))
     axes.set_xlabel("µs" + " (log scale)" * bool(decades), fontsize=9)
-    axes.xaxis.set(major_formatter=FuncFormatter(lambda us, _: f"{us:,g}"), minor_formatter=NullFormatter())
+    plain_ticks(axes.xaxis)
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=len(series), frameon=False, fontsize=9)
 
 
@@ -146,7 +147,7 @@ def plot_occupancy(tb_per_s: Mapping[int, float], caption: str) -> Plot:
     curve.set(xlim=(0, warps[-1]), ylim=(0, None), xticks=[1, *range(8, warps[-1] + 1, 8)])
     curve.set_xlabel(f"warps on each multiprocessor, of {warps[-1]}", fontsize=9)
     curve.set_ylabel("TB/s", fontsize=9)
-    curve.grid(color="#E6E6E6")
+    curve.grid(color=GRID)
     return figure
 
 

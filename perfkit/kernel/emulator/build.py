@@ -57,7 +57,7 @@ def _build(text: str, what: str, flags: list[str]) -> Path:
     compiler = shutil.which(os.environ.get("CXX", "c++"))
     if compiler is None:
         raise NoCompilerError(
-            "The emulator needs a C++ compiler (g++ 12, clang 15 or later). Install one, as with "
+            "The emulator needs a C++ compiler (g++ 12, clang 16 or later). Install one, as with "
             "`apt install g++` or `xcode-select --install`, or name yours in the variable CXX."
         )
     built.parent.mkdir(parents=True, exist_ok=True)

@@ -8,6 +8,7 @@ import torch
 
 from perfkit.cases import Case
 from perfkit.device import shipped_folder
+from perfkit.display import ratio
 from perfkit.kernel import Target
 from perfkit.ops._broadcast.dims import dense_strides, summed_axes
 from perfkit.ops._broadcast.plan import Input, plan_launch
@@ -21,7 +22,6 @@ from perfkit.ops.expand_as.ladder import RUNGS
 from perfkit.report import plot_gain_map, plot_multiprocessors, readable
 from perfkit.report.ladder import Ladder
 from perfkit.report.style import Plot
-from perfkit.report.tables import number
 from perfkit.results import Results
 
 
@@ -52,7 +52,7 @@ def gain_map(results: Results) -> Plot:
     table["gain"] = results.summary().speedup
     best = table.loc[table.gain.idxmax()]
     title = (
-        f"The gain runs from {number(table.gain.min())}× to {number(best.gain)}×.\n"
+        f"The gain runs from {ratio(table.gain.min())} to {ratio(best.gain)}.\n"
         f"It is largest with {best.outputs:,.0f} outputs of {best['terms in each sum']:,.0f} terms each"
     )
     marks = {

@@ -8,10 +8,10 @@ import torch
 from perfkit.checking import Judge
 from perfkit.checking.settings import seeded
 from perfkit.device import default_device
+from perfkit.display import number
 from perfkit.kernel import emulate
 from perfkit.ops.deform_conv.investigation import FIRST, OP, PEER, SECOND
 from perfkit.report.style import BLUE, GREY, INK, ORANGE, RED, Plot, tidy
-from perfkit.report.tables import number
 from perfkit.results import Results
 
 

@@ -5,9 +5,9 @@ import re
 import numpy as np
 import pandas as pd
 
+from perfkit.display import number, ratio
 from perfkit.ops.deform_conv.investigation import FIRST, FUSED, LAST, PEER
 from perfkit.report.style import BLUE, GREY, INK, ORANGE, PINK, RED, SKY, Plot, tidy
-from perfkit.report.tables import number
 from perfkit.results import Results
 
 # The first pattern that is found in a kernel's name says what it does.
@@ -78,7 +78,7 @@ def by_offset_size(results: Results, plain: Results) -> Plot:
     totals = results.df.query("phase == 'total'").assign(px=[row.case["offset_px"] for row in results.rows])
     times = totals.pivot(index="px", columns="variant", values="device_us")
     gains = times[PEER] / times[LAST]
-    title = f"The gain over torchvision runs from {number(gains.min())}× to {number(gains.max())}×"
+    title = f"The gain over torchvision runs from {ratio(gains.min())} to {ratio(gains.max())}"
     case = {key: value for key, value in results.rows[0].case.items() if key != "offset_px"}
     figure = Plot(title, 4.4, f"x={case['x']}, {case['out_channels']} outputs, float16. {results.provenance}")
     axes = tidy(figure.subplots())

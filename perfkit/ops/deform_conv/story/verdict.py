@@ -4,8 +4,8 @@ from statistics import geometric_mean
 
 import pandas as pd
 
+from perfkit.display import number, ratio
 from perfkit.ops.deform_conv.investigation import LAST, PEER
-from perfkit.report.tables import number
 from perfkit.results import Results
 
 _GAINS = {
@@ -65,7 +65,7 @@ def by_case(results: Results, dtype: str, plain: Results | None = None) -> pd.Da
     if plain:
         table["plain conv µs"] = both(_table(plain, "device_us")[plain.baseline][dtype])
     for phase in ("forward", "total"):
-        table[f"gain, {phase}"] = [f"{number(gain)}×" for gain in theirs[phase] / ours[phase]]
+        table[f"gain, {phase}"] = [ratio(gain) for gain in theirs[phase] / ours[phase]]
     return pd.DataFrame(table)
 
 
