@@ -150,6 +150,7 @@ def measure(folder: Path, processes: int = 11, seconds: float = 60) -> None:
     write_atomically(folder / "gate.json", _FILE.dump_json(runs))
     print(f"{len(runs)} of {processes} processes measured, in {time.time() - start:.0f} s.")
     score(folder)
+    raise typer.Exit(any(row.status != "ok" for run in runs for results in run for row in results.rows))
 
 
 def outcomes(runs: Sequence[Sequence[pk.Results]]) -> pd.DataFrame:

@@ -23,5 +23,9 @@ def report() -> str:
         return (exported / "report.md").read_text(encoding="utf-8")
 
 
-if __name__ == "__main__":
+def main() -> None:
     PAGE.write_text(report(), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

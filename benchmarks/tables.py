@@ -15,6 +15,7 @@ import pandas as pd
 import torch
 
 import perfkit as pk
+from benchmarks.record import durations
 from perfkit.cases import Case
 from perfkit.ops import deform_conv, expand_as, lerp
 from perfkit.ops.deform_conv import story
@@ -22,6 +23,7 @@ from perfkit.report import readable
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "results.md"
+FIGURE = ROOT / "docs" / "lerp.png"
 
 
 def markdown(table: pd.DataFrame, words: int) -> str:
@@ -35,6 +37,15 @@ def timers() -> str:
     rows["cell"] = [f"{row.us:,.2f} ({row.cost_ms:,.0f} ms)" for row in rows.itertuples()]
     table = rows.pivot_table("cell", "workload", "timer", aggfunc="first", sort=False)
     return markdown(table.fillna("").reset_index(), words=1)
+
+
+def notebooks(data: Path = ROOT / "data") -> str:
+    rows = [
+        (name, str(each.environment), f"{each.seconds:.0f}" + " (over the limit)" * each.too_long)
+        for name, each in durations.read(data).items()
+    ]
+    table = pd.DataFrame(rows, columns=["notebook", "run on", "seconds"])
+    return markdown(table, words=2) if rows else "No run is recorded yet."
 
 
 def recorded(op: pk.Op, cases: Sequence[Case] | None = None) -> pk.Results:
@@ -128,7 +139,8 @@ def deform_tables() -> dict[str, str]:
 
 def updated_page() -> str:
     """The page, with a new table between each `<!-- name -->` and its `<!-- end -->`."""
-    tables = {"timers": timers(), "lerp": by_case(lerp.OP), "expand_as": by_case(expand_as.OP)}
+    tables = {"timers": timers(), "notebooks": notebooks()}
+    tables |= {"lerp": by_case(lerp.OP), "expand_as": by_case(expand_as.OP)}
     tables |= {"groups": groups(), "large": large_expansions(), "host": host(), **deform_tables()}
     return re.sub(
         r"<!-- (\w+) -->.*?<!-- end -->",
@@ -138,7 +150,11 @@ def updated_page() -> str:
     )
 
 
-if __name__ == "__main__":
+def main() -> None:
     PAGE.write_text(updated_page(), encoding="utf-8")
     model = pk.load(ROOT / "data" / "lerp" / "results.json").select("the model's case", "float32")
-    model.plot().savefig(ROOT / "docs" / "lerp.png")
+    model.plot().savefig(FIGURE)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,5 +1,7 @@
 """Every notebook runs from top to bottom, and is committed ready to read."""
 
+import warnings
+
 import nbformat
 import pytest
 import torch
@@ -25,6 +27,9 @@ def test_it_runs_and_says_where_its_numbers_are_from(path):
     )
     assert ("Measured now on" if torch.cuda.is_available() else "Recorded on") in text
     assert figures(notebook) == figures(nbformat.read(path, as_version=4)) > 0
+    if "STALE" in text:
+        advice = f"On a GPU: python -m benchmarks.record {path.stem}"
+        warnings.warn(f"{path.name} shows a stale recording. {advice}", stacklevel=1)
 
 
 @EACH

@@ -1,24 +1,27 @@
 """The layer, the runs and the recordings of the notebook "An upgrade changes the answer"."""
 
+import base64
 import copy
-import hashlib
 import inspect
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
+from pydantic import BaseModel
+from safetensors.torch import load, save
 from torch import Tensor, nn
 
-from perfkit.device import shipped_folder, write_atomically
+from perfkit.device import default_device, shipped_folder
 from perfkit.models.profile import Profile, profile
 from perfkit.models.snapshot import Snapshot, snapshot
+from perfkit.models.snapshot.file import Index
 from perfkit.models.snapshot.take import Call
+from perfkit.results.recording import STALE, measured_or_recorded, measuring, text_hash
 
 if TYPE_CHECKING:
     from perfkit.report.style import Plot
@@ -101,7 +104,6 @@ class Speeds:
     plain: Snapshot
     ours: Snapshot
     profile: Profile
-    source_hash: str
 
     def plot(self) -> "Plot":
         from perfkit.report.versions import plot_throughput
@@ -119,37 +121,57 @@ class Speeds:
         caption = f"{self.ours.provenance} One layer in float32; wall time, so the host's work counts."
         return plot_throughput(table, title if right else "Our kernel's answers are WRONG", caption)
 
-    def save(self, folder: Path) -> None:
-        self.plain.save(folder / "plain")
-        self.ours.save(folder / "ours")
-        self.profile.save(folder / "profile.json")
-        write_atomically(folder / "source-hash.txt", self.source_hash)
+
+class _Side(BaseModel, frozen=True):
+    """A snapshot inside a recording, so that its values and its times are replaced together."""
+
+    index: Index
+    values: str  # its safetensors file, in base64
+
+    @classmethod
+    def take(cls, layer: Attention, label: str) -> "_Side":
+        taken = snapshot(by_shape(layer, SHAPES), label=label, budget_s=0.05)
+        return cls(index=taken.index, values=base64.b64encode(save(taken.tensors)).decode())
+
+    def opened(self) -> Snapshot:
+        tensors = load(base64.b64decode(self.values))
+        return Snapshot(self.index, tensors, "measured now" if measuring() else "recorded")
 
 
-def speeds(
-    project: Project, pack: Callable[[Tensor], Tensor], source: str, data: Path = DATA
-) -> Speeds | None:
-    """Measured now on a GPU, or else recorded. None, with a message, if there is neither."""
-    if torch.cuda.is_available():
-        layer = Attention().cuda()
-        engine = with_kernel(layer, project, pack)
-        plain = snapshot(by_shape(layer, SHAPES), label="torch's layer", budget_s=0.05)
-        ours = snapshot(by_shape(engine, SHAPES), label="with our kernel", budget_s=0.05)
-        return Speeds(plain, ours, profile(engine, (normal(32, 128, 768).cuda(),)), source_hash(source))
-    folder = data / "gpu"
-    if not folder.exists():
-        print("Nothing is recorded yet, and there is no GPU to measure on.")
-        return None
-    recorded_hash = (folder / "source-hash.txt").read_text().strip()
-    if recorded_hash != source_hash(source):
-        print("STALE: the kernel or the layer has changed since these times were recorded.")
-    plain, ours = Snapshot.load(folder / "plain"), Snapshot.load(folder / "ours")
-    return Speeds(plain, ours, Profile.load(folder / "profile.json"), recorded_hash)
+class _Measured(BaseModel, frozen=True):
+    plain: _Side
+    ours: _Side
+    profile: Profile
+
+
+def speeds(project: Project, pack: Callable[[Tensor], Tensor], source: str) -> Speeds:
+    """Measured now on a GPU, or else recorded. `source` is the kernel's."""
+    recording = measured_or_recorded(
+        "upgrade/speeds.json", _Measured, lambda: _measure(project, pack), source_hash(source)
+    )
+    if recording.stale:
+        print(STALE)
+    found = recording.value
+    return Speeds(found.plain.opened(), found.ours.opened(), found.profile)
+
+
+def _measure(project: Project, pack: Callable[[Tensor], Tensor]) -> _Measured:
+    device = default_device()
+    if device.type == "cuda":
+        layer, label = Attention().to(device), "with our kernel"
+    else:  # a rehearsal, and emulated kernels are never timed
+        layer, label = Attention(width=8, heads=1), "with a stand-in for our kernel"
+        project = lambda x, wt, bias: x @ wt + bias  # noqa: E731
+    engine, x = with_kernel(layer, project, pack), normal(32, 128, len(layer.norm.weight)).to(device)
+    return _Measured(
+        plain=_Side.take(layer, "torch's layer"),
+        ours=_Side.take(engine, label),
+        profile=profile(engine, (x,)),
+    )
 
 
 def source_hash(source: str) -> str:
-    parts = [source, inspect.getsource(Attention), inspect.getsource(_Projection)]
-    return hashlib.sha256("".join(parts).encode()).hexdigest()[:16]
+    return text_hash([source, inspect.getsource(Attention), inspect.getsource(_Projection)])
 
 
 def _name(batch: int, tokens: int) -> str:

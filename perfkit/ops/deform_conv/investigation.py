@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +15,6 @@ from perfkit.ops.deform_conv.dropin import deform_conv2d, pair
 from perfkit.ops.deform_conv.ladder import RUNGS
 from perfkit.ops.deform_conv.paddle import translate
 from perfkit.ops.deform_conv.peer import torchvision_deform_conv2d
-from perfkit.sweep import sweep
 from perfkit.sweep.axes import Axis, doubling, grid
 
 
@@ -142,11 +140,3 @@ FURTHER = [
     (OFFSETS, [FUSED, LAST, PEER]),
     (_BFLOAT16, [FUSED, LAST]),
 ]
-
-
-def record_more(folder: Path) -> None:
-    """What the notebook shows that is no sweep of this Op."""
-    from perfkit.ops.deform_conv.story import training
-
-    sweep(PLAIN, device="cuda", progress=False).save(folder / "plain.json")
-    training().save(folder / "training.json")

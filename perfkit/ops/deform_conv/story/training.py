@@ -3,7 +3,6 @@
 import statistics
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -11,10 +10,11 @@ from pydantic import BaseModel, Field
 from torch import Tensor, nn
 
 from perfkit.checking.settings import seeded
-from perfkit.device import Environment, default_device, describe, shipped_folder, write_atomically
+from perfkit.device import default_device
 from perfkit.ops.deform_conv.investigation import OP
 from perfkit.ops.deform_conv.module import DeformConv2d
 from perfkit.report.style import BLUE, ORANGE, Plot, tidy
+from perfkit.results.recording import measured_or_recorded
 from perfkit.timing import measure
 
 
@@ -44,14 +44,9 @@ class Run(BaseModel, frozen=True):
 
 
 class Training(BaseModel, frozen=True):
-    environment: Environment
-    source_hash: str
     shape: list[int]  # of a deformable layer's input
     runs: dict[str, Run]
-    origin: str = Field("Recorded", exclude=True)
-
-    def save(self, path: Path) -> None:
-        write_atomically(path, self.model_dump_json() + "\n")
+    provenance: str = Field(default="", exclude=True)
 
     def plot(self) -> Plot:
         """The loss curves, and the time of a step."""
@@ -61,8 +56,7 @@ class Training(BaseModel, frozen=True):
             f"The loss ends at {ends[0]:.3f} against {ends[1]:.3f}, "
             f"and a step takes {ours.wall_ms:.1f} ms against {theirs.wall_ms:.1f}"
         )
-        stale = "" if self.source_hash == OP.source_hash() else " STALE: the sources have changed since."
-        caption = f"Two deformable layers on {self.shape}, under autocast. {self.origin} on {self.environment}.{stale}"
+        caption = f"Two deformable layers on {self.shape}, under autocast. {self.provenance}"
         figure = Plot(title, 3.8, caption)
         curves, bars = map(tidy, figure.subplots(1, 2, width_ratios=(3, 2)))
         for shift, (name, colour, width) in enumerate((("torchvision", ORANGE, 3.5), ("perfkit", BLUE, 1.2))):
@@ -81,9 +75,11 @@ class Training(BaseModel, frozen=True):
 
 def training() -> Training:
     """Trained now on a GPU, or as recorded where there is none."""
-    if torch.cuda.is_available():
-        return train([8, 64, 128, 256], steps=150)
-    return Training.model_validate_json((shipped_folder("data") / OP.name / "training.json").read_bytes())
+    shape, steps = ([8, 64, 128, 256], 150) if torch.cuda.is_available() else ([2, 8, 16, 16], 10)
+    recording = measured_or_recorded(
+        f"{OP.name}/training.json", Training, lambda: train(shape, steps), OP.source_hash()
+    )
+    return recording.value.model_copy(update={"provenance": recording.provenance})
 
 
 def train(shape: list[int], steps: int) -> Training:
@@ -94,13 +90,7 @@ def train(shape: list[int], steps: int) -> Training:
     for name, layer in (("perfkit", DeformConv2d), ("torchvision", ops.DeformConv2d)):
         with seeded(device, 0):
             runs[name] = _run(Unwarp(layer, shape[1]).to(device), shape, steps, device)
-    return Training(
-        environment=describe(device),
-        source_hash=OP.source_hash(),
-        shape=shape,
-        runs=runs,
-        origin="Measured now",
-    )
+    return Training(shape=shape, runs=runs)
 
 
 def _run(model: Unwarp, shape: list[int], steps: int, device: torch.device) -> Run:

@@ -1,0 +1,117 @@
+"""One results file in data/: the rows that it needs, and when new ones may take the place of the old."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import perfkit as pk
+from perfkit.cases import Case, describe
+from perfkit.results import Row
+from perfkit.sweep import plan
+from perfkit.sweep.engine import Known
+from perfkit.timing.result import Cache
+
+Sweeps = Sequence[tuple[Sequence[Case], Sequence[str] | None]]  # pairs of cases and variants
+Key = tuple[str, str, str, Cache]
+UNFINISHED = "unfinished"  # a folder in data/, and laid out like it, for what may not replace a recording
+
+
+def record(op: pk.Op, sweeps: Sweeps, cache: Cache, device: str | None = "cuda") -> pk.Results:
+    """The rows of all of `sweeps`. A row that two share is there once."""
+    known: Known = {}
+    runs = [
+        plan(op, cases, variants=names, cache=cache, device=device, known=known) for cases, names in sweeps
+    ]
+    rows: Known = {}
+    for run in runs:
+        for row in run.steps():
+            rows.setdefault((op.identity(row.case), row.dtype, row.variant, cache), row)
+    return runs[0].results().model_copy(update={"rows": list(rows.values())})
+
+
+class ResultsFile:
+    """It needs the rows of `sweeps`, and each row of its earlier recordings that the Op can still run."""
+
+    def __init__(self, op: pk.Op, cache: Cache, sweeps: Sweeps, data: Path, name: Path) -> None:
+        self.op, self.cache, self.sweeps, self.name = op, cache, sweeps, name
+        self.rows: Known = {}
+        self._path, self._draft = data / name, data / UNFINISHED / name
+        self._heading: pk.Results | None = None
+        self._earlier = {self._key(row): row for row in self._earlier_rows()}
+        self._needed = [
+            (op.identity(case), dtype, variant, cache)
+            for cases, variants in sweeps
+            for case, dtype in op.points(cases)
+            for variant in variants or op.functions
+        ] + list(self._earlier)
+
+    def left_over(self) -> Sweeps:
+        """For the rows of the earlier recordings that no sweep has measured again."""
+        by_point: dict[tuple[str, str], tuple[list[Case], list[str]]] = {}
+        for key, row in self._earlier.items():
+            if key not in self.rows:
+                case = {**row.case, "dtype": row.dtype, "label": row.label}
+                by_point.setdefault(key[:2], ([case], []))[1].append(row.variant)
+        return list(by_point.values())
+
+    def add(self, results: pk.Results) -> None:
+        """The first timed row of each kind stays, with any label that a later one brings."""
+        if not (self._heading and self._heading.limits):
+            self._heading = results
+        for row in results.rows:
+            first = self.rows.get(self._key(row), row)
+            update = {"calls": None, "label": first.label or row.label}
+            if row.variant in self.op.functions:
+                self.rows[self._key(row)] = (first if first.timings else row).model_copy(update=update)
+
+    def shortfall(self) -> list[str]:
+        """Why these rows may not replace the recording."""
+        missing = set(self._needed) - set(self.rows)
+        worse = [
+            _told(row)
+            for key, row in self.rows.items()
+            if (was := self._earlier.get(key)) and _worth(row) < _worth(was)
+        ]
+        return [f"{len(missing)} rows were not measured."] * bool(missing) + worse
+
+    def faults(self) -> list[str]:
+        """The shortfall, and any other row that could not be run."""
+        broken = [_told(row) for row in self.rows.values() if row.status in ("crashed", "skipped")]
+        return list(dict.fromkeys(self.shortfall() + broken))
+
+    def save(self) -> Path | None:
+        """In its place if nothing is lost by that, and otherwise as a draft. None if there are no rows."""
+        if not (self._heading and self.rows):
+            return None
+        points = dict.fromkeys(key[:2] for key in (*self._needed, *self.rows))
+        keys = ((*point, variant, self.cache) for point in points for variant in self.op.functions)
+        update = {
+            "rows": [self.rows[key] for key in keys if key in self.rows],
+            "baseline": next(iter(self.op.variants)),
+            "unfinished": bool(self.shortfall()),
+        }
+        results = self._heading.model_copy(update=update)
+        if results.unfinished:
+            return results.save(self._draft)
+        results.save(self._path)
+        self._draft.unlink(missing_ok=True)
+        return self._path
+
+    def _key(self, row: Row) -> Key:
+        return self.op.identity(row.case), row.dtype, row.variant, self.cache
+
+    def _earlier_rows(self) -> Iterator[Row]:
+        for path in dict.fromkeys((self.op.recording(self.cache), self._path)):
+            for row in pk.load(path).rows if path and path.exists() else ():
+                with contextlib.suppress(ValueError):  # a case that the Op no longer takes
+                    self.op.fitted(row.case)
+                    if row.timings and row.variant in self.op.functions:
+                        yield row
+
+
+def _worth(row: Row) -> tuple[bool, bool]:
+    return bool(row.timings), row.status == "ok"
+
+
+def _told(row: Row) -> str:
+    return f"{row.variant} is {row.status} on {describe(row.case)} in {row.dtype}: {row.message:.300}"
