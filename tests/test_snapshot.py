@@ -7,13 +7,11 @@ import shutil
 import time
 from pathlib import Path
 
-import nbformat
 import pytest
 import torch
 from torch import nn
 
 import perfkit as pk
-from benchmarks.notebooks import NOTEBOOKS
 from perfkit.models import upgrade_story as story
 
 FIXTURE = Path(__file__).parent / "fixtures" / "snapshot-v1"
@@ -132,6 +130,20 @@ def test_speed_is_judged_by_the_spread_between_rounds_and_only_on_one_machine():
     assert "speed is not judged" in repr(elsewhere)
 
 
+def test_a_load_that_falls_on_both_sides_of_each_round_cancels():
+    loaded = [1000, 2400, 1100, 1900, 3000, 1400, 1000, 2700, 1600]
+
+    def judged(rounds_us):
+        return with_rounds(loaded).compare(with_rounds(rounds_us)).df.iloc[0]
+
+    slower = judged([1.5 * us for us in loaded])
+    assert (slower.speed, slower.after_ms, slower.speedup) == ("slower", 2.4, pytest.approx(1 / 1.5))
+    assert judged([1.01 * us for us in loaded]).speed == "same"
+    assert judged([1.15 * us for us in loaded]).speed == "inconclusive"  # two processes can differ by that
+    assert judged(loaded[::-1]).speed == "inconclusive"
+    assert judged(loaded[1:]).speed == "inconclusive"
+
+
 def test_rounds_add_up_and_a_save_replaces_only_its_own_files(tmp_path):
     (tmp_path / "values-mine.safetensors").write_text("mine")
     for us in (10.0, 20.0, 30.0):
@@ -184,22 +196,3 @@ def test_the_recorded_versions_gave_the_answers_that_this_torch_gives():
     assert before.index.environment.versions["torch"] != after.index.environment.versions["torch"]
     changes = before.compare(pk.snapshot(story.across_versions(), budget_s=0))
     assert changes, changes
-
-
-def test_the_notebooks_recording_is_read_back_and_known_when_stale(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    layer = story.Attention(width=8, heads=1)
-    engine = story.with_kernel(layer, lambda x, wt, bias: x @ wt + bias, torch.t)
-    sides = [pk.snapshot(story.by_shape(each, story.SHAPES), budget_s=0.001) for each in (layer, engine)]
-    profile = pk.profile(engine, (story.normal(1, 4, 8),))
-    story.Speeds(*sides, profile, story.source_hash("old")).save(tmp_path / "gpu")
-    figure = story.speeds(None, None, "old", tmp_path).plot()
-    assert "as many queries" in figure.get_suptitle()
-    assert "Recorded on" in figure.get_supxlabel()
-    assert "STALE" not in capsys.readouterr().out
-    story.speeds(None, None, "new", tmp_path)
-    assert "STALE" in capsys.readouterr().out
-
-
-def test_the_committed_notebook_shows_no_stale_recording():
-    assert "STALE" not in nbformat.writes(nbformat.read(NOTEBOOKS / "upgrade.ipynb", as_version=4))

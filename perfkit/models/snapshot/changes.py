@@ -1,6 +1,7 @@
 """What changed between two snapshots: values, layouts and speed."""
 
 import math
+import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from perfkit.compare.noise import DRIFT, change
+from perfkit.compare.noise import DRIFT, Change, change
 from perfkit.models.snapshot.file import Output, Run, Times
 from perfkit.models.snapshot.result import Shown, Snapshot
 from perfkit.models.snapshot.values import over_budget
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from perfkit.report.style import Plot
 
 _COLUMNS = ["run", "values", "over_budget", "layout", "before_ms", "after_ms", "noise_ms", "speedup", "speed"]
+_FEWEST_PAIRS = 3
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,7 +54,8 @@ class Changes(Shown):
         from perfkit.report.versions import plot_speed_changes
 
         title = f"From {self.before.index.label} to {self.after.index.label}. {self._speed()}"
-        return plot_speed_changes(self.df, title, self.provenance)
+        judged = self.df.assign(after_ms=self.df.before_ms / self.df.speedup)  # by rounds, if they are paired
+        return plot_speed_changes(judged, title, self.provenance)
 
     def _speed(self) -> str:
         counts = Counter(verdict for verdict in self.df.speed if verdict)
@@ -136,8 +139,8 @@ def _steps(x: Output) -> list[int]:
 
 def _judge_speed(row: dict[str, Any], old: Times, new: Times, before: Snapshot, after: Snapshot) -> str:
     """Fills in `row`, and returns what limits its verdict."""
-    judged = change([_timing(old)], [_timing(new)])
-    row |= {"before_ms": judged.before_us / 1000, "after_ms": judged.after_us / 1000, "speed": "not judged"}
+    before_ms, after_ms = (statistics.median(_samples_us(times)) / 1000 for times in (old, new))
+    row |= {"before_ms": before_ms, "after_ms": after_ms, "speed": "not judged"}
     machines = {
         (times.method, side.index.cpu if times.method == "wall" else side.index.environment.gpu)
         for times, side in ((old, before), (new, after))
@@ -146,16 +149,37 @@ def _judge_speed(row: dict[str, Any], old: Times, new: Times, before: Snapshot, 
         return "The hardware, the threads or the timers differ, so speed is not judged."
     if row["values"] not in ("identical", "rounding"):
         return "Speed is not judged where the answers differ."
+    judged = _change(old, new)
     row |= {"noise_ms": judged.noise_us / 1000, "speedup": judged.speedup, "speed": judged.verdict}
     if old.method == "cupti":
         return ""
     advice = " A busy host can move them by more: take turns, with save(add=True)."
-    few = min(len(old.rounds_us), len(new.rounds_us)) < 3
-    drift = DRIFT[old.method][0]
-    return f"These times include the host's, so a change of under {drift:.0%} is not judged.{advice * few}"
+    few = min(len(old.rounds_us), len(new.rounds_us)) < _FEWEST_PAIRS
+    share, least_us = DRIFT[old.method]
+    return (
+        f"These times include the host's, so the noise is at least {share:.0%} or {least_us:g} µs, "
+        f"and more where they were unsteady.{advice * few}"
+    )
 
 
-def _timing(times: Times) -> Timing:
+def _change(old: Times, new: Times) -> Change:
+    """Where the sides took turns, each round is held against its partner, so that a load on both cancels.
+
+    Pairs of rounds that were not neighbours are as valid, only noisier. The allowance for drift stays, since all
+    of a side's rounds may come from one process, and then cannot show how another process would differ.
+    """
+    before_us, after_us = _samples_us(old), _samples_us(new)
+    if len(old.rounds_us) == len(new.rounds_us) >= _FEWEST_PAIRS:
+        typical_us = statistics.median(before_us)
+        after_us = [typical_us * now / was for was, now in zip(before_us, after_us, strict=True)]
+        before_us = [typical_us] * len(after_us)
+    return change([_timing(before_us, old)], [_timing(after_us, new)])
+
+
+def _samples_us(times: Times) -> list[float]:
     """The spread between rounds shows what a round's own samples cannot, such as a neighbour that comes and goes."""
-    samples = times.rounds_us if len(times.rounds_us) > 1 else times.samples_us
-    return Timing(tuple(samples), times.wall_us, times.wall_us, (), None, times.method, "warm")
+    return times.rounds_us if len(times.rounds_us) > 1 else times.samples_us
+
+
+def _timing(samples_us: list[float], times: Times) -> Timing:
+    return Timing(tuple(samples_us), times.wall_us, times.wall_us, (), None, times.method, "warm")
