@@ -22,6 +22,7 @@ dependencies:
   - pandas>=2.2
   - platformdirs>=4
   - pydantic>=2.7
+  - pygments>=2.17
   - safetensors>=0.4.3
   - scipy>=1.11
   - tabulate>=0.9

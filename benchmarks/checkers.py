@@ -1,4 +1,4 @@
-"""Measure the figures of docs/checking.md: how often each checker is wrong, and what a check costs.
+"""Measure the figures of docs/results.md: how often each checker is wrong, and what a check costs.
 
     python -m benchmarks.checkers --out checkers.md
 

@@ -34,7 +34,7 @@ class Op:
         reference: the truth. It is run in float64.
         variants: your implementations by name. The first is the baseline.
         cases: dicts of keys for `inputs`. A case may also have a "label", a "dtype" of its own, a number of
-            "model calls", and keys such as "x.strides", which docs/cases.md lists.
+            "model calls", and keys such as "x.strides", which docs/sweeps.md lists.
         peers: other people's implementations, to be beaten. By default, the reference.
         dtypes: for the cases that have none.
         inplace: positions of the arguments that a variant may overwrite.

@@ -14,6 +14,7 @@ import torch
 from typer.testing import CliRunner
 
 import perfkit as pk
+from perfkit import shipped
 from perfkit.cli import app
 from perfkit.ops import lerp
 from tests.synthetic import results, row
@@ -109,7 +110,7 @@ def test_a_reports_run_command_is_the_one_that_made_it(tmp_path, monkeypatch, fl
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        (["run", "lurp"], "expand_as, lerp, or give file.py:NAME"),
+        (["run", "lurp"], f"{', '.join(shipped.NAMES)}, or give file.py:NAME"),
         (["run", "lerp", "--dtype", "float17"], "not a dtype"),
         (["run", "lerp", "--dtype", "int32"], "does not run in int32"),
         (["run", "lerp", "expand_as"], "'expand_as' was not expected"),

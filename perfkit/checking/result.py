@@ -9,7 +9,6 @@ import pandas as pd
 import torch.nn.functional as F
 from torch import Tensor
 
-from perfkit.display import PLAIN_TEXT as PLAIN_TEXT
 from perfkit.display import card
 
 if TYPE_CHECKING:

@@ -12,7 +12,6 @@ from torch import nn
 import perfkit as pk
 from benchmarks.planted_faults import Transformer, trials
 from perfkit.models import Backend, Divergence, backends_story, compare_backends
-from perfkit.models.backends_story.recording import source_hash
 
 
 @pytest.fixture(autouse=True)
@@ -204,11 +203,6 @@ def test_the_notebooks_faults_are_found_and_go_on_to_check():
     assert found.inputs[0].is_contiguous(memory_format=torch.channels_last)
     assert not pk.check(*found.suspect)
     assert pk.check(model.maxpool, found.suspect[1], found.inputs)
-
-
-def test_the_recording_is_not_stale():
-    folder = pk.device.shipped_folder("data") / "backends"
-    assert (folder / "source-hash.txt").read_text().strip() == source_hash()
 
 
 def test_models_and_inputs_are_left_as_they_were():

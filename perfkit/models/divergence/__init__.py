@@ -1,1 +1,1 @@
-"""Which layer of a model is the first to be wrong. docs/diverge.md states the rule."""
+"""Which layer of a model is the first to be wrong. docs/models.md states the rule."""

@@ -19,7 +19,7 @@ _SHOWN_ROWS = 8
 
 
 class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
-    """docs/diverge.md describes the columns."""
+    """docs/models.md describes the columns."""
 
     layer: str
     call: int

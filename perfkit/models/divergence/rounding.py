@@ -1,4 +1,4 @@
-"""The blame rule: how far a sound layer may be from the reference. docs/diverge.md states it."""
+"""The blame rule: how far a sound layer may be from the reference. docs/models.md states it."""
 
 import math
 from collections.abc import Iterable

@@ -31,7 +31,7 @@ class Entry(BaseModel, frozen=True):
 
 
 class Profile(BaseModel, frozen=True):
-    """Time by type of op, in one typical run. docs/profile.md describes the columns of `df`."""
+    """Time by type of op, in one typical run. docs/models.md describes the columns of `df`."""
 
     format: str = "perfkit-profile"
     version: int = 1

@@ -1,7 +1,6 @@
 """`Snapshot`: what some calls returned in one environment, and how long they took."""
 
 import abc
-import html
 import math
 import os
 import statistics
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Literal
 import pandas as pd
 from torch import Tensor
 
-from perfkit.checking.result import PLAIN_TEXT
+from perfkit.display import card
 from perfkit.models.snapshot import file
 from perfkit.models.snapshot.file import Index
 
@@ -34,14 +33,13 @@ class Shown(abc.ABC):
 
     def _repr_html_(self) -> str:
         lines, table = self._parts()
-        headline, *rest = map(html.escape, lines)
         cells = table.to_html(index=False, na_rep="", float_format="{:,.4g}".format, border=0)
-        return f'<div class="{PLAIN_TEXT}">{"<br>".join([f"<b>{headline}</b>", *rest])}{cells}</div>'
+        return card(lines[0], lines[1:], cells, passed=getattr(self, "passed", None))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Snapshot(Shown):
-    """Save it in one environment, load it in another, and `compare`. docs/versions.md has the rules."""
+    """Save it in one environment, load it in another, and `compare`. docs/models.md has the rules."""
 
     index: Index
     tensors: dict[str, Tensor]
