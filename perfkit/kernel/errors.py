@@ -16,6 +16,10 @@ class EmulatorCompileError(CompileError):
 class NoCompilerError(KernelError):
     """The emulator found no C++ compiler."""
 
+    def _render_traceback_(self) -> list[str]:
+        """What a notebook shows. The stack would only bury the advice."""
+        return [str(self)]
+
 
 class NoGPUError(KernelError):
     """A kernel was given CPU tensors outside the emulator."""

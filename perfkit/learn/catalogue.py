@@ -16,7 +16,7 @@ _ALL = [
         problems.launch_vectors,
         cases=[{"n": 1024}, {"n": 1000}, {"n": 1}, {"n": 20001}],
         timed={"n": 2**25},
-        goals=[goals.shared_by_threads("out")],
+        goals=[goals.written_once("out"), goals.shared_by_threads("out")],
         hints=[
             "The last block has threads to spare. They must do nothing, so test `i` against `n`.",
             "The grid has `gridDim.x * blockDim.x` threads in all. When a thread has done element `i`, the first "
@@ -77,7 +77,12 @@ _ALL = [
         problems.launch_vectors,
         cases=[{"n": 1024}, {"n": 1003}, {"n": 2}, {"n": 40001}],
         timed={"n": 2**25 + 3},
-        goals=[goals.wide("x", "y", "out"), goals.shared_by_threads("out"), goals.coalesced("x", "y", "out")],
+        goals=[
+            goals.written_once("out"),
+            goals.wide("x", "y", "out"),
+            goals.shared_by_threads("out"),
+            goals.coalesced("x", "y", "out"),
+        ],
         hints=[
             "`float4 a = ((const float4*)x)[i];` loads elements `4 * i` to `4 * i + 3`, as `a.x`, `a.y`, `a.z` "
             "and `a.w`. To store, assign `make_float4(...)` to `((float4*)out)[i]`.",

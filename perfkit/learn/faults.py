@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from perfkit.kernel.emulator.activity import Activity, Array, Event, Touch
 from perfkit.learn.launch import Launch
+from perfkit.learn.slips import without_comments
 
 
 @dataclass(frozen=True)
@@ -17,14 +18,16 @@ class Fault:
 
 def refused(log: str, source: str) -> Fault:
     """From a compiler's log. Errors after the first few are mostly their echoes."""
-    if (opened := _bare(source).count("{") - _bare(source).count("}")) != 0:
+    code = without_comments(source)
+    if (opened := code.count("{") - code.count("}")) != 0:
         which = "`{` is never closed" if opened > 0 else "`}` closes nothing"
         return Fault(f"It does not compile: a {which}.")
     last = len(source.splitlines())
     found = re.findall(r"\w\.cu:(\d+):(?:\d+:)? (?:\w+ )?error(?: #[\w-]+)?: (.*)", log)
     errors = [(int(line), text) for line, text in dict.fromkeys(found) if int(line) <= last][:3]
     if not errors:
-        return Fault("It does not compile.", [log[:1500]])
+        told = [text.strip()[:300] for text in re.findall(r"error\s*:([^\n\0]*)", log)[:3]]
+        return Fault("It does not compile.", told or [log[:1500]])
     details = [f"Line {line}: {text}" for line, text in errors]
     if re.search(r"""expected (a )?["'‘][,;]""", errors[0][1]):  # noqa: RUF001
         details.append("A missing `;` is often noticed only at the start of the next statement.")
@@ -35,6 +38,10 @@ def refused(log: str, source: str) -> Fault:
 
 def stopped(message: str) -> Fault:
     """From the emulator's own message, for a fault of which the watcher has no record."""
+    if "did not finish" in message:
+        return Fault(
+            "It takes too long.", ["Look for a loop in which every thread repeats the others' work."]
+        )
     text = re.sub(r"^.*? failed in the emulator: | at \S+\.cuh?:\d+|0x\w+ ", "", message).rstrip(".")
     lines = [int(line) for line in re.findall(r"\.cu:(\d+)", message)[:1]]
     where = f", at line {lines[0]}" if lines else ""
@@ -43,7 +50,6 @@ def stopped(message: str) -> Fault:
         "misaligned": ("A wide access is misaligned", "A `float4` must start at an index that 4 divides."),
         "deadlock": ("The threads wait for each other for ever", _ALL_LANES),
         "mask leaves it out": ("A shuffle has the wrong mask", "`0xffffffff` names all 32 lanes."),
-        "did not finish": ("It takes too long", "Look for work that every thread repeats."),
     }
     headline, *advice = next((kind for key, kind in kinds.items() if key in text), ("It crashed",))
     return Fault(f"{headline}{where}.", [f"{text[:1].upper()}{text[1:1500]}.", *advice], lines)
@@ -61,11 +67,11 @@ def caught(event: Event, launch: Launch, activity: Activity) -> Fault:
     if event.kind == "wild access":
         detail = f"{who.capitalize()} used an address that is near none of the arrays. Check its pointers and indices."
         return Fault(f"An access is far out of range{_at(by, ',')}.", [detail], lines)
+    if event.kind == "skipped barrier":
+        came = f"Only {event.offset} of the block's {launch.block} threads come to the barrier{_at(by)}."
+        return Fault("Some threads skip a barrier.", [f"{came} {_ALL_THREADS}"], lines)
     if event.kind == "two barriers":
-        detail = (
-            f"{launch.thread(other).capitalize()} waits{_at(other)}, and {who}{_at(by)}. Every thread of a block "
-            "must come to the same `__syncthreads()`, so keep it out of any `if` that only some of them enter."
-        )
+        detail = f"{launch.thread(other).capitalize()} waits{_at(other)}, and {who}{_at(by)}. {_ALL_THREADS}"
         return Fault("The threads of a block wait at different barriers.", [detail], lines)
     if event.kind == "absent lane":
         detail = (
@@ -80,12 +86,19 @@ def caught(event: Event, launch: Launch, activity: Activity) -> Fault:
         return Fault("Shared memory is read before it is set.", [detail, "It does not start at zero."], lines)
     if event.kind == "out of range":
         size = f"`{array.name}` has {array.bytes // array.item_bytes:,} elements"
-        detail = f"{who.capitalize()} {_verb(by)} {element}, but {size if array.bytes else 'there is none'}."
+        detail = f"{who.capitalize()} {_verb(by)} {element}, but {size}."
+        if array.shared:
+            advice = "Declare it with a size, as in `__shared__ float sums[256];`."
+            return Fault(f"An access is out of range{_at(by, ',')}.", [detail, advice], lines)
         risk = "A GPU would most likely say nothing, and use memory that belongs to another tensor."
         return Fault(f"An access is out of range{_at(by, ',')}.", [detail, risk], lines)
     return _race(element, by, other, launch)
 
 
+_ALL_THREADS = (
+    "Every thread of a block must come to the same `__syncthreads()`, so keep it out of any `if` that only some of "
+    "them enter, and let none return before it."
+)
 _ALL_LANES = (
     "All 32 lanes of a warp must make the call, so keep it out of any `if` that only some of them enter."
 )
@@ -106,15 +119,17 @@ def _race(element: str, by: Touch, other: Touch, launch: Launch) -> Fault:
     advice = "Nothing says which comes first. Put a `__syncthreads()` between the write and the read."
     if by.line == other.line:
         advice += (
-            " In a loop, that is one in every round. If both threads are updating this element, a barrier cannot"
-            " help: give each an element of its own."
+            " In a loop, that is one in every round. No barrier can help if one round both reads and writes this"
+            " element: let only the threads below the round's step add."
         )
+    if by.thread // 32 == other.thread // 32:
+        advice += " Even lanes of one warp may drift apart. Between them, `__syncwarp()` will do."
     return Fault("A barrier is missing.", [both, advice], lines)
 
 
 def _element(array: Array, offset: int) -> str:
     single = array.shared and array.bytes == array.item_bytes
-    return f"`{array.name}`" if single or not array.bytes else f"`{array.name}[{offset // array.item_bytes}]`"
+    return f"`{array.name}`" if single else f"`{array.name}[{offset // array.item_bytes}]`"
 
 
 def _verb(touch: Touch) -> str:
@@ -123,7 +138,3 @@ def _verb(touch: Touch) -> str:
 
 def _at(touch: Touch, lead: str = "") -> str:
     return f"{lead} at line {touch.line}" if touch.line else ""
-
-
-def _bare(source: str) -> str:
-    return re.sub(r'//.*|/\*[\s\S]*?\*/|"(?:\\.|[^"\\\n])*"', "", source)

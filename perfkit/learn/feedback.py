@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 
 from perfkit.display import PLAIN_TEXT, card
+from perfkit.kernel import emulating
 from perfkit.learn.task import YOURS, Exercise
 from perfkit.op import Op
 from perfkit.report import readable
@@ -42,8 +43,9 @@ class Feedback:
         return self.passed
 
     def op(self) -> Op:
-        """For a sweep and a report. It has this answer if that passed and there is a GPU to time it on."""
-        return self.exercise.op(self.source if self.passed and torch.cuda.is_available() else None)
+        """For a sweep and a report. It has this answer if that passed and can run: on a GPU, or in `emulate`."""
+        runs = torch.cuda.is_available() or emulating()
+        return self.exercise.op(self.source if self.passed and runs else None)
 
     def __repr__(self) -> str:
         parts = [self.headline, self._quoted(), *self.details, self._printed()]

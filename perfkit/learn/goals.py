@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from perfkit.display import plural
 from perfkit.kernel.emulator.activity import SECTOR_BYTES, Activity, Array
 from perfkit.learn.launch import Launch
 from perfkit.report.lessons import plot_sectors
@@ -25,9 +26,25 @@ def shared_by_threads(name: str) -> Goal:
     def goal(launch: Launch, activity: Activity) -> Finding:
         array = _tensor(launch, activity, name)
         share = math.ceil(array.bytes / array.item_bytes / (launch.blocks * launch.block))
-        counts = f"The busiest thread goes to `{name}` {_times(array.most_by_thread)}, and an even share is {share}."
-        met = array.most_by_thread <= 2 * share + 4
-        return Finding(met, counts + " Give every thread a part of the work." * (not met))
+        counts = f"busiest thread goes to `{name}` {_times(array.most_by_thread)}"
+        if array.most_by_thread <= 2 * share + 4:
+            return Finding(True, f"The work is shared out: the {counts}.")
+        return Finding(
+            False, f"The {counts}, and an even share is {share}. Give every thread a part of the work."
+        )
+
+    return goal
+
+
+def written_once(name: str) -> Goal:
+    def goal(launch: Launch, activity: Activity) -> Finding:
+        array = _tensor(launch, activity, name)
+        if (repeats := array.written_bytes / array.bytes) <= 1.05:
+            return Finding(True, "")
+        counts = f"The elements of `{name}` are written {repeats:,.1f} times each, on average."
+        return Finding(
+            False, f"{counts} Threads repeat each other's work: check where each loop starts, and its step."
+        )
 
     return goal
 
@@ -85,8 +102,8 @@ def few_atomics(launch: Launch, activity: Activity) -> Finding:
     advice = (
         " Atomics on one address take turns. Add within the block first, and let one thread write its total."
     )
-    counts = f"A block makes {each_block or 'no'} atomic update{'s' * (each_block != 1)}."
-    return Finding(met, counts + advice * (not met))
+    counts = f"A block makes {plural(each_block, 'atomic update')}."
+    return Finding(met, counts * bool(each_block) + advice * (not met))
 
 
 def shuffles_for_barriers(_: Launch, activity: Activity) -> Finding:

@@ -43,9 +43,9 @@ class Launch:
         arrays = []
         for array in activity.arrays:
             if array.shared:
-                known = {"name": array.name or "extern __shared__ memory"}
+                known = {} if array.name else {"name": "extern_shared", "item_bytes": 4}
             else:
                 name, tensor = next(tensors)
-                known = {"name": name, "item_bytes": tensor.itemsize}  # type: ignore[dict-item]
+                known = {"name": name, "item_bytes": tensor.itemsize}
             arrays.append(array.model_copy(update=known))
         return arrays

@@ -77,7 +77,7 @@ def occupancy() -> Plot:
     """The bandwidth of one kernel, by the number of warps that each multiprocessor is given."""
     bounds = EXERCISES["bounds"]
 
-    def run() -> dict[int, float]:
+    def run() -> tuple[dict[int, float], float]:
         gpu, kernel = (
             torch.cuda.get_device_properties(default_device()),
             Kernel(bounds.solution, bounds.kernel_name),
@@ -90,8 +90,8 @@ def occupancy() -> Plot:
             grid = gpu.multi_processor_count * warps // in_a_block
             call = functools.partial(kernel, x, y, out, 0.3, len(x), grid=grid, block=32 * in_a_block)
             rates[warps] = 3 * x.nbytes / measure(call).device_us / 1e6
-        return rates
+        return rates, 3 * x.nbytes / limits().floor_us(Traffic(2 * x.nbytes, x.nbytes), "float32") / 1e6
 
     sources = text_hash([bounds.solution, inspect.getsource(run)])
-    found = measured_or_recorded("learn/occupancy.json", dict[int, float], run, sources)
-    return figures.plot_occupancy(found.value, found.provenance)
+    found = measured_or_recorded("learn/occupancy.json", tuple[dict[int, float], float], run, sources)
+    return figures.plot_occupancy(*found.value, found.provenance)

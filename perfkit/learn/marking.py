@@ -23,6 +23,7 @@ from perfkit.learn import faults
 from perfkit.learn.faults import Fault
 from perfkit.learn.feedback import Feedback
 from perfkit.learn.launch import Launch
+from perfkit.learn.slips import slips
 from perfkit.learn.task import YOURS, Exercise
 from perfkit.learn.values import wrong_values
 from perfkit.sweep import sweep
@@ -54,18 +55,20 @@ def mark(exercise: Exercise, source: str) -> Feedback:
 
 def _emulated(exercise: Exercise, source: str) -> Feedback:
     def wrong(fault: Fault, *more: object, **others: Any) -> Feedback:
-        details = [*fault.details, *map(str, more)]
-        return Feedback(exercise, source, "wrong", fault.headline, details, fault.lines, **others)
+        found = list(slips(source))
+        details = [*(f"Line {line}: {advice}" for line, advice in found), *fault.details, *map(str, more)]
+        lines = [*fault.lines, *(line for line, _ in found)]
+        return Feedback(exercise, source, "wrong", fault.headline, details, lines, **others)
 
     # NVRTC has the last word on what is CUDA C, wherever it is installed.
     nvrtc = bool(torch.version.cuda and importlib.util.find_spec("cupy"))
     names = re.findall(r"(\w+)[,)]", exercise.declaration)
     launches: list[Launch] = []
 
-    def launch(*args: Any, grid: Any, block: int) -> None:
+    def launch(*args: Any, grid: Any, block: int, **more: Any) -> None:
         launches.append(Launch(dict(zip(names, args, strict=True)), pytree.tree_leaves(grid), block))
         try:
-            Kernel(f"{source}\n", exercise.kernel_name)(*args, grid=grid, block=block)
+            Kernel(f"{source}\n", exercise.kernel_name)(*args, grid=grid, block=block, **more)
         except (TypeError, ValueError) as error:
             raise _DeclarationError(error) from None
 
@@ -100,7 +103,9 @@ def _emulated(exercise: Exercise, source: str) -> Feedback:
         return Feedback(
             exercise, source, "slow", "Right, but not yet fast.", details, [missed.line], missed.picture
         )
-    return Feedback(exercise, source, "solved", f"Solved: {right}.", [finding.text for finding in findings])
+    return Feedback(
+        exercise, source, "solved", f"Solved: {right}.", [each.text for each in findings if each.text]
+    )
 
 
 def _on_gpu(feedback: Feedback, cases: list[Case]) -> Feedback:
@@ -121,8 +126,9 @@ def _on_gpu(feedback: Feedback, cases: list[Case]) -> Feedback:
 
 
 def _unknown_to_the_emulator(error: Exception, source: str) -> str:
-    first = next(iter(faults.refused(str(error), source).details), "")
-    return f"NVRTC accepts it, but it uses something that the emulator does not have. {first}"
+    first = next(iter(faults.refused(str(error), source).details), "").partition("; did you mean")[0]
+    what = "A function calls itself." if "always_inline" in first else first
+    return f"It is good CUDA C, but uses something that the emulator does not have. {what}"
 
 
 class _DeclarationError(Exception):

@@ -11,6 +11,9 @@ from torch import Tensor
 from perfkit.kernel import target
 
 THREADS = 256
+_EXTERN_SHARED_BYTES = (
+    4 * THREADS
+)  # for a sum that is written with `extern __shared__`, as many tutorials' are
 Launcher = Callable[..., None]
 
 
@@ -61,13 +64,13 @@ def row_sums(x: Tensor) -> Tensor:
 
 def launch_rows(kernel: Launcher, x: Tensor) -> Tensor:
     out = _unset(x, len(x))
-    kernel(x, out, x.shape[1], grid=len(x), block=THREADS)
+    kernel(x, out, x.shape[1], grid=len(x), block=THREADS, shared_bytes=_EXTERN_SHARED_BYTES)
     return out
 
 
 def launch_split_rows(kernel: Launcher, x: Tensor) -> Tensor:
     out, splits = x.new_zeros(len(x)), max(2, _blocks_that_fill(x.device) // len(x))
-    kernel(x, out, x.shape[1], grid=(splits, len(x)), block=THREADS)
+    kernel(x, out, x.shape[1], grid=(splits, len(x)), block=THREADS, shared_bytes=_EXTERN_SHARED_BYTES)
     return out
 
 

@@ -72,7 +72,7 @@ class Exercise:
             peers={"torch": self.reference},
             dtypes=[self.dtype],
             small_cases=self.cases,
-            sources=[self._file("start"), self._file("solution")],
+            sources=[self._file("start"), self._file("solution"), _KERNELS.with_name("problems.py")],
             recorded=shipped_folder("data") / "learn" / f"{self.name}.json",
         )
         if source is None:

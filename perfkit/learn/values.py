@@ -1,5 +1,6 @@
 """Say which elements of a learner's result are wrong, and draw them."""
 
+import re
 from collections.abc import Mapping
 
 import torch
@@ -46,7 +47,10 @@ def wrong_values(
                 cause = caught(activity.doubts[0], launch, activity)
                 details, lines = [*details, cause.headline, *cause.details], list(cause.lines)
             elif not untouched.any() and len(results) == 1:
-                details.append(diagnose(key, got, expected))
+                # The picture shows where, and the size of the error says little to a newcomer.
+                details.append(
+                    re.split(r"Only |The error is spread", diagnose(key, got, expected))[0].strip()
+                )
     if not states:
         return None
     return Fault(f"Wrong: {' and '.join(counts)}.", list(filter(None, details)), lines), plot_elements(states)

@@ -130,7 +130,7 @@ def _lanes_to_sectors(axes: Axes, name: str, offsets: Sequence[int], item_bytes:
     axes.spines[:].set_visible(False)
 
 
-def plot_occupancy(tb_per_s: Mapping[int, float], caption: str) -> Plot:
+def plot_occupancy(tb_per_s: Mapping[int, float], limit_tb_per_s: float, caption: str) -> Plot:
     warps, rates = list(tb_per_s), list(tb_per_s.values())
     title = f"The same kernel is {max(rates) / rates[0]:.0f}× as fast with enough warps to hide the wait for memory"
     figure = Plot(title, 3.6, caption)
@@ -144,9 +144,11 @@ def plot_occupancy(tb_per_s: Mapping[int, float], caption: str) -> Plot:
     sketch.set_xlabel("time, on one multiprocessor (a sketch)", fontsize=9)
     _legend(sketch, {"working": BLUE, "waiting for memory": _PALE}, loc="upper left")
     curve.plot(warps, rates, "o-", color=BLUE, clip_on=False)
-    curve.set(xlim=(0, warps[-1]), ylim=(0, None), xticks=[1, *range(8, warps[-1] + 1, 8)])
+    curve.axhline(limit_tb_per_s, color=GREEN, linestyle="--")
+    curve.text(1, limit_tb_per_s, "the limit", color=GREEN, va="bottom", fontsize=9)
+    curve.set(xlim=(0, warps[-1]), ylim=(0, 1.12 * limit_tb_per_s), xticks=[1, *range(8, warps[-1] + 1, 8)])
     curve.set_xlabel(f"warps on each multiprocessor, of {warps[-1]}", fontsize=9)
-    curve.set_ylabel("TB/s", fontsize=9)
+    curve.set_ylabel("terabytes moved a second", fontsize=9)
     curve.grid(color=GRID)
     return figure
 

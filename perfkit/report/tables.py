@@ -28,8 +28,10 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
     text = pd.DataFrame(
         {name: table[name].astype(object).map(cells(name), na_action="ignore") for name in table}
     )
-    return text.fillna("").rename(
-        columns=lambda name: _HEADINGS.get(name, name.replace("_us", " µs").replace("_", " "))
+    return (
+        text.astype(object)
+        .fillna("")
+        .rename(columns=lambda name: _HEADINGS.get(name, name.replace("_us", " µs").replace("_", " ")))
     )
 
 

@@ -43,6 +43,9 @@ class Bench:
 
     def is_busy(self) -> bool:
         """Whether other work holds up a launch. Unlike NVML's process list, this works in a container."""
+        # Untimed, since it may come at the very end of another's time slice. The next come at the start of one.
+        self.mark()
+        self.synchronize()
         for _ in range(3):
             start = time.perf_counter()
             self.mark()

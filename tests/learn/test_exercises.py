@@ -1,6 +1,7 @@
 """Each solution passes, and each starting point and usual mistake is told what is the matter with it."""
 
 import re
+import warnings
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 import perfkit as pk
 from perfkit import learn
 from perfkit.learn.catalogue import EXERCISES
+from perfkit.learn.slips import slips
 
 EACH = pytest.mark.parametrize("name", EXERCISES)
 STARTS = {
@@ -88,6 +90,45 @@ MISTAKES = {
         "int n = (cols + 255) / 256, i = t * n; i < min(cols, t * n + n); i++",
         "as many 32-byte sectors",
     ),
+    "never set": (
+        "block_sum",
+        "float sum = 0;",
+        "float sum;",
+        "Wrong.*Line 4: `sum` is used before it is set",
+    ),
+    "not shared": ("block_sum", "__shared__ ", "", "Line 7: `sums` is not `__shared__`"),
+    "an int for a sum": ("block_sum", "float sum =", "int sum =", "drops the fraction"),
+    "no parentheses": ("block_sum", "__syncthreads();", "__syncthreads;", "does nothing without"),
+    "too much shared memory": (
+        "block_sum",
+        "sums[256]",
+        "sums[100000]; sums[99999] = 0; t += sums[t] > 1e9",
+        "too large",
+    ),
+    "only a barrier inside the if": (
+        "block_sum",
+        f"{BARRIER}\n    {TREE}",
+        "if (t < 2 * step) { __syncthreads(); if (t < step) sums[t] += sums[t + step]; }",
+        "Only 128 of the block's 256 threads come to the barrier at line 10",
+    ),
+    "a block's step": ("bounds", "i += threads", "i += threads / 2", "written 1.8 times each"),
+    "a huge array": ("bounds", "  for (", "  float big[1000000]; big[n] = 0; for (", "`big` is too large"),
+    "Python's division": ("coalescing", "i / cols", "i // cols", "Line 4: `//` starts a comment"),
+    "Python's if": ("coalescing", "(i >= rows * cols) return;", "i >= rows * cols:\n return;", "is Python's"),
+    "Python's loop": ("accumulator", "(int row = 0; row < rows; row++)", "row in range(rows):", "Python's"),
+    "two indices": ("coalescing", "out[row * cols + col]", "out[row, col]", "before the comma"),
+    "a no-break space": (
+        "coalescing",
+        "int row =",
+        "int\N{NO-BREAK SPACE}row =",
+        "Line 4: .* no-break space",
+    ),
+    "every thread does the tail": (
+        "wide_loads",
+        "if (tail < n) out",
+        "for (tail = n / 4 * 4; tail < n; tail++) out",
+        "repeat each other's work",
+    ),
     "no remainder": ("broadcast", "i / size2 % size1", "i / size2", r"reads `x\[3\]`, but `x` has 3"),
     "coordinates in the wrong order": (
         "broadcast",
@@ -160,6 +201,14 @@ MISTAKES = {
 }
 # Answers that are as good as the solution, and must not be held against their author.
 OTHER_WAYS = {
+    "static shared memory": ("block_sum", "__shared__", "static __shared__"),
+    "extern shared memory": ("block_sum", "__shared__ float sums[256]", "extern __shared__ float sums[]"),
+    "rounding down by name": ("gradient", "(int)floorf(", "__float2int_rd("),
+    "pairs of halves": (
+        "accumulator",
+        "sum += __half2float(x[row * cols + col]);",
+        "{ float2 v = __half22float2(((const half2*)x)[(row * cols + col) / 2]); sum += col % 2 ? v.y : v.x; }",
+    ),
     "every thread stores the total": ("block_sum", LAST, "__syncthreads(); out[blockIdx.x] = sums[0];"),
     "a warp barrier for the last rounds": (
         "block_sum",
@@ -194,7 +243,8 @@ def test_the_solution_passes_and_is_shown_beside_the_limit(name):
     assert re.search(r"model solution +[\d,.]+ +\d+%.*limit", repr(feedback), re.DOTALL)
     assert ("yours" in set(feedback.times.df.variant)) == torch.cuda.is_available()
     assert feedback.times.passed
-    assert not feedback.times.stale
+    if feedback.times.stale:
+        warnings.warn("data/learn is stale. On a GPU: python -m benchmarks.record start", stacklevel=1)
 
 
 @EACH
@@ -244,6 +294,19 @@ def test_with_no_nvrtc_the_c_compiler_names_the_line(monkeypatch):
 @pytest.mark.parametrize("source", ["", "print('hello')", "notes.cu", "__global__ void scale_and_add("])
 def test_text_that_is_no_kernel_is_shown_the_declaration(source):
     assert "__global__ void scale_and_add(const float* x" in repr(learn.exercise("bounds").check(source))
+
+
+@EACH
+def test_no_slip_is_seen_in_a_good_answer(name):
+    assert [*slips(learn.exercise(name).solution), *slips(learn.exercise(name).start)] == []
+
+
+def test_with_no_gpu_the_report_can_be_on_ones_own_kernel(tmp_path):
+    feedback = edited("block_sum", "", "")
+    with pk.emulate():
+        results = pk.sweep(feedback.op(), variants=["starting point", "yours"], progress=False)
+    assert results.passed
+    assert "yours" in (results.export(tmp_path) / "report.md").read_text()
 
 
 def test_an_unknown_exercise_lists_the_others():

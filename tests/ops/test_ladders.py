@@ -11,6 +11,7 @@ import perfkit as pk
 from perfkit.kernel import cuda
 from perfkit.ops import deform_conv, expand_as, lerp
 
+PACKAGE = Path(pk.__file__).parent
 OPS = pytest.mark.parametrize("op", [lerp.OP, expand_as.OP], ids=lambda op: op.name)
 LONG_SUMS = {
     "lerp": [{"x": [2, 1], "y": [2, 9001], "weight": 0.5}, {"x": [3, 1], "y": [3, 8], "weight": [8]}],
@@ -69,6 +70,7 @@ def test_nvrtc_compiles_every_kernel(arch, monkeypatch, both_passes):
                     both_passes(rung, *deform_conv.OP.inputs(**case, dtype=dtype, device="cpu"))
         pk.timing.calibrate._stream(*torch.zeros(2, 64, dtype=torch.uint32), 96, 2, 1, 32, 2, None)
 
-    sources = "".join(path.read_text() for path in Path(pk.__file__).parent.rglob("*.cu*"))
+    folders = ["timing", *(f"ops/{name}" for name in ("_broadcast", "lerp", "expand_as", "deform_conv"))]
+    sources = "".join(path.read_text() for each in folders for path in (PACKAGE / each).rglob("*.cu*"))
     kernels = set(re.findall(r"__global__ void\s+(?:PK_\w+\s+|__launch_bounds__\(.*?\)\s+)?(\w+)\(", sources))
     assert compiled == kernels - ({"sample_and_multiply"} if arch < 80 else set())

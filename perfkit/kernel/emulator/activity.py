@@ -15,9 +15,18 @@ class Touch(BaseModel, frozen=True):
 
 
 class Event(BaseModel, frozen=True):
-    kind: Literal["out of range", "race", "two barriers", "endless", "wild access", "unset", "absent lane"]
+    kind: Literal[
+        "out of range",
+        "race",
+        "two barriers",
+        "skipped barrier",
+        "endless",
+        "wild access",
+        "unset",
+        "absent lane",
+    ]
     array: int  # a place in `Activity.arrays`, or -1
-    offset: int  # in bytes
+    offset: int  # in bytes; for a skipped barrier, the threads that came to it
     by: Touch
     other: Touch | None
 

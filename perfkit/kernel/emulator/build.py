@@ -19,20 +19,25 @@ _FLAGS = ["-std=c++17", "-g1", "-w", "-fno-strict-aliasing"]
 _SANITIZED = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 # Only compiled so: the calls that these flags put in are answered by watch.cpp.
 _WATCHED = ["-O0", "-fsanitize=thread,undefined", "-fno-sanitize-recover=all", "-fsanitize-coverage=trace-pc"]
+_WATCHED += [
+    "-fno-threadsafe-statics",
+    "-ftrivial-auto-var-init=pattern",
+]  # so that an unset variable is not 0
 _CUDA_INCLUDE = re.compile(r'#\s*include\s*[<"](cuda(_runtime|_fp16|_bf16)?|device_launch_parameters)\.h[>"]')
 _DYNAMIC_SHARED = re.compile(r"extern\s+__shared__\s+(?:__align__\(\w+\)\s+)?([\w:<> ]+?)\s+(\w+)\s*\[\s*\]")
-_STATIC_SHARED = re.compile(r"\b__shared__\b([^;={}\n]*);")
+_STATIC_SHARED = re.compile(r"\b(?:static\s+)?__shared__\b(?:\s+static\b)?([^;={}\n]*);")
 
 
 def program(unit: str, instance: str, folder: Path, settings: Settings) -> Path:
     """The executable that runs one launch of `instance`."""
     text = _DYNAMIC_SHARED.sub(r"\1* \2 = (\1*)emulator::dynamic_shared()", _CUDA_INCLUDE.sub("", unit))
     text = _STATIC_SHARED.sub(_declared, text)
-    text += f"\nvoid emulator::run_kernel(void** args) {{ emulator::call({instance}, args); }}\n"
+    text += '\n#line 1 "emulator"\n'
+    text += f"void emulator::run_kernel(void** args) {{ emulator::call({instance}, args); }}\n"
     threads, includes = _own_object("threads.cpp"), ["-iquote", str(folder), f"-I{INCLUDE_FOLDER}"]
     if not isinstance(settings, Watched):
         return _build(text, instance, [*(_SANITIZED if settings.sanitize else ["-O1"]), *includes, threads])
-    kernel = _build(text, instance, [*_WATCHED, "-fno-threadsafe-statics", *includes, "-c"])
+    kernel = _build(text, instance, [*_WATCHED, *includes, "-c"])
     # The address sanitizer's library is there to turn addresses of code into lines.
     return _build("", instance, [*_SANITIZED, str(kernel), threads, _own_object("watch.cpp")])
 
@@ -42,7 +47,7 @@ def _declared(declaration: re.Match[str]) -> str:
     bare = re.sub(r"<.*>|\(.*\)", "", re.sub(r"\[.*?\]", "", declaration[1]))
     names = re.findall(r"(\w+)\s*(?:,|$)", bare)
     calls = (f' static bool pk_known_{name} = emulator::declare_shared("{name}", {name});' for name in names)
-    return declaration[0] + "".join(calls)
+    return f"__shared__{declaration[1]};{''.join(calls)}"
 
 
 def _own_object(name: str) -> str:

@@ -76,15 +76,24 @@ PK_VECTORS(half, __half)
 using __half2 = half2;
 
 #define PK_HALF_FUNCTION(name, op)                                                      \
-  inline half2 operator op(const half2& a, const half2& b) { return {a.x op b.x, a.y op b.y}; } \
+  inline half2 operator op(const half2& left, const half2& right) { \
+    half2 a = left, b = right;                                        \
+    return {a.x op b.x, a.y op b.y};                                  \
+  }                                                                   \
   template <typename H> H __h##name(const H& a, const H& b) { return a op b; } \
   inline half2 __h##name##2(const half2& a, const half2& b) { return a op b; }
 PK_HALF_FUNCTION(add, +)
 PK_HALF_FUNCTION(sub, -)
 PK_HALF_FUNCTION(mul, *)
+PK_HALF_FUNCTION(div, /)
 template <typename H> H __hfma(H a, H b, H c) { return double(a) * double(b) + double(c); }
 inline half2 __hfma2(half2 a, half2 b, half2 c) { return {__hfma(a.x, b.x, c.x), __hfma(a.y, b.y, c.y)}; }
-inline float2 __half22float2(const half2& h) { return {h.x, h.y}; }
+inline float2 __half22float2(const half2& pair) {
+  half2 h = pair;  // one load
+  return {h.x, h.y};
+}
+inline float __low2float(const half2& pair) { return __half22float2(pair).x; }
+inline float __high2float(const half2& pair) { return __half22float2(pair).y; }
 inline half2 __floats2half2_rn(float x, float y) { return {x, y}; }
 inline half2 __float22half2_rn(float2 f) { return {f.x, f.y}; }
 inline half2 __float2half2_rn(float f) { return {f, f}; }
@@ -93,6 +102,8 @@ inline float __half2float(const __half& h) { return h; }
 inline float __bfloat162float(const __nv_bfloat16& h) { return h; }
 inline __half __float2half(float f) { return f; }
 inline __half __float2half_rn(float f) { return f; }
+inline __half __double2half(double d) { return d; }
+inline __half __int2half_rn(int i) { return i; }
 inline __nv_bfloat16 __float2bfloat16(float f) { return f; }
 inline float __int_as_float(int i) { return __builtin_bit_cast(float, i); }
 inline int __float_as_int(float f) { return __builtin_bit_cast(int, f); }
@@ -102,6 +113,9 @@ inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 template <typename A> A rsqrt(A x) { return 1 / sqrt(x); }
 inline int __float2int_rn(float x) { return nearbyintf(x); }
+inline int __float2int_rd(float x) { return floorf(x); }
+inline int __float2int_ru(float x) { return ceilf(x); }
+inline int __float2int_rz(float x) { return x; }
 inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
 #define __fmaf_rn fmaf
 #define __expf expf

@@ -66,7 +66,7 @@ struct Watch : Watcher {
   std::map<std::tuple<int, int, int, int>, Request> requests;  // by array, warp, site and visit
   std::map<std::string, std::string> doubts;                   // the first of each kind
   long block = 0, most_barriers = 0, most_warp_waits = 0;
-  int running = -1, barriers = 0;
+  int running = -1, barriers = 0, at_barrier = 0;
   Touch first_at_barrier;
   struct { int array = -1; long offset; std::string value; Touch earlier, later; } overwrite;
 
@@ -96,11 +96,14 @@ struct Watch : Watcher {
   void reach_barrier() override {
     Touch here = touch(threads[running].site);
     if (barriers > MOST_WAITS) stop("endless", -1, 0, here);
+    at_barrier++;
     if (first_at_barrier.block < 0) first_at_barrier = here;
     if (first_at_barrier.site != here.site) stop("two barriers", -1, 0, here, first_at_barrier);
   }
 
   void pass_barrier() override {
+    if (at_barrier < int(threads.size())) stop("skipped barrier", -1, at_barrier, first_at_barrier);
+    at_barrier = 0;
     most_barriers = std::max<long>(most_barriers, ++barriers);
     first_at_barrier = {};
     for (Thread& thread : threads) thread.warp_waits = 0;
@@ -192,8 +195,10 @@ struct Watch : Watcher {
       if (now.write) {
         for (const Touch* read : {&byte.read, &byte.other_read})
           if (unordered(*read, now)) stop("race", number, at, now, *read);
-        if (unordered(byte.write, now) && overwrite.array < 0)
-          overwrite = {number, offset, std::string(array.data + offset, bytes), byte.write, now};
+        if (unordered(byte.write, now)) {
+          if (overwrite.array < 0) overwrite = {number, at, "", byte.write, now};
+          if (overwrite.offset + long(overwrite.value.size()) == at) overwrite.value += array.data[at];
+        }
         byte.write = now;
       } else {
         if (unordered(byte.write, now)) stop("race", number, at, now, byte.write);
