@@ -31,7 +31,7 @@ def serve(folder: str) -> None:
         print("done", flush=True)
 
 
-def main(before: Path, after: Path, out: Path = upgrade_story.DATA / "versions", rounds: int = 9) -> None:
+def main(before: Path, after: Path, out: Path = upgrade_story.DATA / "versions", rounds: int = 25) -> None:
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         workers = [
             stack.enter_context(_start(python, Path(scratch, side)))
