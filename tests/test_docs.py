@@ -84,6 +84,9 @@ def test_an_investigation_is_added_as_its_page_says(tmp_path):
         assert done.returncode == 0, done
         assert "v1 warp per row" in done.stdout
 
+    assert python(tmp_path, "-m", *command, "--no-isolate", "--out", "report").returncode == 0
+    assert pk.load(tmp_path / "report").emulated  # since nothing is recorded yet
+
     ladder = tmp_path / "perfkit" / "ops" / "row_sum" / "ladder.py"
     ladder.write_text(ladder.read_text(encoding="utf-8").replace(".contiguous()", ""), encoding="utf-8")
     done = python(tmp_path, "-m", *command, "--no-isolate")

@@ -99,7 +99,7 @@ def run(
             print(f"\nThere is no GPU here, so the kernels as they are now were run on {which}.\n{judged}")
     kept = sweep.checkpoint
     if out:
-        exported = shown if sweep.recorded else judged
+        exported = shown if sweep.recorded and sweep.recorded.rows else judged
         if kept:  # out of the export's way, and there until that is written
             kept = kept.replace(out / "unfinished.json")
         _export(
