@@ -149,6 +149,8 @@ inline void __threadfence() { emulator::fenced = true; }
 inline void __syncthreads() { emulator::sync_block(); }
 inline void __syncwarp(unsigned mask = ~0u) { emulator::sync_warp(mask, 0); }
 
+namespace pk { template <typename A, int BLOCKS, int COUNT> struct ClusterInbox; }
+
 namespace emulator {
 
 // `source` is a lane within the caller's group of `width` lanes. Outside the group, a lane keeps its own value.
@@ -165,6 +167,11 @@ template <typename T> T shuffle(unsigned mask, T value, int source, int width) {
 
 template <typename T> bool declare_shared(const char* name, T& variable) {
   return declare_shared(name, (void*)&variable, sizeof(T), sizeof(std::remove_all_extents_t<T>));
+}
+
+// It stands for memory that a cluster's blocks share, so it must last from one block to the next.
+template <typename A, int BLOCKS, int COUNT> bool declare_shared(const char*, pk::ClusterInbox<A, BLOCKS, COUNT>&) {
+  return false;
 }
 
 template <typename... A, size_t... I> void call(void (*kernel)(A...), void** args, std::index_sequence<I...>) {
