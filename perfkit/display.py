@@ -14,6 +14,11 @@ def number(value: float) -> str:
     return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value) or 1)))}f}"
 
 
+def cell(value: float) -> str:
+    """For a table's cell: as `number`, but with an exponent where there would be a long row of zeros."""
+    return number(value) if 100 <= abs(value) < 1e6 else f"{value:.3g}"
+
+
 def ratio(value: float) -> str:
     return f"{number(value)}×"
 

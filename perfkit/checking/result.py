@@ -9,7 +9,7 @@ import pandas as pd
 import torch.nn.functional as F
 from torch import Tensor
 
-from perfkit.display import card
+from perfkit.display import card, cell
 
 if TYPE_CHECKING:
     from perfkit.report.style import Plot
@@ -84,9 +84,13 @@ class Check:
         return "\n".join([self._headline(), *self._remarks()])
 
     def __str__(self) -> str:
-        table = self.df.to_string(index=False, float_format="{:.3g}".format) if len(self.df) else ""
+        table = self.df.to_string(index=False, float_format=cell) if len(self.df) else ""
         return f"{self!r}\n{table}".strip()
 
     def _repr_html_(self) -> str:
-        table = self.df.to_html(index=False, float_format="{:.3g}".format, border=0) if len(self.df) else ""
-        return card(self._headline(), self._remarks(), table, passed=self.passed)
+        table = self.df.to_html(index=False, float_format=cell, border=0) if len(self.df) else ""
+        elsewhere = len(self.df) > 0 and self.df["passed"].all() and not self.passed
+        note = (
+            "The table is of the values on the arguments as given, which are right. The failure is elsewhere."
+        )
+        return card(self._headline(), self._remarks(), table, [note] * bool(elsewhere), self.passed)

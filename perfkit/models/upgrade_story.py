@@ -117,7 +117,7 @@ class Speeds:
         )
         plain, ours = table.per_second.to_numpy().reshape(2, -1)
         shares = f"{min(ours / plain):.0%} to {max(ours / plain):.0%}"
-        title = f"With our kernel, the layer answers {shares} as many queries as with torch's"
+        title = f"Our kernel answers {shares} as many queries as torch's layer"
         caption = f"{self.ours.provenance} One layer in float32; wall time, so the host's work counts."
         return plot_throughput(table, title if right else "Our kernel's answers are WRONG", caption)
 

@@ -12,6 +12,12 @@ from pygments.token import Comment, Keyword, Operator, String
 
 _Word = tuple[str, str]  # a CSS class, and text
 _CLASSES = [(Comment.Preproc, "k"), (Comment, "c"), (String.Doc, "c"), (Keyword, "k")]
+# Inline, since JupyterLab drops the style sheets of a notebook that it does not trust yet.
+_PRE = '<pre style="white-space: pre; overflow: auto">'
+_SPANS = {
+    "+": '<span class="new" style="background-color: rgba(0, 158, 115, 0.15)">',
+    "-": '<span class="old" style="background-color: rgba(213, 94, 0, 0.15)">',
+}
 _ALIKE = 0.7  # the share of their words that lines have in common, above which the others are marked
 
 
@@ -42,7 +48,7 @@ class Change:
 
 
 def code_html(code: Code) -> str:
-    return "<pre>" + "\n".join(map(_line_html, _lines(code))) + "</pre>"
+    return _PRE + "\n".join(map(_line_html, _lines(code))) + "</pre>"
 
 
 def change_html(change: Change) -> str:
@@ -51,12 +57,10 @@ def change_html(change: Change) -> str:
     lines = []
     for sign, words, marked in _diff(change):
         line = f"{sign} {_line_html(words, marked)}\n"
-        lines.append(
-            line if sign == " " else f'<span class="{"new" if sign == "+" else "old"}">{line}</span>'
-        )
+        lines.append(f"{_SPANS[sign]}{line}</span>" if sign in _SPANS else line)
     return (
         f"<p>{prose_html(change.caption)}<br><small>{html.escape(' → '.join(places))}</small></p>"
-        f"<pre>{''.join(lines)}</pre>"
+        f"{_PRE}{''.join(lines)}</pre>"
     )
 
 

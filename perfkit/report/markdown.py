@@ -30,7 +30,12 @@ def text(words: str, most: int = 200) -> str:
     if re.match(r"\d+[.)]( |$)", line):  # it would start a list
         return code(line, most)
     runs = itertools.groupby(line.split(), lambda word: bool(_PLAIN_WORD.fullmatch(word)))
-    return " ".join(" ".join(run) if plain else code(" ".join(run), most) for plain, run in runs)
+    return " ".join(" ".join(run) if plain else _code_run(" ".join(run), most) for plain, run in runs)
+
+
+def _code_run(words: str, most: int) -> str:
+    """A comma after the last word is the sentence's, so it stays outside."""
+    return code(words[:-1], most) + "," if re.search(r"[\w\]],$", words) else code(words, most)
 
 
 def code(words: str, most: int = 200) -> str:

@@ -56,6 +56,7 @@ def _by_variant(results: Results, table: pd.DataFrame) -> Plot:
             axes.scatter(totals.device_us[chosen], places[chosen], s=60, color=colour, label=label, zorder=3)
     if totals.limit_us.notna().any():
         axes.axvline(totals.limit_us.max(), color=GREEN, linestyle="--", label="limit of the total")
+        axes.scatter(totals.limit_us.max(), 0, s=0)  # a line alone does not widen a log axis
     right_labels(axes, [f"{number(us)} µs" if us >= 0 else "" for us in totals.device_us])
     axes.legend(
         loc="lower center", bbox_to_anchor=(0.5, 1), ncols=5, frameon=False, fontsize=9, columnspacing=1
@@ -74,7 +75,8 @@ def _headline(results: Results, totals: pd.DataFrame) -> str:
         if name != results.baseline and best.speedup > 0
         else []
     )
-    facts += [f"{ratio(best.vs_best_peer)} {peers.idxmin()}'s"] if best.vs_best_peer > 0 else []
+    if best.vs_best_peer > 0:
+        facts.append(f"{ratio(best.vs_best_peer)} {peers.idxmin()}'s{'' if facts else ' speed'}")
     facts += [f"{best.share_of_limit:.0%} of the limit"] if best.share_of_limit > 0 else []
     return f"{name} takes {number(best.device_us)} µs" + (f"\n{', '.join(facts)}" if facts else "")
 

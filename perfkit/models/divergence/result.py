@@ -8,7 +8,7 @@ import pandas as pd
 from pydantic import BaseModel, PrivateAttr
 
 from perfkit.device import Environment
-from perfkit.display import card
+from perfkit.display import card, cell
 from perfkit.models.divergence.lanes import ROOT
 from perfkit.models.divergence.suspect import Suspect
 
@@ -52,14 +52,14 @@ class _Shown(BaseModel, ser_json_inf_nan="strings"):
 
     def __repr__(self) -> str:
         lines, table = self._parts()
-        shown = [table.to_string(index=False, float_format="{:.3g}".format)] if len(table) else []
+        shown = [table.to_string(index=False, float_format=cell)] if len(table) else []
         return "\n".join([*lines, *shown, self.provenance])
 
     __str__ = __repr__
 
     def _repr_html_(self) -> str:
         (headline, *notes), table = self._parts()
-        shown = table.to_html(index=False, float_format="{:.3g}".format, border=0) if len(table) else ""
+        shown = table.to_html(index=False, float_format=cell, border=0) if len(table) else ""
         return card(headline, notes, shown, [self.provenance], self.passed)
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Literal
 import pandas as pd
 from torch import Tensor
 
-from perfkit.display import card
+from perfkit.display import card, cell
 from perfkit.models.snapshot import file
 from perfkit.models.snapshot.file import Index
 
@@ -29,11 +29,11 @@ class Shown(abc.ABC):
 
     def __repr__(self) -> str:
         lines, table = self._parts()
-        return "\n".join([*lines, table.to_string(index=False, na_rep="", float_format="{:,.4g}".format)])
+        return "\n".join([*lines, table.to_string(index=False, na_rep="", float_format=cell)])
 
     def _repr_html_(self) -> str:
         lines, table = self._parts()
-        cells = table.to_html(index=False, na_rep="", float_format="{:,.4g}".format, border=0)
+        cells = table.to_html(index=False, na_rep="", float_format=cell, border=0)
         return card(lines[0], lines[1:], cells, passed=getattr(self, "passed", None))
 
 
