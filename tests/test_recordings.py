@@ -1,5 +1,6 @@
 """What the notebooks measure beside their sweeps: saved when asked, read back, and known when stale."""
 
+import dataclasses
 import warnings
 
 import nbformat
@@ -72,3 +73,16 @@ def test_the_upgrade_notebooks_speeds_come_back_as_they_were_measured(tmp_path, 
     assert (live.ours.origin, again.ours.origin) == ("measured now", "recorded")
     assert again.ours.df.equals(live.ours.df)
     assert live.ours.compare(again.ours).df["values"].tolist() == ["identical"]
+
+
+def test_speeds_and_training_can_be_saved_in_a_folder_of_ones_own(tmp_path):
+    shipped = upgrade_story.speeds(None, None, upgrade_source())
+    dataclasses.replace(shipped, source_hash="mine").save(tmp_path / "gpu")
+    again = upgrade_story.speeds(None, None, upgrade_source(), data=tmp_path)
+    assert again.source_hash == "mine"
+    assert again.ours.df.equals(shipped.ours.df)
+
+    training = deform_story.training()
+    training.save(tmp_path / "training.json")
+    saved = type(training).model_validate_json((tmp_path / "training.json").read_bytes())
+    assert (saved.runs, saved.environment.gpu) == (training.runs, training.environment.gpu)

@@ -6,6 +6,7 @@ import inspect
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,7 +17,7 @@ from pydantic import BaseModel
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
-from perfkit.device import default_device, shipped_folder
+from perfkit.device import default_device, shipped_folder, write_atomically
 from perfkit.models.profile import Profile, profile
 from perfkit.models.snapshot import Snapshot, snapshot
 from perfkit.models.snapshot.file import Index
@@ -104,6 +105,19 @@ class Speeds:
     plain: Snapshot
     ours: Snapshot
     profile: Profile
+    source_hash: str
+
+    def save(self, folder: Path) -> None:
+        self.plain.save(folder / "plain")
+        self.ours.save(folder / "ours")
+        self.profile.save(folder / "profile.json")
+        write_atomically(folder / "source-hash.txt", self.source_hash)
+
+    @classmethod
+    def load(cls, folder: Path) -> "Speeds":
+        plain, ours = Snapshot.load(folder / "plain"), Snapshot.load(folder / "ours")
+        saved_hash = (folder / "source-hash.txt").read_text().strip()
+        return cls(plain, ours, Profile.load(folder / "profile.json"), saved_hash)
 
     def plot(self) -> "Plot":
         from perfkit.report.versions import plot_throughput
@@ -144,15 +158,19 @@ class _Measured(BaseModel, frozen=True):
     profile: Profile
 
 
-def speeds(project: Project, pack: Callable[[Tensor], Tensor], source: str) -> Speeds:
-    """Measured now on a GPU, or else recorded. `source` is the kernel's."""
-    recording = measured_or_recorded(
-        "upgrade/speeds.json", _Measured, lambda: _measure(project, pack), source_hash(source)
-    )
-    if recording.stale:
+def speeds(project: Project, pack: Callable[[Tensor], Tensor], source: str, data: Path = DATA) -> Speeds:
+    """Measured now on a GPU, or else recorded: as shipped, or as saved in `data / "gpu"`. `source` is the kernel's."""
+    if (data / "gpu").exists() and not measuring():
+        found = Speeds.load(data / "gpu")
+    else:
+        recording = measured_or_recorded(
+            "upgrade/speeds.json", _Measured, lambda: _measure(project, pack), source_hash(source)
+        )
+        sides = recording.value
+        found = Speeds(sides.plain.opened(), sides.ours.opened(), sides.profile, recording.source_hash)
+    if found.source_hash != source_hash(source):
         print(STALE)
-    found = recording.value
-    return Speeds(found.plain.opened(), found.ours.opened(), found.profile)
+    return found
 
 
 def _measure(project: Project, pack: Callable[[Tensor], Tensor]) -> _Measured:

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,7 @@ from pydantic import BaseModel, Field
 from torch import Tensor, nn
 
 from perfkit.checking.settings import seeded
-from perfkit.device import default_device
+from perfkit.device import Environment, default_device, write_atomically
 from perfkit.ops.deform_conv.investigation import OP
 from perfkit.ops.deform_conv.module import DeformConv2d
 from perfkit.report.style import BLUE, ORANGE, Plot, tidy
@@ -46,7 +47,14 @@ class Run(BaseModel, frozen=True):
 class Training(BaseModel, frozen=True):
     shape: list[int]  # of a deformable layer's input
     runs: dict[str, Run]
+    # From the recording that holds it.
+    environment: Environment | None = None
+    source_hash: str | None = None
+    origin: str = Field(default="Recorded", exclude=True)
     provenance: str = Field(default="", exclude=True)
+
+    def save(self, path: Path) -> None:
+        write_atomically(path, self.model_dump_json() + "\n")
 
     def plot(self) -> Plot:
         """The loss curves, and the time of a step."""
@@ -79,7 +87,8 @@ def training() -> Training:
     recording = measured_or_recorded(
         f"{OP.name}/training.json", Training, lambda: train(shape, steps), OP.source_hash()
     )
-    return recording.value.model_copy(update={"provenance": recording.provenance})
+    known = ("environment", "source_hash", "origin", "provenance")
+    return recording.value.model_copy(update={name: getattr(recording, name) for name in known})
 
 
 def train(shape: list[int], steps: int) -> Training:
