@@ -2,6 +2,7 @@
 
 import html
 import math
+import re
 from collections.abc import Iterable, Sequence
 
 # These classes stop Jupyter from setting the text between two dollar signs as a formula.
@@ -30,6 +31,11 @@ def plural(count: float, noun: str) -> str:
 
 def first_few(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
+
+
+def prose_html(text: str) -> str:
+    """Escaped, with code between backquotes."""
+    return re.sub(r"`([^`]+)`", r"<code>\1</code>", html.escape(text))
 
 
 def card(

@@ -14,10 +14,10 @@ import typer
 
 from benchmarks.notebooks import NOTEBOOKS
 from benchmarks.record import durations
-from benchmarks.record.listener import investigations
 from benchmarks.record.notebook import record_notebook
 from benchmarks.record.scripts import SCRIPTS, record_script
 from benchmarks.record.sweeps import UNFINISHED
+from perfkit import shipped
 from perfkit.device import shipped_folder
 from perfkit.sweep.request import require_writable
 
@@ -37,7 +37,7 @@ def main(
     A file that would hold less than the one that it replaces goes in the folder `unfinished` instead.
     Afterwards, `python -m benchmarks.notebooks` puts the new numbers in the notebooks and the docs.
     """
-    known = [*sorted({*(path.stem for path in NOTEBOOKS.glob("*.ipynb")), *investigations()}), *SCRIPTS]
+    known = [*sorted({*(path.stem for path in NOTEBOOKS.glob("*.ipynb")), *shipped.NAMES}), *SCRIPTS]
     data, executed = data.resolve(), executed and executed.resolve()
     if unknown := [name for name in names or () if name not in known]:
         raise typer.BadParameter(f"There is no {unknown[0]!r} to record. There are: {', '.join(known)}.")

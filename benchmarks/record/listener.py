@@ -9,17 +9,13 @@ from pathlib import Path
 
 import perfkit as pk
 from benchmarks.record.sweeps import ResultsFile, Sweeps, record
-from perfkit import results
+from perfkit import results, shipped
 from perfkit.device import default_device, shipped_folder
 from perfkit.results import Row
 from perfkit.sweep import Sweep
 from perfkit.timing.result import Cache
 
 _SAVE_EVERY_S = 10
-
-
-def investigations() -> list[str]:
-    return [path.parent.name for path in Path(pk.__file__).parent.glob("ops/*/investigation.py")]
 
 
 class Listener:
@@ -35,7 +31,7 @@ class Listener:
         self._devices: dict[Path, str | None] = {}
         self._notes: list[str] = []
         self._listen()
-        if name in investigations():
+        if name in shipped.NAMES:
             found = vars(importlib.import_module(f"perfkit.ops.{name}.investigation"))
             self._file(found["OP"], "cold", found.get("FURTHER", ()))
             self._file(found["OP"], "warm", found.get("WARM", ()))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from perfkit.checking.budget import TF32_ROUNDOFF, Expected
-from perfkit.checking.scoring import OUTLIER, in_budgets, relative_size, score
+from perfkit.checking.scoring import in_budgets, relative_size, score, wrong_elements
 from perfkit.checking.tensors import dtype_name, finite, rms, roundoff
 
 
@@ -15,8 +15,7 @@ def diagnose(name: str, got: Tensor, expected: dict[str, Expected]) -> str:
     """A sentence on what seems to be wrong with the result `name`, or "" if no pattern shows."""
     want = expected[name]
     errors = in_budgets(got, want)
-    # Elements that are plainly wrong, or if there are none, those that push the RMS over its limit.
-    wrong = errors > (OUTLIER if errors.max() > OUTLIER else 1)
+    wrong = wrong_elements(errors)
     place = _place(wrong)
     if not got.is_floating_point():
         return place

@@ -43,6 +43,11 @@ def score(errors: Tensor) -> Score:
     return Score(max(min(norm / root, largest) / (1 + 3 / root), largest / OUTLIER), index)
 
 
+def wrong_elements(errors: Tensor) -> Tensor:
+    """Of a failed result: those that are plainly wrong, or else those that push the RMS over its limit."""
+    return errors > (OUTLIER if errors.max() > OUTLIER else 1)
+
+
 def quotient(a: float, b: float) -> float:
     """`a / b` for sizes, where 0 over 0 is 0 and any more over 0 is inf."""
     return a / b if b else math.inf if a else 0.0

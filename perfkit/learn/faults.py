@@ -87,12 +87,13 @@ def caught(event: Event, launch: Launch, activity: Activity) -> Fault:
     if event.kind == "out of range":
         size = f"`{array.name}` has {array.bytes // array.item_bytes:,} elements"
         detail = f"{who.capitalize()} {_verb(by)} {element}, but {size}."
-        if array.shared:
-            advice = "Declare it with a size, as in `__shared__ float sums[256];`."
-            return Fault(f"An access is out of range{_at(by, ',')}.", [detail, advice], lines)
-        risk = "A GPU would most likely say nothing, and use memory that belongs to another tensor."
-        return Fault(f"An access is out of range{_at(by, ',')}.", [detail, risk], lines)
-    return _race(element, by, other, launch)
+        remark = (
+            "Declare it with a size, as in `__shared__ float sums[256];`."
+            if array.shared
+            else "A GPU would most likely say nothing, and use memory that belongs to another tensor."
+        )
+        return Fault(f"An access is out of range{_at(by, ',')}.", [detail, remark], lines)
+    return _race(element, by, other, launch, lines)
 
 
 _ALL_THREADS = (
@@ -104,9 +105,8 @@ _ALL_LANES = (
 )
 
 
-def _race(element: str, by: Touch, other: Touch, launch: Launch) -> Fault:
+def _race(element: str, by: Touch, other: Touch, launch: Launch, lines: Sequence[int]) -> Fault:
     first, second = sorted((by, other), key=lambda touch: (not touch.write, touch.block, touch.thread))
-    lines = sorted({by.line, other.line} - {0})
     both = f"{launch.thread(first).capitalize()} writes {element}{_at(first)}, and {launch.thread(second)} "
     both += f"writes another value there{_at(second)}." if second.write else f"reads it{_at(second)}."
     if by.block != other.block:

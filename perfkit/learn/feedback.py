@@ -1,7 +1,6 @@
 """`Feedback`: what a learner is told about an answer, in a notebook and in a terminal."""
 
 import html
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -9,7 +8,7 @@ from typing import Literal
 import pandas as pd
 import torch
 
-from perfkit.display import PLAIN_TEXT, card
+from perfkit.display import PLAIN_TEXT, card, prose_html
 from perfkit.kernel import emulating
 from perfkit.learn.task import YOURS, Exercise
 from perfkit.op import Op
@@ -63,7 +62,7 @@ class Feedback:
         display({"text/html": self._help(), "text/plain": folded}, raw=True)
 
     def _verdict(self) -> str:
-        details = "".join(f"<p>{_marked_up(detail)}</p>" for detail in self.details)
+        details = "".join(f"<p>{prose_html(detail)}</p>" for detail in self.details)
         table = self._table().to_html(index=False, border=0) if self.times else ""
         return card(
             self.headline.replace("`", ""),
@@ -74,7 +73,7 @@ class Feedback:
 
     def _help(self) -> str:
         hints = () if self.passed else self.exercise.hints
-        folds = {f"Hint {number}": f"<p>{_marked_up(hint)}</p>" for number, hint in enumerate(hints, 1)}
+        folds = {f"Hint {number}": f"<p>{prose_html(hint)}</p>" for number, hint in enumerate(hints, 1)}
         folds["A solution"] = _block(self.exercise.solution)
         if self.source.strip() != self.exercise.start.strip():
             folds["The starting point"] = _block(self.exercise.start)
@@ -102,10 +101,6 @@ class Feedback:
         case = self.times.df.case.iloc[0]
         untimed = "" if YOURS in set(self.times.df.variant) else " Yours can be timed only on a GPU."
         return f"On {case}. {self.times.provenance}{untimed}"
-
-
-def _marked_up(text: str) -> str:
-    return re.sub(r"`([^`]+)`", r"<code>\1</code>", html.escape(text))
 
 
 def _block(text: str) -> str:

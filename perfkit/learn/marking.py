@@ -72,9 +72,10 @@ def _emulated(exercise: Exercise, source: str) -> Feedback:
         except (TypeError, ValueError) as error:
             raise _DeclarationError(error) from None
 
+    op = exercise.op()
     for case in exercise.cases:
         with seeded(_CPU, 0):
-            args = exercise.op().make(case, exercise.dtype, _CPU)
+            args = op.make(case, exercise.dtype, _CPU)
         with watch(nvrtc=nvrtc, timeout_s=_EMULATOR_S) as seen:
             try:
                 outputs = exercise.launch(launch, *args)

@@ -77,7 +77,9 @@ class Exercise:
         )
         if source is None:
             return op
-        return replace(op, variants=self._variants(texts | {YOURS: source}), sources=(), recorded=None)
+        return replace(
+            op, variants={**op.variants, **self._variants({YOURS: source})}, sources=(), recorded=None
+        )
 
     def _variants(self, texts: Mapping[str, str]) -> dict[str, Function]:
         return {name: _launcher(self.launch, Kernel(text, self.kernel_name)) for name, text in texts.items()}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from perfkit.checking.budget import Expected
 from perfkit.checking.diagnosis import diagnose
-from perfkit.checking.scoring import OUTLIER, in_budgets, score
+from perfkit.checking.scoring import in_budgets, score, wrong_elements
 from perfkit.kernel.emulator.activity import Activity
 from perfkit.learn.faults import Fault, caught
 from perfkit.learn.launch import Launch
@@ -27,7 +27,7 @@ def wrong_values(
         if score(errors).over_budget <= 1:
             continue
         name = next(name for name, tensor in launch.tensors.items() if tensor is got)
-        wrong = errors > (OUTLIER if errors.max() > OUTLIER else 1)
+        wrong = wrong_elements(errors)
         # The launch filled it with NaN.
         untouched = got.isnan() & (arrays[name].unwritten_bytes > 0)
         states[name] = torch.where(untouched, UNWRITTEN, torch.where(wrong, WRONG, RIGHT)).numpy()

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from perfkit.display import PLAIN_TEXT, number
+from perfkit.display import PLAIN_TEXT, number, prose_html, ratio
 from perfkit.report.launches import GLOSSARY, readable_launches
-from perfkit.report.listing import Change, Code, change_html, code_html, prose_html
+from perfkit.report.listing import Change, Code, change_html, code_html
 from perfkit.results import Results
 
 _NO_GAIN = 0.02  # a smaller change is within what two runs of one kernel differ by
@@ -125,7 +125,7 @@ def _outcome(rung: Rung) -> str:
         if abs(gain - 1) < _NO_GAIN:
             parts.append(f"about the same as {before}")
         else:
-            parts.append(f"{number(max(gain, 1 / gain))}× {'faster' if gain > 1 else 'slower'} than {before}")
+            parts.append(f"{ratio(max(gain, 1 / gain))} {'faster' if gain > 1 else 'slower'} than {before}")
     return ", ".join(parts)
 
 

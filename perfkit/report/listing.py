@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pygments.lexers import CudaLexer, PythonLexer
 from pygments.token import Comment, Keyword, Operator, String
 
+from perfkit.display import prose_html
+
 _Word = tuple[str, str]  # a CSS class, and text
 _CLASSES = [(Comment.Preproc, "k"), (Comment, "c"), (String.Doc, "c"), (Keyword, "k")]
 # Inline, since JupyterLab drops the style sheets of a notebook that it does not trust yet.
@@ -62,12 +64,6 @@ def change_html(change: Change) -> str:
         f"<p>{prose_html(change.caption)}<br><small>{html.escape(' → '.join(places))}</small></p>"
         f"{_PRE}{''.join(lines)}</pre>"
     )
-
-
-def prose_html(text: str) -> str:
-    """Escaped, with code between backticks."""
-    parts = html.escape(text).split("`")
-    return "".join(f"<code>{part}</code>" if place % 2 else part for place, part in enumerate(parts))
 
 
 def _lines(code: Code | None) -> list[list[_Word]]:

@@ -42,7 +42,6 @@ class Array(BaseModel, frozen=True):
     written_bytes: int
     wide_bytes: int  # moved 16 at a time
     unwritten_bytes: int
-    first_unwritten: int
     atomics: int
     most_by_thread: int  # accesses
     most_by_block: int

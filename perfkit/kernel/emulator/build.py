@@ -19,10 +19,8 @@ _FLAGS = ["-std=c++17", "-g1", "-w", "-fno-strict-aliasing"]
 _SANITIZED = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 # Only compiled so: the calls that these flags put in are answered by watch.cpp.
 _WATCHED = ["-O0", "-fsanitize=thread,undefined", "-fno-sanitize-recover=all", "-fsanitize-coverage=trace-pc"]
-_WATCHED += [
-    "-fno-threadsafe-statics",
-    "-ftrivial-auto-var-init=pattern",
-]  # so that an unset variable is not 0
+# The pattern is so that an unset variable is not 0.
+_WATCHED += ["-fno-threadsafe-statics", "-ftrivial-auto-var-init=pattern"]
 _CUDA_INCLUDE = re.compile(r'#\s*include\s*[<"](cuda(_runtime|_fp16|_bf16)?|device_launch_parameters)\.h[>"]')
 _DYNAMIC_SHARED = re.compile(r"extern\s+__shared__\s+(?:__align__\(\w+\)\s+)?([\w:<> ]+?)\s+(\w+)\s*\[\s*\]")
 _STATIC_SHARED = re.compile(r"\b(?:static\s+)?__shared__\b(?:\s+static\b)?([^;={}\n]*);")

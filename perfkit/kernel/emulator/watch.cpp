@@ -270,7 +270,6 @@ struct Watch : Watcher {
            fields({{"bytes", a.bytes}, {"item_bytes", a.item_bytes}, {"shared", a.shared},
                    {"read_bytes", a.read_bytes}, {"written_bytes", a.written_bytes}, {"wide_bytes", a.wide_bytes},
                    {"unwritten_bytes", std::count_if(a.history.begin(), a.history.end(), unwritten)},
-                   {"first_unwritten", std::find_if(a.history.begin(), a.history.end(), unwritten) - a.history.begin()},
                    {"atomics", a.atomics}, {"sectors", a.sectors}, {"fewest_sectors", a.fewest_sectors},
                    {"most_by_thread", a.most_by_thread}, {"most_by_block", a.most_by_block},
                    {"worst_line", line(a.worst_site)}}) + "}";
