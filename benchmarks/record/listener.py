@@ -82,7 +82,7 @@ class Listener:
         if not (here and (file := self._file(sweep.op, sweep.cache))):
             yield from rows
             return
-        if not sweep.recorded and (name := self._name(sweep.op.recorded)):
+        if sweep.recorded is None and (name := self._name(sweep.op.recorded)):
             self._devices[name] = str(sweep.device)
             if self.reuse:
                 sweep.known |= {key: row for key, row in file.rows.items() if row.timings}

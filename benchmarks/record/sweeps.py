@@ -56,7 +56,7 @@ class ResultsFile:
 
     def add(self, results: pk.Results) -> None:
         """The first timed row of each kind stays, with any label that a later one brings."""
-        if not (self._heading and self._heading.limits):
+        if self._heading is None or not self._heading.limits:
             self._heading = results
         for row in results.rows:
             first = self.rows.get(self._key(row), row)
@@ -81,7 +81,7 @@ class ResultsFile:
 
     def save(self) -> Path | None:
         """In its place if nothing is lost by that, and otherwise as a draft. None if there are no rows."""
-        if not (self._heading and self.rows):
+        if self._heading is None or not self.rows:
             return None
         points = dict.fromkeys(key[:2] for key in (*self._needed, *self.rows))
         keys = ((*point, variant, self.cache) for point in points for variant in self.op.functions)

@@ -85,21 +85,21 @@ def run(
         sweep = request.plan(request.cases)
         if out:
             require_writable(out)
-        if not sweep.recorded:
+        if sweep.recorded is None:
             sweep.keep_in(checkpoint_for(request.command, out, resume))
 
     with _interruptible(sweep):
         shown = judged = finish(sweep)
         print(shown)
         needs_gpu = any(row.role == "variant" and row.status == "skipped" for row in shown.rows)
-        if sweep.device.type == "cpu" and (sweep.recorded or needs_gpu):
+        if sweep.device.type == "cpu" and (sweep.recorded is not None or needs_gpu):
             with emulate():
                 judged = finish(request.plan_small())
             which = "small cases" if request.op.small_cases else "those cases"
             print(f"\nThere is no GPU here, so the kernels as they are now were run on {which}.\n{judged}")
     kept = sweep.checkpoint
     if out:
-        exported = shown if sweep.recorded and sweep.recorded.rows else judged
+        exported = shown if sweep.recorded is not None and sweep.recorded.rows else judged
         if kept:  # out of the export's way, and there until that is written
             kept = kept.replace(out / "unfinished.json")
         _export(
@@ -107,7 +107,7 @@ def run(
         )
     if kept:
         kept.unlink(missing_ok=True)
-    status = _status([judged] if sweep.recorded else [shown, judged])
+    status = _status([judged] if sweep.recorded is not None else [shown, judged])
     if out and not status and not (gate := compare(exported)):
         print(f"The report holds {gate.subject}. {gate.headline} That does not set the exit status.")
     raise typer.Exit(status)

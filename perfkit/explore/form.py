@@ -46,11 +46,11 @@ class Form:
         self.variants = toggles(dict.fromkeys([*start.names, *start.op.functions]))
         self.cache = choice(["cold", "warm"])
         cache = row("L2 cache", self.cache)
-        show(cache, start.recorded or start.device.type == "cuda")
+        show(cache, start.recorded is not None or start.device.type == "cuda")
         self.isolate = checkbox("survive a crash or a hang", start.job.timeout_s is not None)
         self.time_limit = text("seconds for a call", 4, value=f"{start.job.timeout_s or TIMEOUT_S:g}")
         isolation = row("isolate", self.isolate, self.time_limit)
-        show(isolation, not start.recorded)
+        show(isolation, start.recorded is None)
         self.rows = [
             row("preset", self.preset),
             row("case", *self.fields.values()),

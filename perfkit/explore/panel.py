@@ -87,7 +87,7 @@ class Explorer:
         self.views = Views(op.variants, lambda: self._driver.call(self._draw))
         self.run, self.cancel = button("Run", button_style="primary"), button("Cancel", disabled=True)
         self.again = button(
-            "Measure again", tooltip="Forget what was measured, and run", disabled=bool(start.recorded)
+            "Measure again", tooltip="Forget what was measured, and run", disabled=start.recorded is not None
         )
         self.progress, self.count = widgets.IntProgress(layout={"width": "9em"}), widgets.Label()
         self.folder = text(

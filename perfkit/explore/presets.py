@@ -42,11 +42,11 @@ def presets(start: Sweep) -> dict[str, Request]:
     offered = [Request(case, (), (dtype,)) for case, dtype in start.points]
     paths = [start.op.recording(cache) for cache in ("cold", "warm")]
     found = [each for path in paths if path and path.exists() for each in _recorded(load(path), start)]
-    if start.recorded:
+    if start.recorded is not None:
         # So that going back to a given case also goes back to what it was recorded with.
         offered = [replace(each, variants=tuple(start.names), cache=start.recorded.cache) for each in offered]
     offered += [each for each in found if each.axes]
-    offered += [each for each in found if start.recorded and not each.axes]
+    offered += [each for each in found if start.recorded is not None and not each.axes]
     distinct: dict[tuple[object, ...], Request] = {}
     for each in offered:
         distinct.setdefault((describe(each.case), each.axes, each.dtypes, each.cache), each)
@@ -55,7 +55,7 @@ def presets(start: Sweep) -> dict[str, Request]:
 
 def recorded_values(start: Sweep, case: Case, slots: Sequence[str]) -> list[float]:
     """The values at which `case` was recorded, as `slots` move."""
-    op, rows = start.op, start.recorded.rows if start.recorded else []
+    op, rows = start.op, start.recorded.rows if start.recorded is not None else []
     known = {op.identity(row.case): numbers(op.defaults | row.case) for row in rows}
     values = {each[slots[0]] for each in known.values() if slots[0] in each}
     return sorted(value for value in values if op.identity(moved(case, slots, value)) in known)

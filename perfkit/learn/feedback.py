@@ -48,7 +48,7 @@ class Feedback:
 
     def __repr__(self) -> str:
         parts = [self.headline, self._quoted(), *self.details, self._printed()]
-        if self.times:
+        if self.times is not None:
             parts += [self._table().to_string(index=False), self._caption()]
         return "\n".join(filter(None, parts))
 
@@ -63,11 +63,11 @@ class Feedback:
 
     def _verdict(self) -> str:
         details = "".join(f"<p>{prose_html(detail)}</p>" for detail in self.details)
-        table = self._table().to_html(index=False, border=0) if self.times else ""
+        table = self._table().to_html(index=False, border=0) if self.times is not None else ""
         return card(
             self.headline.replace("`", ""),
             body_html=_block(self._quoted()) + details + _block(self._printed()) + table,
-            small_print=[self._caption()] if self.times else [],
+            small_print=[self._caption()] if self.times is not None else [],
             colour=_COLOURS[self.status],
         )
 

@@ -12,6 +12,7 @@ from perfkit.cases import describe, dtype_name
 from perfkit.device import Environment, Limits, write_atomically
 from perfkit.results.recording import STALE
 from perfkit.results.rows import POINT, Row, kernel_table, last_variant, long_table
+from perfkit.results.verdict import verdict
 from perfkit.results.weighted import weighted_table
 from perfkit.timing.result import Cache
 
@@ -28,6 +29,7 @@ class Results(BaseModel, frozen=True):
     version: int = VERSION
     op: str
     baseline: str
+    subject: str | None = None  # the variant that figures and reports are about, if the user chose one
     source_hash: str
     environment: Environment
     cache: Cache
@@ -41,6 +43,7 @@ class Results(BaseModel, frozen=True):
     fingerprint: str | None = None  # of the code and the settings, which must be the same to resume
     environments: list[Environment] = []  # all of them, where an executor's workers had several
     command: list[str] | None = None  # the arguments with which `perfkit run` measured these rows
+    notes: list[str] = []  # sentences that the provenance ends with
 
     @property
     def df(self) -> pd.DataFrame:
@@ -67,14 +70,41 @@ class Results(BaseModel, frozen=True):
 
     @property
     def passed(self) -> bool:
-        """Whether the sweep was finished, and no variant was wrong or crashed. Peers do not count."""
-        return not (self.unfinished or any(row.fails for row in self.rows))
+        """Whether the sweep was finished, and every variant ran and was right. Peers count only if alone."""
+        return verdict(self.rows, self.unfinished, self.stale)[0]
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    @property
+    def headline(self) -> str:
+        """The verdict in a line."""
+        return verdict(self.rows, self.unfinished, self.stale)[1]
+
+    @property
+    def subject_name(self) -> str:
+        """The variant that figures and reports are about: `subject`, or else the last."""
+        if any(row.variant == self.subject for row in self.rows):
+            return str(self.subject)
+        return last_variant(self.rows) if self.rows else self.baseline
+
+    def about(self, subject: str | None = None, *, baseline: str | None = None) -> "Results":
+        """The same rows, with the variant or peer to report on, and the one that speed-ups are against."""
+        names = list(dict.fromkeys(row.variant for row in self.rows))
+        for name in (subject, baseline):
+            if name not in (None, *names):
+                raise ValueError(
+                    f"There is no variant {name!r} in these results. They have: {', '.join(names)}."
+                )
+        chosen = {"subject": subject, "baseline": baseline}
+        return self.model_copy(update={field: name for field, name in chosen.items() if name is not None})
 
     @property
     def provenance(self) -> str:
         """Where these numbers came from, and any reason to doubt them."""
         notice = f" The error budget is overridden: {self.budget_override}." if self.budget_override else ""
         notice += " UNFINISHED: some rows were not measured." if self.unfinished else ""
+        notice += "".join(f" {note}" for note in self.notes)
         if self.emulated:
             return f"Checked in the emulator, on the CPU. Emulated code is never timed.{notice}"
         if not self.source_hash and not any(row.timings for row in self.rows):
@@ -106,7 +136,7 @@ class Results(BaseModel, frozen=True):
         return self.model_copy(update={"rows": rows, "command": None})
 
     def summary(self, variant: str | None = None) -> pd.DataFrame:
-        """A line for each case: one variant's total time (by default the last's) and its three yardsticks."""
+        """A line for each case: one variant's total time (by default the subject's) and its three yardsticks."""
         totals = self.df.query("phase == 'total'")
         names = list(totals[totals.role == "variant"].variant.unique())
         if not names or variant not in (None, *names):
@@ -115,7 +145,7 @@ class Results(BaseModel, frozen=True):
             )
         peers = totals[totals.role == "peer"].dropna(subset="device_us").sort_values("device_us")
         peers = peers.drop_duplicates(POINT).rename(columns={"variant": "best_peer", "device_us": "peer_us"})
-        table = totals[totals.variant == (variant or last_variant(self.rows))]
+        table = totals[totals.variant == (variant or self.subject_name)]
         table = table.merge(peers[[*POINT, "best_peer", "peer_us"]], how="left", on=POINT)
         times = ["device_us", "host_us", "peer_us", "limit_us"]
         return table[

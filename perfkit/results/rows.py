@@ -18,6 +18,21 @@ _COLUMNS += ["peak_bytes", "method", "limit_us", "error_over_budget", "message",
 _TIMES = ["device_us", "wall_us", "host_us"]
 _NUMBERS = [*_TIMES, "noise", "peak_bytes", "limit_us", "error_over_budget"]
 
+# Why a row is not "ok", or why it proves nothing. With "setup" and "too large", no variant was reached.
+Cause = Literal[
+    "setup",
+    "too large",
+    "exception",
+    "out of memory",
+    "gpu fault",
+    "hang",
+    "process died",
+    "executor",
+    "needs gpu",
+    "nothing tested",
+    "wrong after timing",
+]
+
 
 class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     case: dict[str, Any]
@@ -27,7 +42,9 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     variant: str
     role: Literal["variant", "peer"]
     status: Literal["ok", "wrong", "crashed", "skipped", "not recorded"]
+    cause: Cause | None = None
     message: str = ""
+    code_hash: str | None = None  # of this variant, and of the inputs and the reference that it was held to
     gpu: str | None = None
     gpu_id: str | None = None  # tells two cards of one model apart
     error_over_budget: float | None = None
@@ -40,6 +57,11 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     def fails(self) -> bool:
         """Whether it is a variant that was wrong or crashed. Peers do not count."""
         return self.role == "variant" and self.status in ("wrong", "crashed")
+
+    @property
+    def tested(self) -> bool:
+        """Whether it ran, and its result is evidence for or against it."""
+        return self.status in ("ok", "wrong", "crashed") and self.cause != "nothing tested"
 
 
 def last_variant(rows: Sequence[Row]) -> str:

@@ -81,7 +81,7 @@ class Sweep:
         """For each point, by its place, the names that are not yet known there."""
         missing = {
             place: [name for name, key in self._keys(*point).items() if key not in self.known]
-            for place, point in enumerate([] if self.recorded else self.points)
+            for place, point in enumerate([] if self.recorded is not None else self.points)
         }
         return {place: names for place, names in missing.items() if names}
 
@@ -97,7 +97,7 @@ class Sweep:
         for place, point in enumerate(self.points):
             for row in self._replay(*point):
                 yield self._keep(place, row)
-        if self.recorded:
+        if self.recorded is not None:
             return
         measured = self._spread(self.executor, to_measure) if self.executor else self._measure(to_measure)
         with contextlib.suppress(Cancelled), contextlib.closing(measured):
@@ -112,7 +112,7 @@ class Sweep:
 
     def results(self) -> Results:
         baseline = next((name for name in self.names if name in self.op.variants), self.names[0])
-        if self.recorded:
+        if self.recorded is not None:
             stale = self.recorded.source_hash != self.op.source_hash()
             update = {"rows": self.rows, "baseline": baseline, "stale": stale, "command": None}
             if self.recorded.cache != self.cache:
@@ -235,5 +235,5 @@ class Sweep:
                         "calls": case.get(CALLS),
                     }
                 )
-            elif self.recorded:
+            elif self.recorded is not None:
                 yield self._row(case, dtype, name, status="not recorded", message="Measuring it needs a GPU.")

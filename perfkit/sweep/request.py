@@ -65,14 +65,14 @@ def sweep(
         timeout_s=timeout_s,
         executor=executor,
     )
-    if checkpoint is not None and not run.recorded:
+    if checkpoint is not None and run.recorded is None:
         path = Path(checkpoint).expanduser().absolute()
         require_writable(path.parent)
         run.keep_in(path)
     try:
         return finish(run, progress)
     except KeyboardInterrupt as interrupt:
-        if run.rows and not run.recorded:
+        if run.rows and run.recorded is None:
             path = run.checkpoint or run.results().save(unfinished_folder() / f"{uuid.uuid4().hex[:8]}.json")
             interrupt.add_note(
                 f"{len(run.rows):,} of {len(run):,} rows are kept. See them with pk.load({str(path)!r}), "

@@ -62,7 +62,7 @@ def by_case(results: Results, dtype: str, plain: Results | None = None) -> pd.Da
         "perfkit µs": both(ours),
         "torchvision µs": both(theirs),
     }
-    if plain:
+    if plain is not None:
         table["plain conv µs"] = both(_table(plain, "device_us")[plain.baseline][dtype])
     for phase in ("forward", "total"):
         table[f"gain, {phase}"] = [ratio(gain) for gain in theirs[phase] / ours[phase]]

@@ -1,0 +1,49 @@
+"""Whether a sweep passed, and the line that says so."""
+
+from collections.abc import Sequence
+
+from perfkit.cases import describe
+from perfkit.display import first_few, plural
+from perfkit.results.rows import Row
+
+
+def verdict(rows: Sequence[Row], unfinished: bool, stale: bool) -> tuple[bool, str]:
+    """Peers are judged only in a sweep that has no variant."""
+    if stale:
+        return False, "Not run: this is a recording of code that has changed since."
+    judged = [row for row in rows if row.role == "variant"] or rows
+    total = _cases(judged)
+
+    def sentence(chosen: Sequence[Row], one: str, several: str) -> list[str]:
+        names = list(dict.fromkeys(row.variant for row in chosen))
+        if not names:
+            return []
+        verb = one if len(names) == 1 else several
+        return [f"{first_few(names)} {verb} on {_cases(chosen):,} of {plural(total, 'case')}."]
+
+    def having(status: str) -> list[Row]:
+        return [row for row in judged if row.status == status]
+
+    unreached = [row for row in having("crashed") if row.cause in ("setup", "too large")]
+    crashed = [row for row in having("crashed") if row.cause not in ("setup", "too large")]
+    failures = sentence(having("wrong"), "is wrong", "are wrong") + sentence(crashed, "crashed", "crashed")
+    gaps = sentence(unreached, "could not be set up", "could not be set up")
+    gaps += sentence(having("skipped"), "was skipped", "were skipped")
+    gaps += sentence(having("not recorded"), "is not recorded", "are not recorded")
+
+    if unfinished:
+        return False, " ".join(
+            [f"Unfinished: it stopped after {plural(len(rows), 'row')}.", *failures, *gaps]
+        )
+    if failures:
+        return False, " ".join(["Failed:", *failures, *gaps])
+    if not any(row.tested and row.status == "ok" for row in judged):
+        why = gaps or ["no result has a value to compare." if judged else "there are no cases."]
+        return False, " ".join(["Nothing was tested:", *why])
+    if gaps:
+        return False, " ".join(["Not run in full:", *gaps, "What ran is right."])
+    return True, " ".join(["Passed:", *sentence(judged, "is right", "are right")])
+
+
+def _cases(rows: Sequence[Row]) -> int:
+    return len({(describe(row.case), row.dtype) for row in rows})
