@@ -1,7 +1,6 @@
 """`Op`: all that an investigation says about the operation it studies."""
 
 import functools
-import hashlib
 import inspect
 import itertools
 import json
@@ -19,7 +18,7 @@ from perfkit.cases.tensors import altered, traits
 from perfkit.cases.typed import like
 from perfkit.checking.calls import parameter_names
 from perfkit.checking.override import Budget, describe_override
-from perfkit.source_text import source_texts
+from perfkit.fingerprint import code_hash, digest
 
 Function = Callable[..., Any]
 _SOURCE_SUFFIXES = {".py", ".cu", ".cuh", ".h", ".cpp"}
@@ -42,10 +41,10 @@ class Op:
         backward_reads: takes the arguments, and returns those that any backward pass must read.
             They count towards its limit, beside the upstream gradient and the gradients written.
         small_cases: stand in for `cases` in the emulator, and wherever else those would be too slow.
-        sources: files and folders whose hash is saved with results. By default, the text of the variants, and
-            of the Kernels and functions that they name.
-        recorded: a results file to show where there is no GPU. For `results.json`, those with a warm cache are
-            in `results-warm.json` beside it.
+        sources: files and folders that the variants depend on, and that perfkit cannot find by following their code,
+            such as an extension's C++. An edit to one counts as an edit to every variant.
+        recorded: a results file to show where there is no GPU, for as long as the code is the one that made it.
+            It need not exist yet. For `results.json`, those with a warm cache are in `results-warm.json` beside it.
         translate: takes a case whose keys `inputs` does not, from a file or a model, and returns one whose keys it
             does. It raises a ValueError for a case that is not this Op's.
         watch: the functions that `capture` counts as calls of this Op, beside its own, or their dotted names.
@@ -182,18 +181,36 @@ class Op:
         """The reference's names for its arguments, or else arg0, arg1 and so on."""
         return parameter_names(self.reference, count, "arg{}")
 
+    def code_hashes(self, portable: bool = True) -> dict[str, str]:
+        """For each variant and peer, a hash that changes when its rows might. See `fingerprint.code_hash`."""
+        shared = digest(
+            code_hash(self.inputs, portable=portable, lists=False),
+            code_hash(
+                self.reference, self.backward_reads, self.budget, tuple(self.inplace), portable=portable
+            ),
+        )
+        sources = digest(self.source_bytes())
+        return {
+            name: digest(shared, code_hash(fn, portable=portable), sources if name in self.variants else None)
+            for name, fn in self.functions.items()
+        }
+
     def source_hash(self) -> str:
-        """Changes when the code that is timed does."""
-        digest = hashlib.sha256()
-        for source in map(Path, self.sources):
-            for path in [source] if source.is_file() else sorted(source.rglob("*")):
-                if path == source or (
-                    path.suffix in _SOURCE_SUFFIXES and ".ipynb_checkpoints" not in path.parts
-                ):
-                    digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
-        for fn in () if self.sources else self.variants.values():
-            digest.update("".join(source_texts(fn, set())).encode())
-        return digest.hexdigest()[:16]
+        """Changes when any variant's code does."""
+        return self.variants_hash(self.code_hashes())
+
+    def variants_hash(self, code_hashes: Mapping[str, str]) -> str:
+        """`source_hash`, for a caller who has the `code_hashes` already."""
+        return digest([code_hashes[name] for name in self.variants])
+
+    def source_bytes(self) -> bytes:
+        """The contents of `sources`."""
+        return b"".join(
+            path.read_bytes().replace(b"\r\n", b"\n")
+            for source in map(Path, self.sources)
+            for path in ([source] if source.is_file() else sorted(source.rglob("*")))
+            if path == source or (path.suffix in _SOURCE_SUFFIXES and ".ipynb_checkpoints" not in path.parts)
+        )
 
 
 def _keys(case: Case) -> dict[str, Any]:

@@ -13,10 +13,10 @@ ORDER = [
     {"report"},
     {"models"},
     {"sweep", "compare", "capture"},
-    {"op", "cases", "results", "shipped", "source_text"},
+    {"op", "cases", "results", "shipped", "fingerprint"},
     {"timing", "checking"},
     {"kernel"},
-    {"device", "display"},
+    {"device", "display", "progress", "torch_internals"},
 ]
 LEVELS = {part: level for level, parts in enumerate(ORDER) for part in parts}
 

@@ -19,7 +19,7 @@ from benchmarks.record.scripts import SCRIPTS, record_script
 from benchmarks.record.sweeps import UNFINISHED
 from perfkit import shipped
 from perfkit.device import shipped_folder
-from perfkit.sweep.request import require_writable
+from perfkit.sweep.checkpoint import require_writable
 
 DATA = shipped_folder("data")
 

@@ -36,7 +36,7 @@ def record_notebook(path: Path, data: Path, executed: Path | None = None, others
         "from benchmarks.record.listener import Listener as _Listener\n"
         f"_listener = _Listener({name!r}, {str(data)!r}, {list(others)!r})"
     )
-    extras = new_code_cell(f"_listener.reuse = True  # the extras\n{EXTRAS.get(name, '')}\npass")
+    extras = new_code_cell(f"# the extras\n{EXTRAS.get(name, '')}\npass")
     last = new_code_cell("_listener.finish()  # the rows that are still missing")
     whole = nbformat.from_dict({**notebook, "cells": [first, *notebook.cells, extras, last]})
     failed: list[nbformat.NotebookNode] = []

@@ -1,6 +1,7 @@
 """One results file in data/: the rows that it needs, and when new ones may take the place of the old."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -22,37 +23,39 @@ def record(op: pk.Op, sweeps: Sweeps, cache: Cache, device: str | None = "cuda")
     runs = [
         plan(op, cases, variants=names, cache=cache, device=device, known=known) for cases, names in sweeps
     ]
-    rows: Known = {}
+    rows: dict[Key, Row] = {}
     for run in runs:
         for row in run.steps():
             rows.setdefault((op.identity(row.case), row.dtype, row.variant, cache), row)
-    return runs[0].results().model_copy(update={"rows": list(rows.values())})
+    return runs[0].results().model_copy(update={"rows": list(rows.values()), "notes": []})
 
 
 class ResultsFile:
     """It needs the rows of `sweeps`, and each row of its earlier recordings that the Op can still run."""
 
     def __init__(self, op: pk.Op, cache: Cache, sweeps: Sweeps, data: Path, name: Path) -> None:
-        self.op, self.cache, self.sweeps, self.name = op, cache, sweeps, name
-        self.rows: Known = {}
+        self.op, self.cache, self.name = op, cache, name
+        self.rows: dict[Key, Row] = {}
         self._path, self._draft = data / name, data / UNFINISHED / name
         self._heading: pk.Results | None = None
         self._earlier = {self._key(row): row for row in self._earlier_rows()}
-        self._needed = [
-            (op.identity(case), dtype, variant, cache)
-            for cases, variants in sweeps
-            for case, dtype in op.points(cases)
-            for variant in variants or op.functions
-        ] + list(self._earlier)
-
-    def left_over(self) -> Sweeps:
-        """For the rows of the earlier recordings that no sweep has measured again."""
-        by_point: dict[tuple[str, str], tuple[list[Case], list[str]]] = {}
+        self._needed: dict[Key, Case] = {}
+        for cases, variants in sweeps:
+            for (case, dtype), variant in itertools.product(op.points(cases), variants or op.functions):
+                self._needed.setdefault((op.identity(case), dtype, variant, cache), case)
         for key, row in self._earlier.items():
-            if key not in self.rows:
-                case = {**row.case, "dtype": row.dtype, "label": row.label}
-                by_point.setdefault(key[:2], ([case], []))[1].append(row.variant)
-        return list(by_point.values())
+            self._needed.setdefault(key, {**row.case, "label": row.label})
+
+    def missing(self) -> Sweeps:
+        """The sweeps that would give the rows that are needed, and that no sweep has measured yet."""
+        by_point: dict[tuple[str, str], tuple[Case, list[str]]] = {}
+        for key, case in self._needed.items():
+            if key not in self.rows or not self.rows[key].timings:
+                by_point.setdefault(key[:2], ({**case, "dtype": key[1]}, []))[1].append(key[2])
+        by_variants: dict[tuple[str, ...], list[Case]] = {}
+        for case, variants in by_point.values():
+            by_variants.setdefault(tuple(variants), []).append(case)
+        return [(cases, variants) for variants, cases in by_variants.items()]
 
     def add(self, results: pk.Results) -> None:
         """The first timed row of each kind stays, with any label that a later one brings."""
@@ -60,7 +63,8 @@ class ResultsFile:
             self._heading = results
         for row in results.rows:
             first = self.rows.get(self._key(row), row)
-            update = {"calls": None, "label": first.label or row.label}
+            planned_label = self._needed.get(self._key(row), {}).get("label", "")
+            update = {"calls": None, "label": first.label or row.label or planned_label}
             if row.variant in self.op.functions:
                 self.rows[self._key(row)] = (first if first.timings else row).model_copy(update=update)
 
@@ -88,6 +92,7 @@ class ResultsFile:
         update = {
             "rows": [self.rows[key] for key in keys if key in self.rows],
             "baseline": next(iter(self.op.variants)),
+            "notes": [],
             "unfinished": bool(self.shortfall()),
         }
         results = self._heading.model_copy(update=update)

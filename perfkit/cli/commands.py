@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Annotated, cast
 
@@ -16,11 +16,8 @@ from perfkit.cli.notebooks import copy_notebooks
 from perfkit.cli.progress import checkpoint_for
 from perfkit.cli.request import Request
 from perfkit.compare import Comparison, compare
-from perfkit.kernel import emulate
 from perfkit.results import Results
 from perfkit.sweep import Sweep
-from perfkit.sweep.checkpoint import require_writable
-from perfkit.sweep.faults import REFUSED, UNPREPARED
 from perfkit.sweep.request import TIMEOUT_S, finish
 
 app = typer.Typer(
@@ -76,49 +73,49 @@ def run(
 ) -> None:
     """Check and time each variant of OP.
 
-    With no GPU, check the kernels in the emulator and show the recorded times.
+    With no GPU, check the kernels in the emulator, and show the recorded times if they are of this code.
     """
-    with _bad_input():
-        if context.args and not dtype:
-            raise ValueError(f"{context.args[0]!r} was not expected. Give one op, and dtypes after --dtype.")
-        request = Request.read(op, cases, [*(dtype or ()), *context.args], isolate, timeout)
-        sweep = request.plan(request.cases)
-        if out:
-            require_writable(out)
-        if sweep.recorded is None:
-            sweep.keep_in(checkpoint_for(request.command, out, resume))
+    with ExitStack() as stack:
+        with _bad_input():
+            if context.args and not dtype:
+                raise ValueError(
+                    f"{context.args[0]!r} was not expected. Give one op, and dtypes after --dtype."
+                )
+            request = Request.read(op, cases, [*(dtype or ()), *context.args], isolate, timeout)
+            sweep = request.plan()
+            checkpoint = stack.enter_context(checkpoint_for(request.command, out, resume))
+            if sweep.recorded is None:
+                sweep.keep_in(checkpoint)
 
-    with _interruptible(sweep):
-        shown = judged = finish(sweep)
-        print(shown)
-        needs_gpu = any(row.role == "variant" and row.status == "skipped" for row in shown.rows)
-        if sweep.device.type == "cpu" and (sweep.recorded is not None or needs_gpu):
-            with emulate():
-                judged = finish(request.plan_small())
-            which = "small cases" if request.op.small_cases else "those cases"
-            print(f"\nThere is no GPU here, so the kernels as they are now were run on {which}.\n{judged}")
-    kept = sweep.checkpoint
-    if out:
-        exported = shown if sweep.recorded is not None and sweep.recorded.rows else judged
-        if kept:  # out of the export's way, and there until that is written
-            kept = kept.replace(out / "unfinished.json")
-        _export(
-            exported.model_copy(update={"command": request.command}) if request.has_files else exported, out
-        )
-    if kept:
-        kept.unlink(missing_ok=True)
-    status = _status([judged] if sweep.recorded is not None else [shown, judged])
+        with _interruptible(sweep):
+            exported = judged = finish(sweep)
+            print(exported)
+            if sweep.recorded is not None:
+                judged = finish(request.plan(replay=False))
+                print(f"\nThere is no GPU here, so the kernels were also run in the emulator.\n{judged}")
+                exported = exported if any(row.timings for row in exported.rows) else judged
+        kept = sweep.checkpoint
+        if out:
+            if kept:  # out of the export's way, and there until that is written
+                kept = kept.replace(out / "unfinished.json")
+            _export(
+                exported.model_copy(update={"command": request.command}) if request.has_files else exported,
+                out,
+            )
+        if kept:
+            kept.unlink(missing_ok=True)
+    status = _status(judged)
     if out and not status and not (gate := compare(exported)):
         print(f"The report holds {gate.subject}. {gate.headline} That does not set the exit status.")
     raise typer.Exit(status)
 
 
-def _status(sweeps: list[Results]) -> int:
+def _status(results: Results) -> int:
     """A case that could not be set up reached no variant, so it is bad input and not a variant's fault."""
-    if all(each.passed for each in sweeps):
+    if results.passed:
         return 0
-    faults = [row.message for each in sweeps for row in each.rows if row.fails]
-    if not faults or not all(message.startswith((REFUSED, UNPREPARED)) for message in faults):
+    causes = {row.cause for row in results.rows if row.fails}
+    if not causes or not causes <= {"setup", "too large"}:
         return 1
     print("perfkit: A case could not be set up, so no variant ran on it. Its rows say why.", file=sys.stderr)
     return 2
@@ -171,13 +168,13 @@ def _export(found: Results | Comparison, folder: Path) -> None:
 @contextmanager
 def _interruptible(sweep: Sweep) -> Iterator[None]:
     try:
-        with _bad_input():  # such as a file that a worker cannot load
+        with _bad_input():  # such as a file that a worker cannot load, or a full disk
             yield
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, typer.Exit) as stop:
         if sweep.checkpoint and sweep.checkpoint.exists():
             kept = f"The finished rows are in {sweep.checkpoint}. Add --resume to go on from there."
             print(f"\nperfkit: Interrupted. {kept}", file=sys.stderr)
-        raise typer.Exit(130) from None
+        raise typer.Exit(stop.exit_code if isinstance(stop, typer.Exit) else 130) from None
 
 
 @contextmanager

@@ -1,33 +1,36 @@
 """Where `perfkit run` keeps its rows until it has finished."""
 
-import hashlib
+import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from perfkit.device.files import unused_old_name
+from perfkit.fingerprint import digest
 from perfkit.results import load
-from perfkit.sweep.checkpoint import require_writable, unfinished_folder
+from perfkit.sweep.checkpoint import claimed, unfinished_folder
 
 
-def checkpoint_for(command: Sequence[str], out: Path | None, resume: bool) -> Path:
-    """It is `results.json` in `out`, unless that would take the place of finished results."""
+@contextlib.contextmanager
+def checkpoint_for(command: Sequence[str], out: Path | None, resume: bool) -> Iterator[Path]:
+    """It is `results.json` in `out`, unless that would take the place of finished results.
+
+    Within the block, another run that would write there is refused.
+    """
     if out is None:
-        key = hashlib.sha256(repr((Path.cwd(), command)).encode()).hexdigest()[:16]
-        require_writable(unfinished_folder())
-        path = unfinished_folder() / f"{key}.json"
-        if not resume:
-            path.unlink(missing_ok=True)
-        return path
-
-    results, beside = out / "results.json", out / "unfinished.json"
-    path = beside if beside.exists() or (results.exists() and not _is_unfinished(results)) else results
-    if path.exists() and not resume:
-        kept = path.rename(unused_old_name(beside))
-        print(
-            f"perfkit: Starting afresh, without --resume. An unfinished run is now {kept}.", file=sys.stderr
-        )
-    return path
+        results = beside = unfinished_folder() / f"{digest(Path.cwd(), command)}.json"
+    else:
+        results, beside = out / "results.json", out / "unfinished.json"
+    with claimed(results):
+        path = beside if beside.exists() or (results.exists() and not _is_unfinished(results)) else results
+        if path.exists() and not resume:
+            kept = path.rename(unused_old_name(beside))
+            print(
+                f"perfkit: Starting afresh, without --resume. An unfinished run is now {kept}. "
+                f"To go on from it instead, move it to {beside} and add --resume.",
+                file=sys.stderr,
+            )
+        yield path
 
 
 def _is_unfinished(path: Path) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from perfkit import shipped
@@ -55,22 +55,16 @@ class Request:
         """Whether it names a file, which a report cannot work out from the rows."""
         return self.rebuild is not None or self.cases is not None
 
-    def plan(self, cases: Sequence[Case] | None) -> Sweep:
+    def plan(self, replay: bool = True) -> Sweep:
         return plan(
             self.op,
-            cases,
+            self.cases,
             dtypes=self.dtypes,
             isolate=self.isolate,
             timeout_s=self.timeout_s,
             rebuild=self.rebuild,
+            replay=replay,
         )
-
-    def plan_small(self) -> Sweep:
-        """For the emulator. Small cases that stand in for a file's take its dtypes, as a GPU would be given."""
-        if not (self.cases and self.op.small_cases):
-            return self.plan(self.op.small_cases or self.cases)
-        dtypes = dict.fromkeys(dtype for _, dtype in self.op.points(self.cases, self.dtypes))
-        return replace(self, dtypes=list(dtypes)).plan(self.op.small_cases)
 
 
 def _shortest(path: Path) -> str:

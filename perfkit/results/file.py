@@ -4,27 +4,8 @@ import math
 import os
 from pathlib import Path
 
-import torch
-
-from perfkit.device import cache_folder, describe, read_saved
+from perfkit.device import read_saved
 from perfkit.results.results import Results
-
-
-def recording_if_any(path: str | os.PathLike[str]) -> Path:
-    """For an Op's `recorded`: `path`, or until that exists a file with no rows, so that each is "not recorded"."""
-    if Path(path).exists():
-        return Path(path)
-    environment = describe(torch.device("cpu"))
-    nothing = Results(
-        op=Path(path).stem,
-        baseline="",
-        source_hash="",
-        environment=environment,
-        cache="cold",
-        rows=[],
-        origin="recorded",
-    )
-    return nothing.save(cache_folder() / "nothing-recorded" / Path(path).name)
 
 
 def load(path: str | os.PathLike[str]) -> Results:

@@ -1,20 +1,45 @@
-"""What a notebook measures that is no sweep: taken now where there is a GPU, and otherwise read from `data`."""
+"""Where there is no GPU, a recording stands in for a measurement, but only for the code that made it.
+
+Everything that shows recorded numbers gets them here: sweeps by `recorded_rows`, and the rest by
+`measured_or_recorded`. Code that differs gets no recording, and its caller runs it or says that it needs a GPU.
+"""
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Generic, TypeVar
 
 import torch
 from pydantic import BaseModel, Field
 
-from perfkit.device import Environment, default_device, describe, read_saved, shipped_folder, write_atomically
+from perfkit.device import (
+    Environment,
+    cache_folder,
+    default_device,
+    describe,
+    read_saved,
+    shipped_folder,
+    write_atomically,
+)
+from perfkit.fingerprint import code_hash
+from perfkit.fingerprint.released import source_texts, text_hash
+from perfkit.op import Op
+from perfkit.results.file import load
+from perfkit.results.results import STALE as STALE
+from perfkit.results.results import Results
+from perfkit.timing.result import Cache
 
 # A folder laid out as `data` is. Each measurement is saved there, and is taken even on a CPU, as a rehearsal.
 RECORD_VARIABLE = "PERFKIT_RECORD"
-STALE = "STALE: the sources have changed since."
+# Each is called with the Op and the results of every sweep that ends, however it ends. The recorder adds one.
+sweep_listeners: list[Callable[[Op, Results], None]] = []
+_WEAKER_HASH = "This older recording cannot notice an edit to a constant, to the inputs or to the reference."
 _Value = TypeVar("_Value")
+
+
+class NotRecordedError(LookupError):
+    """There is no GPU, and no recording of this code. The text is a sentence that says which."""
 
 
 class Recording(BaseModel, Generic[_Value], ser_json_inf_nan="strings"):
@@ -24,31 +49,103 @@ class Recording(BaseModel, Generic[_Value], ser_json_inf_nan="strings"):
     source_hash: str
     value: _Value
     origin: str = Field(default="Recorded", exclude=True)
-    stale: bool = Field(default=False, exclude=True)
 
     @property
     def provenance(self) -> str:
-        return f"{self.origin} on {self.environment}." + f" {STALE}" * self.stale
+        return f"{self.origin} on {self.environment}."
 
 
 def measuring() -> bool:
     return torch.cuda.is_available() or bool(os.environ.get(RECORD_VARIABLE))
 
 
-def text_hash(texts: Iterable[str]) -> str:
-    return hashlib.sha256("".join(texts).encode()).hexdigest()[:16]
-
-
 def measured_or_recorded(
-    name: str, kind: type[_Value], measure: Callable[[], _Value], source_hash: str
+    name: str, kind: type[_Value], measure: Callable[[], _Value], source_hash: str | None = None
 ) -> Recording[_Value]:
-    """`name` is a path in `data`, such as "lerp/rungs.json". `kind` is any type that pydantic can store."""
+    """`measure()`, or with no GPU its recording. Raises NotRecordedError if this code has none.
+
+    Args:
+        name: a path in `data`, such as "lerp/rungs.json".
+        kind: any type that pydantic can store.
+        source_hash: of the code that is measured. By default, of `measure` and all that it names.
+    """
     model = Recording[kind]  # type: ignore[valid-type]
+    source_hash = code_hash(measure) if source_hash is None else source_hash
     if not measuring():
-        saved = read_saved(shipped_folder("data") / name, model, "recording")
-        return saved.model_copy(update={"stale": saved.source_hash != source_hash})
+        saved = read_saved(_existing(shipped_folder("data") / name), model, "recording")
+        if saved.source_hash != source_hash:
+            raise NotRecordedError("This is not the code that was recorded, and timing it needs a GPU.")
+        return saved
     environment = describe(default_device())
     taken = model(environment=environment, source_hash=source_hash, value=measure(), origin="Measured now")
     if folder := os.environ.get(RECORD_VARIABLE):
         write_atomically(Path(folder, name), taken.model_dump_json() + "\n")
     return taken
+
+
+def recorded_rows(op: Op, cache: Cache = "cold", names: Sequence[str] = ()) -> Results:
+    """The rows in the Op's recording whose code is the Op's code now.
+
+    Raises NotRecordedError unless the recording is of each variant in `names`. A peer that differs only lacks rows.
+    """
+    saved = load(_existing(op.recording("cold")))
+    hashes = op.code_hashes()
+    if is_older := not any(row.code_hash for row in saved.rows):
+        is_same = (saved.op, saved.source_hash) == (op.name, _older_hash(op))
+        unchanged = {row.variant for row in saved.rows if is_same}
+    else:
+        unchanged = {row.variant for row in saved.rows if row.code_hash == hashes.get(row.variant)}
+        unchanged |= set(op.variants if saved.source_hash == op.variants_hash(hashes) else ())
+    if not saved.rows:
+        raise NotRecordedError("Nothing is recorded yet.")
+    if not unchanged:
+        raise NotRecordedError("The recording is of other code, so its times are not shown.")
+    if edited := [name for name in names if name in op.variants and name not in unchanged]:
+        raise NotRecordedError(
+            f"The recording is not of {', '.join(edited)} as it is now, so no times are shown."
+        )
+
+    if (path := op.recording(cache)) and cache != "cold" and path.exists():
+        saved, same_code = load(path), saved.source_hash
+        is_older = is_older and saved.source_hash == same_code
+    rows = [
+        row
+        for row in saved.rows
+        if saved.cache == cache
+        and row.variant in hashes
+        and (is_older or row.code_hash == hashes[row.variant])
+    ]
+    update = {
+        "op": op.name,
+        "rows": rows,
+        "cache": cache,
+        "stale": False,
+        "unfinished": False,
+        "command": None,
+    }
+    update |= {"limits": saved.limits if saved.cache == cache else None, "subject": None}
+    return saved.model_copy(update=update | {"notes": [_WEAKER_HASH] if is_older else []})
+
+
+def recording_if_any(path: str | os.PathLike[str]) -> Path:
+    """`path`, or else a file of its name in the current folder, or else a results file with no rows."""
+    for candidate in (Path(path), Path(Path(path).name).absolute()):
+        if candidate.exists():
+            return candidate
+    environment = describe(torch.device("cpu"))
+    nothing = Results(
+        op=Path(path).stem, baseline="", source_hash="", environment=environment, cache="cold", rows=[]
+    )
+    return nothing.save(cache_folder() / "nothing-recorded" / Path(path).name)
+
+
+def _existing(path: Path | None) -> Path:
+    if path is None or not path.exists():
+        raise NotRecordedError(f"Nothing is recorded yet in {path.name}." if path else "Nothing is recorded.")
+    return path
+
+
+def _older_hash(op: Op) -> str:
+    if op.sources:
+        return hashlib.sha256(op.source_bytes()).hexdigest()[:16]
+    return text_hash(text for fn in op.variants.values() for text in source_texts(fn, set()))

@@ -10,7 +10,6 @@ from pydantic import BaseModel, Field
 
 from perfkit.cases import describe, dtype_name
 from perfkit.device import Environment, Limits, write_atomically
-from perfkit.results.recording import STALE
 from perfkit.results.rows import POINT, Row, kernel_table, last_variant, long_table
 from perfkit.results.verdict import verdict
 from perfkit.results.weighted import weighted_table
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
     from perfkit.report.style import Plot
 
 FORMAT, VERSION = "perfkit-results", 1
+STALE = "STALE: the sources have changed since."
 
 
 class Results(BaseModel, frozen=True):
@@ -37,7 +37,7 @@ class Results(BaseModel, frozen=True):
     budget_override: str | None = None
     limits: Limits | None = None
     rows: list[Row]
-    origin: Literal["measured now", "recorded"] = Field("recorded", exclude=True)
+    origin: Literal["measured now", "recorded"] = Field(default="recorded", exclude=True)
     stale: bool = False  # a recording, whose sources had changed when it was shown
     unfinished: bool = False
     fingerprint: str | None = None  # of the code and the settings, which must be the same to resume

@@ -59,6 +59,11 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
         return self.role == "variant" and self.status in ("wrong", "crashed")
 
     @property
+    def total_us(self) -> float:
+        """Forward plus backward, or NaN if it was not timed."""
+        return sum(timing.device_us for timing in self.timings.values()) if self.timings else math.nan
+
+    @property
     def tested(self) -> bool:
         """Whether it ran, and its result is evidence for or against it."""
         return self.status in ("ok", "wrong", "crashed") and self.cause != "nothing tested"

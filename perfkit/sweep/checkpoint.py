@@ -1,9 +1,11 @@
 """A results file that is whole after each row, so that a killed sweep loses nothing and can be resumed."""
 
 import contextlib
-import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from perfkit.device import cache_folder, write_atomically
 from perfkit.results import Results, Row, load
@@ -20,9 +22,38 @@ def begin(path: Path, results: Results) -> None:
 
 
 def append(path: Path, row: Row) -> None:
-    with path.open("r+b", buffering=0) as file:
-        file.seek(-len(_END), os.SEEK_END)
-        file.write(b",\n" + row.model_dump_json().encode() + _END)
+    """If the row does not fit on the disk, the file is left as it was."""
+    size = path.stat().st_size
+    try:
+        _write_ending(path, size, b",\n" + row.model_dump_json().encode() + _END)
+    except OSError as error:
+        _write_ending(path, size, _END)
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def _write_ending(path: Path, size: int, ending: bytes) -> None:
+    with path.open("r+b") as file:
+        file.seek(size - len(_END))
+        file.write(ending)
+        file.truncate()
+
+
+@contextlib.contextmanager
+def claimed(path: Path) -> Iterator[None]:
+    """Refuse a second run that would write to `path`. The lock goes with its process, however that ends."""
+    require_writable(path.parent)
+    lock = FileLock(path.with_name(f".{path.name}.lock"))
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise ValueError(
+            f"Another run is writing to {path}. Wait for it to end, or give this one a place of its own."
+        ) from None
+    try:
+        yield
+    finally:
+        Path(lock.lock_file).unlink(missing_ok=True)
+        lock.release()
 
 
 def read(path: Path) -> Results:
@@ -48,7 +79,7 @@ def difference(saved: Results, now: Results, same_gpu: bool) -> str | None:
     if saved.fingerprint is None:
         return "it does not say which code it measured"
     if saved.fingerprint != now.fingerprint:
-        return "the Op's sources, or torch's settings, have changed since"
+        return "the Op's sources, its constants or torch's settings, have changed since"
     for old in (saved.environments or [saved.environment]) if same_gpu else []:
         if old.gpu != now.environment.gpu:
             return f"it was measured on {old.gpu or 'the CPU'}, not {now.environment.gpu or 'the CPU'}"

@@ -1,7 +1,6 @@
 """The one sweep engine: a generator of rows. The blocking call, the widgets and the CLI only drive it."""
 
 import contextlib
-import functools
 import warnings
 from collections import defaultdict
 from collections.abc import Generator, Iterator
@@ -16,23 +15,24 @@ from perfkit.cases import Case, stored
 from perfkit.cases.case import CALLS
 from perfkit.checking.override import describe_override
 from perfkit.device import Environment, Limits, describe
+from perfkit.device.files import unused_old_name
+from perfkit.display import plural
+from perfkit.fingerprint import digest
 from perfkit.op import Op
 from perfkit.results import Results, Row
-from perfkit.sweep import checkpoint, faults
-from perfkit.sweep.examiner import Cancelled, Examiner, Found, Site
-from perfkit.sweep.fingerprint import fingerprint
-from perfkit.sweep.job import Job
+from perfkit.results.recording import sweep_listeners
+from perfkit.sweep import checkpoint, faults, no_gpu
+from perfkit.sweep.examiner import Examiner, Found, Site
+from perfkit.sweep.job import Cancelled, Job
 from perfkit.sweep.spread import Task, spread
 from perfkit.sweep.worker import Isolated
 from perfkit.timing import TimingWarning
 from perfkit.timing.result import Cache
 
-Key = tuple[str, str, str, Cache]  # the identity of a case, a dtype, a variant and a cache
+Key = tuple[
+    str, str, str, Cache, str
+]  # the identity of a case, a dtype, a variant, a cache and a fingerprint
 Known = dict[Key, Row]  # rows that need no measuring
-
-
-def known_rows(op: Op, results: Results) -> Known:
-    return {(op.identity(row.case), row.dtype, row.variant, results.cache): row for row in results.rows}
 
 
 @dataclass
@@ -48,10 +48,23 @@ class Sweep:
     executor: Executor | None = None
     known: Known = field(default_factory=dict)  # read, and added to
     checkpoint: Path | None = None
+    notes: list[str] = field(default_factory=list)
+    too_large: set[int] = field(default_factory=set)  # the places of points that the emulator is not given
     _found: dict[tuple[int, int], Row] = field(default_factory=dict)  # by the places of point and name
     _sites: dict[str, tuple[Environment, Limits | None]] = field(default_factory=dict)
     _spoiled: bool = False
     _saved_sites: int | None = None  # how many the checkpoint's heading knows of
+
+    def __post_init__(self) -> None:
+        # Taken now, before a file can be edited.
+        self._code_hashes = exact = self.op.code_hashes()
+        if self.recorded is None:
+            exact = self.op.code_hashes(portable=False)
+        settings = self.job.settings.fingerprint()
+        self._fingerprints = {name: digest(code, settings) for name, code in exact.items()}
+        self._identities = [(self.op.identity(case), dtype) for case, dtype in self.points]
+        if self.recorded is not None:
+            self.known = self._keyed(self.recorded)
 
     def __len__(self) -> int:
         return len(self.points) * len(self.names)
@@ -69,9 +82,10 @@ class Sweep:
         """In the order of the plan, whatever the order that they came in."""
         return [self._found[place] for place in sorted(self._found)]
 
-    @functools.cached_property
+    @property
     def fingerprint(self) -> str:
-        return fingerprint(self.op, self.job.settings)
+        """Of the code and the settings, which must be the same to resume."""
+        return digest(sorted(self._fingerprints.items()))
 
     def cancel(self) -> None:
         """End `steps` before the next call of a variant or the reference. Any thread may call this."""
@@ -80,8 +94,9 @@ class Sweep:
     def to_measure(self) -> dict[int, list[str]]:
         """For each point, by its place, the names that are not yet known there."""
         missing = {
-            place: [name for name, key in self._keys(*point).items() if key not in self.known]
-            for place, point in enumerate([] if self.recorded is not None else self.points)
+            place: [name for name, key in self._keys(place).items() if key not in self.known]
+            for place in range(len(self.points) if self.recorded is None else 0)
+            if place not in self.too_large
         }
         return {place: names for place, names in missing.items() if names}
 
@@ -93,9 +108,16 @@ class Sweep:
 
     def steps(self) -> Generator[Row, None, None]:
         """First the rows that need no measuring, and then the others."""
-        to_measure, _ = self.to_measure(), self.fingerprint  # taken now, before a file can be edited
-        for place, point in enumerate(self.points):
-            for row in self._replay(*point):
+        try:
+            yield from self._steps()
+        finally:
+            for listener in sweep_listeners:
+                listener(self.op, self.results())
+
+    def _steps(self) -> Iterator[Row]:
+        to_measure = self.to_measure()
+        for place in range(len(self.points)):
+            for row in self._replay(place):
                 yield self._keep(place, row)
         if self.recorded is not None:
             return
@@ -104,7 +126,7 @@ class Sweep:
             for place, name, found in measured:
                 row = self._keep(place, self._row(*self.points[place], name, **found))
                 if self._is_final(row):
-                    self.known[self._keys(*self.points[place])[name]] = row
+                    self.known[self._keys(place)[name]] = row
                 self._save(row)
                 yield row
         if self.checkpoint and len(self._found) == len(self):
@@ -112,17 +134,16 @@ class Sweep:
 
     def results(self) -> Results:
         baseline = next((name for name in self.names if name in self.op.variants), self.names[0])
+        unfinished = self._spoiled or len(self._found) < len(self)
+        notes = [*self.notes, *self._peers_left_out()]
         if self.recorded is not None:
-            stale = self.recorded.source_hash != self.op.source_hash()
-            update = {"rows": self.rows, "baseline": baseline, "stale": stale, "command": None}
-            if self.recorded.cache != self.cache:
-                update |= {"cache": self.cache, "limits": None}
-            return self.recorded.model_copy(update=update)
+            update = {"rows": self.rows, "baseline": baseline, "unfinished": unfinished}
+            return self.recorded.model_copy(update=update | {"notes": [*self.recorded.notes, *notes]})
         sites = list(self._sites.values()) or [(describe(self.device), None)]
         return Results(
             op=self.op.name,
             baseline=baseline,
-            source_hash=self.op.source_hash(),
+            source_hash=self.op.variants_hash(self._code_hashes),
             fingerprint=self.fingerprint,
             environment=sites[0][0],
             environments=[environment for environment, _ in sites] if len(sites) > 1 else [],
@@ -131,15 +152,38 @@ class Sweep:
             budget_override=describe_override(self.op.budget),
             limits=sites[0][1] if len({environment.gpu for environment, _ in sites}) == 1 else None,
             rows=self.rows,
-            unfinished=self._spoiled or len(self._found) < len(self),
+            unfinished=unfinished,
             origin="measured now",
-            stale=False,
+            notes=notes,
         )
+
+    def _peers_left_out(self) -> Iterator[str]:
+        """ "The best peer" is only the best of those that were swept, so the others are named."""
+        peers = [name for name in self.op.functions if name not in self.op.variants]
+        swept = [name for name in peers if name in self.names]
+        for name in peers if swept and not self.emulated else ():
+            if name in swept:
+                continue
+            wins = 0
+            for identity, dtype in self._identities:
+                rows = {peer: self.known.get(self._key(identity, dtype, peer)) for peer in (*swept, name)}
+                times = {peer: row.total_us for peer, row in rows.items() if row and row.timings}
+                wins += min(times, key=times.__getitem__, default=None) == name
+            faster = f", and is the fastest on {wins:,} of {plural(len(self.points), 'case')}" if wins else ""
+            yield f"The peer {name} is left out{faster}."
 
     def _resume_from(self, path: Path) -> None:
         saved = checkpoint.read(path)
-        rows = known_rows(self.op, saved)
-        planned = {key for point in self.points for key in self._keys(*point).values()}
+        if saved.fingerprint and saved.rows and not any(row.code_hash for row in saved.rows):
+            kept = path.rename(unused_old_name(path))
+            warnings.warn(
+                f"{path} is from an older perfkit, which could miss an edit, so its rows are measured again. "
+                f"It is now {kept.name}.",
+                stacklevel=4,
+            )
+            return
+        rows = self._keyed(saved)
+        planned = {key for place in range(len(self.points)) for key in self._keys(place).values()}
         reason = checkpoint.difference(saved, self.results(), same_gpu=self.executor is None)
         if not reason and rows.keys() - planned:
             reason = "it has rows that this sweep lacks, which would be lost"
@@ -148,7 +192,7 @@ class Sweep:
         self.known |= {key: row for key, row in rows.items() if self._is_final(row)}
         # A case that is not whole is done again, since all of it must come from one worker.
         if self.executor:
-            begun = {self.op.identity(self.points[place][0]) for place in self.to_measure()}
+            begun = {self._identities[place][0] for place in self.to_measure()}
             self.known = {key: row for key, row in self.known.items() if key[0] not in begun}
         for environment in (saved.environments or [saved.environment]) if self.known else []:
             self._note(Site(environment, limits=saved.limits))
@@ -158,7 +202,7 @@ class Sweep:
         if not left and self._sites:
             return
         examiner = (
-            Examiner(self.op, self.cache, self.device, self.job.raise_if_cancelled)
+            Examiner(self.job, self.device, self.job.raise_if_cancelled)
             if self.job.timeout_s is None
             else Isolated(self.job, self.device)
         )
@@ -171,7 +215,8 @@ class Sweep:
         except faults.SpoiledContextError as error:
             self._spoiled = True
             warnings.warn(f"{error} {faults.SPOILED}", RuntimeWarning, stacklevel=2)
-            skipped = {"status": "skipped", "message": f"It was not run. {error} Use isolate=True."}
+            message = f"It was not run. {error} Use isolate=True."
+            skipped = {"status": "skipped", "cause": "gpu fault", "message": message}
             yield from ((place, name, skipped) for place, name in left)
 
     def _spread(
@@ -214,26 +259,39 @@ class Sweep:
             "calls": case.get(CALLS),
             "dtype": dtype,
             "variant": name,
+            "role": role,
+            "code_hash": self._code_hashes[name],
         }
-        return Row.model_validate(identity | {"role": role} | found)
+        # An error may quote a file name that is not UTF-8, which JSON cannot hold.
+        message = found.get("message", "").encode(errors="backslashreplace").decode()
+        return Row.model_validate(identity | found | {"message": message})
 
     def _keep(self, place: int, row: Row) -> Row:
         self._found[place, self.names.index(row.variant)] = row
         return row
 
-    def _keys(self, case: Case, dtype: str) -> dict[str, Key]:
-        identity = self.op.identity(case)
-        return {name: (identity, dtype, name, self.cache) for name in self.names}
+    def _key(self, identity: str, dtype: str, name: str) -> Key:
+        return identity, dtype, name, self.cache, self._fingerprints.get(name, "")
 
-    def _replay(self, case: Case, dtype: str) -> Iterator[Row]:
-        for name, key in self._keys(case, dtype).items():
+    def _keys(self, place: int) -> dict[str, Key]:
+        return {name: self._key(*self._identities[place], name) for name in self.names}
+
+    def _keyed(self, results: Results) -> Known:
+        """For rows that are known to be of this code."""
+        return {self._key(self.op.identity(row.case), row.dtype, row.variant): row for row in results.rows}
+
+    def _replay(self, place: int) -> Iterator[Row]:
+        case, dtype = self.points[place]
+        absent: Found = {}
+        for name, key in self._keys(place).items():
             if row := self.known.get(key):
+                label = str(case.get("label") or row.label)
+                role = "variant" if name in self.op.variants else "peer"
                 yield row.model_copy(
-                    update={
-                        "case": stored(case),
-                        "label": str(case.get("label") or row.label),
-                        "calls": case.get(CALLS),
-                    }
+                    update={"case": stored(case), "label": label, "calls": case.get(CALLS), "role": role}
                 )
             elif self.recorded is not None:
-                yield self._row(case, dtype, name, status="not recorded", message="Measuring it needs a GPU.")
+                absent = absent or no_gpu.unrecorded(self.op, case, dtype)
+                yield self._row(case, dtype, name, **absent)
+            elif place in self.too_large:
+                yield self._row(case, dtype, name, **no_gpu.TOO_LARGE)

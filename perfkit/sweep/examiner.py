@@ -14,25 +14,22 @@ import torch
 from torch.utils import _pytree as pytree
 
 from perfkit.cases import FLOAT_DTYPES, Case, dtype_name
-from perfkit.checking import Judge
+from perfkit.checking import Check, Judge
 from perfkit.checking.settings import recording, seeded
 from perfkit.device import Environment, Limits, Traffic, describe
-from perfkit.kernel import KernelError, NoGPUError, emulating
-from perfkit.op import Function, Op
+from perfkit.kernel import KernelError, NoGPUError, emulate, emulating
+from perfkit.op import Function
+from perfkit.results.rows import Cause
 from perfkit.sweep import faults
+from perfkit.sweep.job import Job
 from perfkit.sweep.passes import time_passes, traffic
 from perfkit.sweep.size import SizeGuard
 from perfkit.timing import TimingWarning, limits
-from perfkit.timing.result import Cache
 
 Found = dict[str, Any]  # the fields of a row, beyond those that say which row it is
 
 # The profiler, the random generators and the TF32 switches belong to the process, so its threads take turns.
 TURN = threading.RLock()
-
-
-class Cancelled(BaseException):
-    """Not an Exception, so that nothing on its way out takes it for a variant's crash."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +42,16 @@ class Site:
     notice: str = ""
 
 
-def crashed(message: str) -> Found:
-    return {"status": "crashed", "message": message}
+def crashed(cause: Cause, message: str) -> Found:
+    return {"status": "crashed", "cause": cause, "message": message}
+
+
+def not_set_up(failure: Found) -> Found:
+    """What each row of a case says when its inputs or its reference failed."""
+    if failure["status"] != "crashed" or failure["cause"] == "too large":
+        return failure
+    lead = "The inputs, or the reference (which is also run in float64), failed."
+    return crashed("setup", f"{lead} {failure['message']}")
 
 
 def gpu_id(device: torch.device) -> str | None:
@@ -62,8 +67,8 @@ class Examiner:
     `before_call` runs ahead of each call of the user's code, which a row makes dozens of, and may raise Cancelled.
     """
 
-    def __init__(self, op: Op, cache: Cache, device: torch.device, before_call: Callable[[], None]) -> None:
-        self._op, self._cache, self._device, self._before_call = op, cache, device, before_call
+    def __init__(self, job: Job, device: torch.device, before_call: Callable[[], None]) -> None:
+        self._job, self._op, self._device, self._before_call = job, job.parcel.open(), device, before_call
         self._point: tuple[Sequence[Any], Judge, Found] | None = None
         self.spoiled = False
         if error := faults.sticky_error(device):
@@ -74,7 +79,7 @@ class Examiner:
         if device.type == "cuda":
             try:
                 with TURN:
-                    found = limits(device, cache=cache)
+                    found = limits(device, cache=job.cache)
             except KernelError as error:
                 notice = f"No share of the limit is shown. {error}"
         self.site = Site(describe(device), gpu_id(device), found, notice)
@@ -111,32 +116,32 @@ class Examiner:
             self._point = args, judge, {"limit_us": limit_us, "traffic": work}
 
         failure = self._attempt(make)
-        if failure and not failure["message"].startswith(faults.REFUSED):
-            lead = f"{faults.UNPREPARED} (which is also run in float64), failed."
-            return crashed(f"{lead} {failure['message']}")
-        return failure
+        return failure and not_set_up(failure)
 
     def examine(self, name: str) -> Found:
-        """Check and time one function on the point that is prepared."""
+        """Check and time one function on the point that is prepared, and then check it again."""
         assert self._point is not None
         args, judge, shared = self._point
         fn = self._watched(self._op.functions[name])
 
         def check_and_time(found: Found) -> None:
+            # A peer's calling convention is not ours to judge, and trying it would recompile torch.compile.
+            conventions = name in self._op.variants
             try:
-                # A peer's calling convention is not ours to judge, and trying it would recompile torch.compile.
-                check = judge.check(fn, conventions=name in self._op.variants)
+                found |= _verdict(judge.check(fn, conventions))
             except NoGPUError:
-                found |= {
-                    "status": "skipped",
-                    "message": "It runs a CUDA kernel, which needs a GPU or pk.emulate().",
-                }
+                if self._job.device:
+                    raise
+                with emulate():
+                    found |= _verdict(judge.check(fn, conventions))
+                found["message"] = f"{found['message']} It ran in the emulator, which is never timed.".strip()
                 return
-            found |= {"status": "ok" if check else "wrong", "error_over_budget": check.worst}
-            found["errors"] = dict(zip(check.df.tensor, check.df.error, strict=True))
-            found["message"] = " ".join(check.failures + check.warnings)
-            if not emulating():
-                found["timings"] = time_passes(fn, args, self._op, self._cache, self._device)
+            if emulating():
+                return
+            found["timings"] = time_passes(fn, args, self._op, self._job.cache, self._device)
+            if found["status"] == "ok" and not (again := judge.check(fn, conventions=False)):
+                found |= _verdict(again) | {"cause": "wrong after timing"}
+                found["message"] = f"It was right at first, and wrong after it was timed. {found['message']}"
 
         return shared | self._attempt(check_and_time)
 
@@ -156,14 +161,16 @@ class Examiner:
                 with self._same_state():
                     step(found)
             except faults.TooLargeError as error:
-                found = crashed(str(error))
+                found = crashed("too large", str(error))
             except (Exception, SystemExit) as error:
                 starved = faults.out_of_memory(error)
-                if found.get("status") != "wrong":
-                    found |= crashed(faults.explain(error))
+                if self._device.type == "cpu" and (reason := faults.needs_gpu(error)):
+                    found = {"status": "skipped", "cause": "needs gpu", "message": reason}
+                elif found.get("status") != "wrong":
+                    found |= crashed("out of memory" if starved else "exception", faults.explain(error))
             if error_text := faults.sticky_error(self._device):
                 self.spoiled = True
-                return crashed(f"A kernel faulted on the GPU ({error_text}).")
+                return crashed("gpu fault", f"A kernel faulted on the GPU ({error_text}).")
             if starved:
                 gc.collect()  # so that the next row does not lack what this one held
         return found
@@ -182,9 +189,20 @@ class Examiner:
         on_device = (
             torch.cuda.device(self._device) if self._device.type == "cuda" else contextlib.nullcontext()
         )
-        with recording(), seeded(self._device, 0), on_device, warnings.catch_warnings():
+        emulator = self._job.settings.emulated()
+        with recording(), seeded(self._device, 0), on_device, emulator, warnings.catch_warnings():
             warnings.simplefilter("ignore", TimingWarning)  # the rows carry these
             yield
+
+
+def _verdict(check: Check) -> Found:
+    found = {
+        "status": "ok" if check else "wrong",
+        "error_over_budget": check.worst,
+        "errors": dict(zip(check.df.tensor, check.df.error, strict=True)),
+        "message": " ".join(check.failures + check.warnings),
+    }
+    return found
 
 
 def _require_dtype(args: Sequence[Any], dtype: str) -> None:

@@ -1,11 +1,13 @@
 """Say what happened to a row that crashed."""
 
 import re
+import traceback
 
 import torch
 
+from perfkit.kernel import NoGPUError
+
 REFUSED = "Refused before anything was allocated"
-UNPREPARED = "The inputs, or the reference"
 SPOILED = (
     "After such an error every CUDA call in this process fails, so restart it (in a notebook, the kernel). "
     "With isolate=True, a kernel that does this costs only its own row."
@@ -29,6 +31,16 @@ class SpoiledContextError(RuntimeError):
 def explain(error: BaseException) -> str:
     lead = "Out of memory. " if out_of_memory(error) else ""
     return f"{lead}{type(error).__name__}: {error}"[:2000]
+
+
+def needs_gpu(error: BaseException) -> str | None:
+    """If this error on a CPU shows only that a GPU is lacking, a sentence that says so."""
+    if isinstance(error, NoGPUError):
+        return "It runs a CUDA kernel, which needs a GPU or pk.emulate()."
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
+    if any(file.endswith("triton/runtime/driver.py") for file in files):
+        return "It runs a Triton kernel, which needs a GPU, or TRITON_INTERPRET=1 before Triton is imported."
+    return None
 
 
 def out_of_memory(error: BaseException) -> bool:

@@ -3,10 +3,13 @@
 import uuid
 from dataclasses import dataclass, field
 
-from perfkit.sweep.examiner import Cancelled
 from perfkit.sweep.parcel import Parcel
 from perfkit.sweep.settings import Settings
 from perfkit.timing.result import Cache
+
+
+class Cancelled(BaseException):
+    """Not an Exception, so that nothing on its way out takes it for a variant's crash."""
 
 
 @dataclass

@@ -7,7 +7,6 @@ the things that kernel authors use and that it cannot send.
 import functools
 import gc
 import importlib.util
-import inspect
 import io
 import linecache
 import marshal
@@ -22,6 +21,7 @@ import torch
 
 from perfkit.op import Op
 from perfkit.sweep.edits import edited_module, note_modules
+from perfkit.torch_internals import compiled_parts
 
 _ADVICE = "Make that object inside the variant, or define it in a module that can be imported."
 
@@ -110,11 +110,8 @@ def _wrapper(obj: Any) -> tuple[Any, ...] | None:
         return _triton_jit, (obj.fn, {name: getattr(obj, name) for name in names})
     if kind.__module__.startswith("triton.") and kind.__name__ == "InterpretedFunction":
         return _triton_jit, (obj.fn, obj.kwargs)
-    if kind is types.FunctionType and obj.__code__.co_name == "compile_wrapper":
-        context = inspect.getclosurevars(obj).nonlocals["self"]
-        return _compiled, (obj._torchdynamo_orig_callable, *_compile_options(context))
-    if kind.__name__ == "OptimizedModule":
-        return _compiled, (obj._orig_mod, *_compile_options(obj.dynamo_ctx))
+    if compiled := compiled_parts(obj):
+        return _compiled, compiled
     if kind.__name__ == "_lru_cache_wrapper":
         return _cached, (obj.__wrapped__, obj.cache_parameters())
     return None
@@ -124,13 +121,6 @@ def _by_name(obj: Any, named: Any) -> tuple[Any, ...] | None:
     home, name = getattr(named, "__module__", None), getattr(named, "__name__", "")
     module = sys.modules.get(home or "__main__")
     return (getattr, (module, name)) if home != "__main__" and getattr(module, name, None) is obj else None
-
-
-def _compile_options(context: Any) -> tuple[Any, bool, bool | None]:
-    backend = context.callback
-    while hasattr(backend, "_torchdynamo_orig_backend"):
-        backend = backend._torchdynamo_orig_backend
-    return backend, context.fullgraph, context._dynamic
 
 
 def _compiled(fn: Any, backend: Any, fullgraph: bool, dynamic: bool | None) -> Any:

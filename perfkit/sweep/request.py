@@ -1,6 +1,7 @@
 """`sweep`, and `plan`, which refuses a bad request for one before anything runs."""
 
 import contextlib
+import dataclasses
 import math
 import os
 import uuid
@@ -10,17 +11,22 @@ from numbers import Real
 from pathlib import Path
 
 import torch
-from tqdm.auto import tqdm
 
 from perfkit.cases import Case
 from perfkit.device import default_device
-from perfkit.kernel import emulating
+from perfkit.fingerprint import reachable
+from perfkit.kernel import Kernel
+from perfkit.kernel.emulator import Settings as EmulatorSettings
 from perfkit.op import Op
-from perfkit.results import Results, load
-from perfkit.sweep.checkpoint import require_writable, unfinished_folder
-from perfkit.sweep.engine import Known, Sweep, known_rows
+from perfkit.progress import progress_bar
+from perfkit.results import Results
+from perfkit.results.recording import NotRecordedError, recorded_rows
+from perfkit.sweep import no_gpu
+from perfkit.sweep.checkpoint import claimed, unfinished_folder
+from perfkit.sweep.engine import Known, Sweep
 from perfkit.sweep.job import Job
 from perfkit.sweep.parcel import Parcel
+from perfkit.sweep.settings import Settings
 from perfkit.timing.result import Cache, require_cache
 
 TIMEOUT_S = 60.0
@@ -43,9 +49,10 @@ def sweep(
 ) -> Results:
     """Check, then time, each variant and peer of `op` on each case.
 
-    `cases`, `dtypes` and `variants` (names, of peers too) replace the Op's own. With no GPU, an Op that has
-    recorded results returns those, labelled; `device="cpu"` measures on the CPU all the same. Inside
-    `emulate()`, the variants are checked on the Op's small cases and nothing is timed.
+    `cases`, `dtypes` and `variants` (names, of peers too) replace the Op's own. With no GPU, an Op whose code is
+    the one in its `recorded` file returns those rows, labelled. If it is other code, or launches a Kernel, it is
+    checked in the emulator on small cases and nothing is timed, as inside `emulate()`. `device="cpu"` measures on
+    the CPU all the same.
 
     Args:
         isolate: run them in a worker process, where an illegal address, a hang or an abort costs only its row.
@@ -65,25 +72,34 @@ def sweep(
         timeout_s=timeout_s,
         executor=executor,
     )
-    if checkpoint is not None and run.recorded is None:
-        path = Path(checkpoint).expanduser().absolute()
-        require_writable(path.parent)
-        run.keep_in(path)
-    try:
-        return finish(run, progress)
-    except KeyboardInterrupt as interrupt:
-        if run.rows and run.recorded is None:
-            path = run.checkpoint or run.results().save(unfinished_folder() / f"{uuid.uuid4().hex[:8]}.json")
-            interrupt.add_note(
-                f"{len(run.rows):,} of {len(run):,} rows are kept. See them with pk.load({str(path)!r}), "
-                f"or resume by calling pk.sweep again with checkpoint={str(path)!r}."
-            )
-        raise
+    with contextlib.ExitStack() as stack:
+        if checkpoint is not None and run.recorded is None:
+            path = Path(checkpoint).expanduser().absolute()
+            stack.enter_context(claimed(path))
+            run.keep_in(path)
+        try:
+            return finish(run, progress)
+        except KeyboardInterrupt as interrupt:
+            if run.rows and run.recorded is None:
+                path = run.checkpoint or run.results().save(
+                    unfinished_folder() / f"{uuid.uuid4().hex[:8]}.json"
+                )
+                interrupt.add_note(
+                    f"{len(run.rows):,} of {len(run):,} rows are kept. See them with pk.load({str(path)!r}), "
+                    f"or resume by calling pk.sweep again with checkpoint={str(path)!r}."
+                )
+            raise
+        except OSError as error:
+            if run.checkpoint and run.checkpoint.exists():
+                error.add_note(
+                    f"The finished rows are in {run.checkpoint}. The same call goes on from there."
+                )
+            raise
 
 
 def finish(run: Sweep, progress: bool = True) -> Results:
     with contextlib.closing(run.steps()) as steps:
-        for _ in tqdm(steps, run.op.name, total=len(run), leave=False, disable=not progress):
+        for _ in progress_bar(steps, run.op.name, total=len(run), delay=0.3, disable=not progress):
             pass
     return run.results()
 
@@ -101,10 +117,14 @@ def plan(
     executor: Executor | None = None,
     known: Known | None = None,
     rebuild: Callable[[], Op] | None = None,
+    stand_ins: bool = True,
+    replay: bool = True,
 ) -> Sweep:
     """Validate a request for `sweep`. Sweeps that share `known` measure no row twice.
 
-    A worker process is sent `op`, or else calls `rebuild` for it.
+    A worker process is sent `op`, or else calls `rebuild` for it. Where the emulator is chosen for lack of a GPU,
+    a case that is too large for it gets a small stand-in, or without `stand_ins` is skipped. Without `replay`, an Op
+    that has a recording is checked in the emulator too.
     """
     if not isinstance(op, Op):
         raise TypeError(f"A sweep takes a pk.Op, not a {type(op).__name__}.")
@@ -114,33 +134,48 @@ def plan(
             f"executor must be a concurrent.futures.Executor, not a {type(executor).__name__}. "
             "For Dask, pass client.get_executor()."
         )
-    emulated = emulating()
-    if variants is None:
-        variants = list(op.variants if emulated else op.functions)
-    names = list(dict.fromkeys([variants] if isinstance(variants, str) else variants))
-    if not names or any(name not in op.functions for name in names):
+    timeout_s = time_limit(isolate, timeout_s)
+    names = list(dict.fromkeys([variants] if isinstance(variants, str) else variants or ()))
+    if variants is not None and not (names and all(name in op.functions for name in names)):
         raise ValueError(f"variants={names} must be some of {op.name}'s: {', '.join(op.functions)}.")
-    if cases is None:
-        cases = (emulated and op.small_cases) or op.cases
     if isinstance(cases, Sequence) and len(cases) > _MOST_CASES:
         raise ValueError(
             f"That is {len(cases):,} cases, and a sweep takes {_MOST_CASES:,} at most. Split it."
         )
-    points = op.points(cases, dtypes)
 
-    device = "cpu" if emulated else device
+    settings, recorded, notes = Settings.current(), None, []
+    device = "cpu" if settings.emulator else device
     # The machine that hands out the cases need have no GPU.
     place = torch.device("cpu") if executor else default_device(device)
-    named = str(torch.device(device)) if device else None
-    job = Job(Parcel(op, rebuild), cache, named, time_limit(isolate, timeout_s))
-    recorded = None
-    if op.recorded and not (device or executor or place.type == "cuda"):
-        path = op.recording(cache)
-        recorded = load(path if path and path.exists() else op.recorded)
-        known = known_rows(op, recorded)
-    return Sweep(
-        op, points, names, place, job, recorded, executor, {} if known is None or emulated else known
-    )
+    lacks_gpu = not (device or executor or place.type == "cuda")
+    if lacks_gpu and op.recorded and replay:
+        try:
+            recorded = recorded_rows(op, cache, names or list(op.variants))
+        except NotRecordedError as reason:
+            notes.append(str(reason))
+    unasked = lacks_gpu and recorded is None and bool(op.recorded or _names_a_kernel(op, names))
+    if unasked:
+        settings = dataclasses.replace(settings, emulator=EmulatorSettings())
+
+    names = names or list(op.variants if settings.emulator else op.functions)
+    if cases is None:
+        cases = op.small_cases if settings.emulator and op.small_cases else op.cases
+    points, too_large = op.points(cases, dtypes), set()
+    if unasked and stand_ins:
+        points, note = no_gpu.with_stand_ins(op, points)
+        notes += note
+    elif unasked:
+        too_large = {index for index, point in enumerate(points) if no_gpu.is_too_large(op, *point)}
+
+    job = Job(Parcel(op, rebuild), cache, str(torch.device(device)) if device else None, timeout_s, settings)
+    known = {} if known is None else known
+    return Sweep(op, points, names, place, job, recorded, executor, known, notes=notes, too_large=too_large)
+
+
+def _names_a_kernel(op: Op, names: Sequence[str]) -> bool:
+    """A Kernel that is not found this way is still emulated, when its launch asks for a GPU."""
+    objects = reachable(*(op.functions[name] for name in names or op.variants))
+    return any(obj is Kernel or isinstance(obj, Kernel) for obj in objects)
 
 
 def time_limit(isolate: bool, timeout_s: float | None) -> float | None:

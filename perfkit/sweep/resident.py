@@ -13,13 +13,13 @@ import traceback
 import warnings
 
 import torch
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from perfkit.cases import Case
 from perfkit.checking import check
 from perfkit.sweep.edits import note_modules
-from perfkit.sweep.examiner import Cancelled, Examiner, Found, Site
-from perfkit.sweep.job import Job
+from perfkit.sweep.examiner import Examiner, Found, Site
+from perfkit.sweep.job import Cancelled, Job
 from perfkit.timing import measure
 
 TICK_S = 0.05
@@ -69,7 +69,7 @@ def start(job: Job, place: str, environment: dict[str, str]) -> Site:
             measure(torch.ones(1, device=device).neg, device=device, budget_s=0.01)  # starts the profiler
             x = torch.ones(8, device=device, requires_grad=True)
             check(torch.neg, torch.neg, (x,))  # loads its kernels
-    _examiner = Examiner(job.parcel.open(), job.cache, device, _beat)
+    _examiner = Examiner(job, device, _beat)
     return _examiner.site
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from perfkit.fingerprint import digest
 from perfkit.kernel import emulate
 from perfkit.kernel.emulator import Settings as Emulator
 from perfkit.kernel.emulator import current as current_emulator
@@ -76,9 +77,16 @@ class Settings:
                 undo.enter_context(torch._dynamo.config.patch(recompile_limit=self.recompile_limit))
             for kind, dtype in self.autocast.items():
                 undo.enter_context(torch.autocast(kind, dtype))
-            if self.emulator:
-                undo.enter_context(emulate(**dataclasses.asdict(self.emulator)))
+            undo.enter_context(self.emulated())
             yield
+
+    def emulated(self) -> contextlib.AbstractContextManager[None]:
+        return emulate(**dataclasses.asdict(self.emulator)) if self.emulator else contextlib.nullcontext()
+
+    def fingerprint(self) -> str:
+        # "none", "ieee" and "highest" all say that TF32 is off, and a check may leave one for another.
+        switches = {name: on for name, on in self.switches.items() if on not in ("none", "ieee", "highest")}
+        return digest(sorted(switches.items()), self.autocast, self.emulator)
 
     def _set_switches(self) -> None:
         for name, value in self.switches.items():

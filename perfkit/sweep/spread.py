@@ -59,7 +59,7 @@ def measure_case(job: Job, task: Task) -> Outcome:
         if job.timeout_s is None:
             for context in (TURN, _sole_use(device), job.settings.applied()):
                 stack.enter_context(context)
-            examiner = Examiner(job.parcel.open(), job.cache, device, job.raise_if_cancelled)
+            examiner = Examiner(job, device, job.raise_if_cancelled)
         else:
             stack.enter_context(_sole_use(device))
             examiner = Isolated(job, device)
@@ -90,4 +90,4 @@ def _outcome(future: Future[Outcome], task: Task) -> Outcome:
 
 
 def _lost(task: Task, message: str) -> list[tuple[int, str, Found]]:
-    return [(place, name, crashed(message)) for place, _, _, names in task for name in names]
+    return [(place, name, crashed("executor", message)) for place, _, _, names in task for name in names]

@@ -16,10 +16,11 @@ import loky
 import torch
 
 from perfkit.cases import Case
+from perfkit.results.rows import Cause
 from perfkit.sweep import faults, resident
 from perfkit.sweep.edits import edited_module
-from perfkit.sweep.examiner import Cancelled, Found, Site, crashed
-from perfkit.sweep.job import Job
+from perfkit.sweep.examiner import Found, Site, crashed, not_set_up
+from perfkit.sweep.job import Cancelled, Job
 
 _COMPILE_S = 900.0  # for one call's compiling, and for a worker's start
 _GRACE_S = 2.0  # in which a cancelled call may end by itself, and so spare its worker
@@ -33,6 +34,10 @@ os.register_at_fork(after_in_child=_workers.clear)  # they answer to the parent
 
 class _LostError(Exception):
     """The worker is gone. The text says what happened."""
+
+    def __init__(self, cause: Cause, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
 
 
 class Isolated:
@@ -70,8 +75,8 @@ class Isolated:
         try:
             found, fit = worker.call(self._job, self._job.timeout_s, step, *args)
         except _LostError as error:
-            lead = f"{faults.UNPREPARED}, failed. " * (step is resident.prepare)
-            return crashed(f"{lead}{error}")
+            failure = crashed(error.cause, str(error))
+            return not_set_up(failure) if step is resident.prepare else failure
         if not fit:
             worker.kill()
         return found
@@ -147,7 +152,7 @@ class _Worker:
                 limit_s = _COMPILE_S if compiling or timeout_s is None else timeout_s
                 if spent_s[compiling] > limit_s:
                     self.kill()
-                    raise _LostError(faults.hang(limit_s, compiling))
+                    raise _LostError("hang", faults.hang(limit_s, compiling))
                 if job.cancelled:
                     self._pulse.cancelled, cancelled_s = True, cancelled_s + resident.TICK_S
                     if timeout_s is not None and cancelled_s > _GRACE_S:
@@ -159,7 +164,7 @@ class _Worker:
             spoke = self._last_words.poll()
             stack = os.read(self._last_words.fileno(), 2**16).decode(errors="replace") if spoke else ""
             self.kill()
-            raise _LostError(faults.death(str(error), stack)) from None
+            raise _LostError("process died", faults.death(str(error), stack)) from None
         except KeyboardInterrupt:
             self.kill()
             raise

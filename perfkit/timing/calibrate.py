@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pydantic
 import torch
-from tqdm.auto import tqdm
 
 from perfkit.device import Limits, cache_folder, default_device, describe, write_atomically
 from perfkit.device.limits import MIXES
 from perfkit.device.tf32 import float32_as
 from perfkit.kernel import Kernel, NoGPUError, target
+from perfkit.progress import progress_bar
 from perfkit.timing.bench import Bench
 from perfkit.timing.result import Cache, TimingWarning
 from perfkit.timing.timer import measure
@@ -73,7 +73,7 @@ def _calibrate(device: torch.device, cache: Cache, path: Path) -> Limits:
         # A large matrix product runs into the power cap by its nature, and that is part of the limit.
         warnings.simplefilter("ignore", TimingWarning)
         tflops = _matrix_rates(device, generator)  # first, so that the GPU has recovered by the end
-        for size in tqdm(sizes, "Measuring this GPU's limits, once", leave=False):
+        for size in progress_bar(sizes, "Measuring this GPU's limits, once"):
             # Of just this size, since small tensors share a page, and so an address translation, with others.
             words = torch.randint(2**31, [size // 4], dtype=torch.int32, device=device, generator=generator)
             tensors = words.view(torch.uint32), torch.empty_like(words, dtype=torch.uint32)

@@ -8,8 +8,8 @@ from collections.abc import Callable
 import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
-from tqdm.auto import tqdm
 
+from perfkit.progress import progress_bar
 from perfkit.timing.bench import Bench
 from perfkit.timing.records import LostRecordsError, Record, is_launch, split
 
@@ -53,7 +53,7 @@ def require_cupti(device: torch.device) -> None:
 
 @functools.cache
 def _start_cupti(device: torch.device) -> None:
-    with tqdm(bar_format="Starting the GPU profiler, once (about 5 s)", leave=False):
+    with progress_bar(bar_format="Starting the GPU profiler, once (about 5 s)"):
         cupti(lambda: None, Bench(device, "warm", None), repeats=1)
 
 

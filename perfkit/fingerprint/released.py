@@ -1,17 +1,20 @@
-"""The source text behind a function, by which a recording knows that it is stale.
+"""The hash in results whose rows have no `code_hash`, so that such recordings still match their code.
 
-Its hash is shipped with recordings, so it must be the same on any machine and any Python: it reads text, perfkit's own
-too, and stays within the function's module. `sweep.fingerprint`, which decides whether a sweep may resume, reads
-bytecode and the values of constants, and follows the user's code into any module.
+It covers the text of the variants and of their kernels, but no constant. It must never change.
 """
 
 import contextlib
 import functools
+import hashlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from perfkit.kernel import Kernel
+
+
+def text_hash(texts: Iterable[str]) -> str:
+    return hashlib.sha256("".join(texts).encode()).hexdigest()[:16]
 
 
 def source_texts(code: Any, seen: set[int]) -> Iterator[str]:
