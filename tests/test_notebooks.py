@@ -1,7 +1,5 @@
 """Every notebook runs from top to bottom, and is committed ready to read."""
 
-import warnings
-
 import nbformat
 import pytest
 import torch
@@ -20,6 +18,7 @@ def figures(notebook):
 
 
 @EACH
+@pytest.mark.recorded
 def test_it_runs_and_says_where_its_numbers_are_from(path):
     notebook = execute(path)
     text = "".join(
@@ -27,9 +26,6 @@ def test_it_runs_and_says_where_its_numbers_are_from(path):
     )
     assert ("Measured now on" if torch.cuda.is_available() else "Recorded on") in text
     assert figures(notebook) == figures(nbformat.read(path, as_version=4)) > 0
-    if "STALE" in text:
-        advice = f"On a GPU: python -m benchmarks.record {path.stem}"
-        warnings.warn(f"{path.name} shows a stale recording. {advice}", stacklevel=1)
 
 
 @EACH

@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 from pathlib import Path
 
 import pandas as pd
@@ -91,7 +90,3 @@ def test_the_recorded_results_are_right_and_complete(module):
     further = [case for cases, _ in module.investigation.FURTHER for case in cases]
     points = {(op.identity(case), dtype) for case, dtype in op.points([*op.cases, *further])}
     assert points <= {(op.identity(row.case), row.dtype) for row in recorded.rows}
-    if recorded.source_hash != op.source_hash():
-        warnings.warn(
-            f"data/{op.name} is stale. On a GPU: python -m benchmarks.record {op.name}", stacklevel=1
-        )

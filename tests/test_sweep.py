@@ -160,7 +160,8 @@ def test_with_no_gpu_the_recorded_results_are_shown_and_nothing_is_made_up(tmp_p
     assert pk.sweep(lerp.OP, lerp.OP.cases[:2], cache="warm").df.device_us.isna().all()
 
     (tmp_path / "edited.cu").write_text("// another kernel")
-    assert "STALE" in repr(pk.sweep(dataclasses.replace(lerp.OP, sources=[tmp_path])))
+    edited = pk.sweep(dataclasses.replace(lerp.OP, sources=[tmp_path]), variants=["v6 fused backward"])
+    assert (edited.emulated, edited.rows[0].timings) == (True, {})
 
 
 def test_the_limit_counts_each_byte_once_and_the_matrix_products():

@@ -5,9 +5,11 @@ import os
 import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import nbformat
 import pytest
+import torch
 
 import perfkit as pk
 from benchmarks.notebooks import NOTEBOOKS
@@ -61,8 +63,55 @@ def test_an_edit_to_the_cuda_makes_a_recording_stale(names, tmp_path):
     assert names["op"].source_hash() == same["op"].source_hash() != edited["op"].source_hash()
 
 
-def test_a_recording_that_is_not_made_yet_gives_no_times(tmp_path):
-    nothing = pk.load(recording_if_any(tmp_path / "results.json"))
-    assert (nothing.rows, nothing.provenance[:23]) == ([], "Nothing is recorded yet")
-    path = nothing.save(tmp_path / "results.json")
-    assert recording_if_any(path) == path
+def test_a_recording_is_found_beside_the_notebook(names, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    nothing = pk.load(recording_if_any(tmp_path / "elsewhere" / "mine.json"))
+    assert (nothing.rows, bool(nothing)) == ([], False)
+    nothing.save("mine.json")
+    assert recording_if_any(tmp_path / "elsewhere" / "mine.json") == tmp_path / "mine.json"
+    assert names["recording"]("mine").samefile("mine.json")
+
+
+# A row's L2 normalization in the softmax's place. The cases, the names and the recordings stay the template's.
+SWAPS = {
+    "top = fmax(top, A(x[i]));": "top = 0;",
+    "sum += exp(A(x[i]) - top);": "sum += A(x[i]) * A(x[i]);",
+    "A scale = 1 / block_reduce(sum, [](A a, A b) { return a + b; });": (
+        "A scale = 1 / sqrt(block_reduce(sum, [](A a, A b) { return a + b; }));"
+    ),
+    "T(exp(A(x[i]) - top) * scale)": "T(A(x[i]) * scale)",
+    "T(A(y[i]) * (A(dy[i]) - dot))": "T(A(dy[i]) - A(y[i]) * dot)",
+    "ctx.save_for_backward(y)\n": "ctx.save_for_backward(y)\n        ctx.length = x.norm(dim=-1, keepdim=True)\n",
+    "return dx, None": "return dx / ctx.length, None",
+    "torch.softmax(x, dim=-1)": "x / x.norm(dim=-1, keepdim=True)",
+    '"triton": TritonSoftmax.apply,': "",
+    '"torch.compile": torch.compile(reference),': "",
+}
+
+
+@pytest.mark.parametrize(
+    ("bug", "failure"),
+    [({}, None), ({"T(A(x[i]) * scale)": "T(0)"}, "output"), ({"A(y[i]) * dot": "A(y[i]) * 0"}, "grad x")],
+    ids=["right", "zeros", "wrong gradient"],
+)
+def test_a_copy_with_another_op_gets_its_own_verdict_and_report(bug, failure, tmp_path, monkeypatch):
+    """With no `device` and no `emulate`: on the GPU where there is one, and otherwise as on a laptop."""
+    monkeypatch.chdir(tmp_path)
+    uses = [cell.source for cell in CELLS if cell.source.startswith(("results = ", "folder = ", "sheet = "))]
+    source = "\n\n".join([SOURCE, *uses])
+    for old, new in (SWAPS | bug).items():
+        assert old in source
+        source = source.replace(old, new)
+    Path("softmax-cases.csv").write_text("rows,cols\n2,70\n")
+    names = defined(tmp_path, source)
+
+    results, report = names["results"], (names["folder"] / "report.md").read_text(encoding="utf-8")
+    mine = results.rows[0]
+    assert (mine.variant, mine.status, bool(results)) == ("cuda", "wrong" if failure else "ok", not failure)
+    assert mine.errors.keys() == {"output", "grad x"}
+    assert (bool(mine.timings), results.origin) == (torch.cuda.is_available(), "measured now")
+    assert "Recorded" not in report
+    assert (f"is wrong: {failure}" in report) if failure else ("is wrong" not in report)
+    if not torch.cuda.is_available():
+        assert ("**Passed" in report, "µs" in report) == (not failure, False)
+    assert names["from_file"].rows[0].case == {"rows": 2, "cols": 70}

@@ -1,8 +1,10 @@
 """`Feedback`: what a learner is told about an answer, in a notebook and in a terminal."""
 
 import html
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import pandas as pd
@@ -15,6 +17,7 @@ from perfkit.op import Op
 from perfkit.report import readable
 from perfkit.report.style import GREEN, GREY, ORANGE, RED, Plot
 from perfkit.results import Results
+from perfkit.sweep import sweep
 
 _COLOURS = {"solved": GREEN, "right": GREEN, "slow": ORANGE, "wrong": RED, "unchecked": GREY}
 _PRINTED_LINES = 20
@@ -42,9 +45,29 @@ class Feedback:
         return self.passed
 
     def op(self) -> Op:
-        """For a sweep and a report. It has this answer if that passed and can run: on a GPU, or in `emulate`."""
-        runs = torch.cuda.is_available() or emulating()
-        return self.exercise.op(self.source if self.passed and runs else None)
+        """For a sweep and a report, with this answer as the variant "yours" if it passed.
+
+        Otherwise it holds the model solution. The emulator is for one's own kernel, so there that is an error.
+        """
+        if not self.passed and emulating():
+            raise ValueError(self._unsolved())
+        return self.exercise.op(self.source if self.passed else None)
+
+    def export(self, folder: str | os.PathLike[str]) -> Path | None:
+        """Sweep this answer, and write its report in `folder`. If it did not pass, only say what to do first."""
+        if not self.passed:
+            print(self._unsolved())
+            return None
+        results = sweep(self.op(), isolate=torch.cuda.is_available(), progress=False)
+        print(results.headline, results.provenance)
+        return results.export(folder)
+
+    def _unsolved(self) -> str:
+        name = self.exercise.name
+        return (
+            f"There is no solved kernel of yours to report on. Solve the cell that starts with %%exercise {name}, "
+            f"run it, and then take learn.answers[{name!r}] again."
+        )
 
     def __repr__(self) -> str:
         parts = [self.headline, self._quoted(), *self.details, self._printed()]

@@ -1,7 +1,6 @@
 """The first notebook's pictures of the limit, of threads, of coalescing, of occupancy and of a reduction."""
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -10,11 +9,12 @@ import torch
 from torch import Tensor
 
 from perfkit.device import Limits, Traffic, default_device
+from perfkit.fingerprint import code_hash
 from perfkit.kernel import Kernel
 from perfkit.learn.catalogue import EXERCISES
 from perfkit.report import lessons as figures
 from perfkit.report.style import Plot
-from perfkit.results.recording import measured_or_recorded, text_hash
+from perfkit.results.recording import measured_or_recorded
 from perfkit.timing import limits, measure
 
 
@@ -27,16 +27,15 @@ class Work(NamedTuple):
 
 def against_the_limit(side: int, ops: Mapping[str, Work]) -> Plot:
     """Each op's time on two float32 matrices of `side` × `side`, beside what its bytes and its FLOPs must take."""
-    keys = {name: f"{name}, side {side}" for name in ops}
-
-    def run() -> tuple[Limits, dict[str, float]]:
-        x, y = torch.randn(2, side, side, device=default_device())
-        return limits(), {
-            keys[n]: measure(functools.partial(work.fn, x, y)).device_us for n, work in ops.items()
-        }
-
-    sources = text_hash(inspect.getsource(work.fn).strip() for work in ops.values())
-    found = measured_or_recorded("learn/limit.json", tuple[Limits, dict[str, float]], run, sources)
+    # Each time is stored under its op's hash, so an op that is added or edited lacks only its own.
+    keys = {name: code_hash(work.fn, side) for name, work in ops.items()}
+    calls = {keys[name]: work.fn for name, work in ops.items()}
+    found = measured_or_recorded(
+        "learn/limit.json",
+        tuple[Limits, dict[str, float]],
+        lambda: _time_on_matrices(side, calls),
+        code_hash(_time_on_matrices),
+    )
     roof, times_us = found.value
     table = pd.DataFrame(
         {
@@ -48,6 +47,13 @@ def against_the_limit(side: int, ops: Mapping[str, Work]) -> Plot:
         for name, work in ops.items()
     )
     return figures.plot_bytes_and_flops(table, found.provenance)
+
+
+def _time_on_matrices(
+    side: int, calls: Mapping[str, Callable[[Tensor, Tensor], object]]
+) -> tuple[Limits, dict[str, float]]:
+    x, y = torch.randn(2, side, side, device=default_device())
+    return limits(), {key: measure(functools.partial(fn, x, y)).device_us for key, fn in calls.items()}
 
 
 def threads(elements: int, block: int) -> Plot:
@@ -75,13 +81,10 @@ def tree(values: int) -> Plot:
 
 def occupancy() -> Plot:
     """The bandwidth of one kernel, by the number of warps that each multiprocessor is given."""
-    bounds = EXERCISES["bounds"]
+    kernel = Kernel(EXERCISES["bounds"].solution, EXERCISES["bounds"].kernel_name)
 
     def run() -> tuple[dict[int, float], float]:
-        gpu, kernel = (
-            torch.cuda.get_device_properties(default_device()),
-            Kernel(bounds.solution, bounds.kernel_name),
-        )
+        gpu = torch.cuda.get_device_properties(default_device())
         x, y, out = torch.randn(3, 2**24, device=default_device())
         most = gpu.max_threads_per_multi_processor // 32
         rates = {}
@@ -92,6 +95,5 @@ def occupancy() -> Plot:
             rates[warps] = 3 * x.nbytes / measure(call).device_us / 1e6
         return rates, 3 * x.nbytes / limits().floor_us(Traffic(2 * x.nbytes, x.nbytes), "float32") / 1e6
 
-    sources = text_hash([bounds.solution, inspect.getsource(run)])
-    found = measured_or_recorded("learn/occupancy.json", tuple[dict[int, float], float], run, sources)
+    found = measured_or_recorded("learn/occupancy.json", tuple[dict[int, float], float], run)
     return figures.plot_occupancy(*found.value, found.provenance)

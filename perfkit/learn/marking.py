@@ -26,7 +26,8 @@ from perfkit.learn.launch import Launch
 from perfkit.learn.slips import slips
 from perfkit.learn.task import YOURS, Exercise
 from perfkit.learn.values import wrong_values
-from perfkit.sweep import sweep
+from perfkit.sweep import plan, sweep
+from perfkit.sweep.request import finish
 
 _EMULATOR_S, _GPU_S = 20.0, 5.0  # for one launch
 _CPU = torch.device("cpu")
@@ -50,7 +51,8 @@ def mark(exercise: Exercise, source: str) -> Feedback:
         return feedback
     if torch.cuda.is_available():
         return _on_gpu(feedback, [exercise.timed])
-    return replace(feedback, times=sweep(exercise.op(), progress=False))
+    recorded = plan(exercise.op())
+    return feedback if recorded.emulated else replace(feedback, times=finish(recorded, progress=False))
 
 
 def _emulated(exercise: Exercise, source: str) -> Feedback:

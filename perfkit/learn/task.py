@@ -72,14 +72,11 @@ class Exercise:
             peers={"torch": self.reference},
             dtypes=[self.dtype],
             small_cases=self.cases,
-            sources=[self._file("start"), self._file("solution"), _KERNELS.with_name("problems.py")],
             recorded=shipped_folder("data") / "learn" / f"{self.name}.json",
         )
         if source is None:
             return op
-        return replace(
-            op, variants={**op.variants, **self._variants({YOURS: source})}, sources=(), recorded=None
-        )
+        return replace(op, variants={**op.variants, **self._variants({YOURS: source})}, recorded=None)
 
     def _variants(self, texts: Mapping[str, str]) -> dict[str, Function]:
         return {name: _launcher(self.launch, Kernel(text, self.kernel_name)) for name, text in texts.items()}

@@ -1,7 +1,6 @@
 """Five ways in which a timer lies. Each sets a timer of the reader's beside `measure`, on work that fools it."""
 
 import functools
-import inspect
 import statistics
 import uuid
 from collections.abc import Callable, Iterator
@@ -11,15 +10,17 @@ import torch
 from perfkit.device import default_device
 from perfkit.kernel import Kernel
 from perfkit.learn.catalogue import EXERCISES
+from perfkit.learn.problems import launch_vectors
 from perfkit.report.lessons import plot_trap
 from perfkit.report.style import Plot
-from perfkit.results.recording import measured_or_recorded, text_hash
+from perfkit.results.recording import NotRecordedError, measured_or_recorded
 from perfkit.timing import measure
 
 Call = Callable[[], object]
 Timer = Callable[[Call], float]
 Times = dict[str, tuple[float, float]]  # for each piece of work, what the timer says and what `measure` does
 _Trials = Iterator[tuple[str, float, Call]]
+_SOURCE = EXERCISES["bounds"].solution
 
 
 def _random(*shape: int) -> torch.Tensor:
@@ -43,11 +44,9 @@ def _no_synchronization(timer: Timer) -> _Trials:
 
 
 def _first_call(timer: Timer) -> _Trials:
-    bounds, x = EXERCISES["bounds"], _random(2**26)
-    kernel = Kernel(
-        f"// {uuid.uuid4()}: a text that has never been compiled\n{bounds.solution}", bounds.kernel_name
-    )
-    call = functools.partial(bounds.launch, kernel, x, x.clone(), 0.3)
+    x = _random(2**26)
+    kernel = Kernel(f"// {uuid.uuid4()}: a text that has never been compiled\n{_SOURCE}", "scale_and_add")
+    call = functools.partial(launch_vectors, kernel, x, x.clone(), 0.3)
     torch.cuda.synchronize()
     yield from [(f"a new kernel's {which} call", timer(call), call) for which in ("first", "second", "third")]
 
@@ -93,13 +92,18 @@ _TRAPS = {
 
 
 def trap(name: str, timer: Timer) -> Plot:
-    """`timer` takes a function and returns its time in µs. With no GPU, this shows what it once gave on one."""
+    """`timer` takes a function and returns its time in µs. With no GPU, only the notebook's timers have times."""
     if name not in _TRAPS:
         raise ValueError(f"There is no trap {name!r}. There are: {', '.join(_TRAPS)}.")
 
-    def spring() -> Times:
-        return {label: (said_us, measure(call).device_us) for label, said_us, call in _TRAPS[name](timer)}
+    trials = _TRAPS[name]
 
-    sources = text_hash(inspect.getsource(each).strip() for each in (timer, _TRAPS[name], _typical_us))
-    found = measured_or_recorded(f"learn/trap-{name.replace(' ', '-')}.json", Times, spring, sources)
-    return plot_trap(found.value, timer.__name__, found.provenance)
+    def spring() -> Times:
+        return {label: (said_us, measure(call).device_us) for label, said_us, call in trials(timer)}
+
+    try:
+        found = measured_or_recorded(f"learn/trap-{name.replace(' ', '-')}.json", Times, spring)
+    except NotRecordedError:
+        caption = "There is none here, and the recorded times are of the notebook's own timer, so they are not shown."
+        return Plot("An edited timer needs a GPU", 0.8, caption)
+    return plot_trap(found.value, getattr(timer, "__name__", "the timer"), found.provenance)

@@ -1,6 +1,7 @@
 """The layer, the runs and the recordings of the notebook "An upgrade changes the answer"."""
 
 import base64
+import contextlib
 import copy
 import inspect
 import itertools
@@ -18,17 +19,21 @@ from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from perfkit.device import default_device, shipped_folder, write_atomically
+from perfkit.fingerprint import code_hash
+from perfkit.fingerprint.released import text_hash
+from perfkit.kernel import emulate
 from perfkit.models.profile import Profile, profile
 from perfkit.models.snapshot import Snapshot, snapshot
 from perfkit.models.snapshot.file import Index
 from perfkit.models.snapshot.take import Call
-from perfkit.results.recording import STALE, measured_or_recorded, measuring, text_hash
+from perfkit.results.recording import NotRecordedError, measured_or_recorded, measuring
 
 if TYPE_CHECKING:
     from perfkit.report.style import Plot
 
 DATA = shipped_folder("data") / "upgrade"
 SHAPES = list(itertools.product((1, 8, 32), (16, 64, 128, 512)))  # batch and tokens
+_SMALL_SHAPES = [(1, 16), (3, 23)]  # for the emulator
 Project = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
@@ -98,16 +103,37 @@ def across_versions() -> dict[str, Call]:
     }
 
 
+class NoProfile:
+    """In the place of a profile that would have needed a GPU."""
+
+    def __repr__(self) -> str:
+        return "This kernel is not the one that was recorded, and profiling it needs a GPU."
+
+    def plot(self) -> "Plot":
+        from perfkit.report.style import Plot
+
+        return Plot(repr(self), 0.6)
+
+
 @dataclass(frozen=True)
 class Speeds:
-    """A layer on a GPU, as torch runs it and with the notebook's kernel."""
+    """A layer as torch runs it and with the notebook's kernel. It is true if their answers agree."""
 
     plain: Snapshot
     ours: Snapshot
-    profile: Profile
+    profile: Profile | NoProfile
     source_hash: str
 
+    @property
+    def passed(self) -> bool:
+        return bool(self.plain.compare(self.ours).df["values"].isin(["identical", "rounding"]).all())
+
+    def __bool__(self) -> bool:
+        return self.passed
+
     def save(self, folder: Path) -> None:
+        if isinstance(self.profile, NoProfile):
+            raise ValueError("There are no speeds to save, since this kernel ran only in the emulator.")
         self.plain.save(folder / "plain")
         self.ours.save(folder / "ours")
         self.profile.save(folder / "profile.json")
@@ -120,10 +146,13 @@ class Speeds:
         return cls(plain, ours, Profile.load(folder / "profile.json"), saved_hash)
 
     def plot(self) -> "Plot":
+        from perfkit.report.style import Plot
         from perfkit.report.versions import plot_throughput
 
-        verdicts = self.plain.compare(self.ours).df.set_index("run")["values"]
-        right = verdicts.isin(["identical", "rounding"]).all()
+        wrong = "Our kernel's answers are WRONG"
+        if isinstance(self.profile, NoProfile):
+            title = "Our kernel's answers are right, and timing it needs a GPU" if self else wrong
+            return Plot(title, 0.8, f"On a small layer, against torch's. {self.ours.provenance}")
         table = pd.DataFrame(
             {"layer": side.index.label, "batch": batch, "tokens": tokens, "per_second": 1000 * batch / ms}
             for side in (self.plain, self.ours)
@@ -133,7 +162,7 @@ class Speeds:
         shares = f"{min(ours / plain):.0%} to {max(ours / plain):.0%}"
         title = f"Our kernel answers {shares} as many queries as torch's layer"
         caption = f"{self.ours.provenance} One layer in float32; wall time, so the host's work counts."
-        return plot_throughput(table, title if right else "Our kernel's answers are WRONG", caption)
+        return plot_throughput(table, title if self else wrong, caption)
 
 
 class _Side(BaseModel, frozen=True):
@@ -144,51 +173,68 @@ class _Side(BaseModel, frozen=True):
 
     @classmethod
     def take(cls, layer: Attention, label: str) -> "_Side":
-        taken = snapshot(by_shape(layer, SHAPES), label=label, budget_s=0.05)
+        timed = layer.norm.weight.is_cuda
+        taken = snapshot(
+            by_shape(layer, SHAPES if timed else _SMALL_SHAPES), label=label, budget_s=0.05 * timed
+        )
         return cls(index=taken.index, values=base64.b64encode(save(taken.tensors)).decode())
 
-    def opened(self) -> Snapshot:
-        tensors = load(base64.b64decode(self.values))
-        return Snapshot(self.index, tensors, "measured now" if measuring() else "recorded")
+    def opened(self, live: bool) -> Snapshot:
+        return Snapshot(
+            self.index, load(base64.b64decode(self.values)), "measured now" if live else "recorded"
+        )
 
 
 class _Measured(BaseModel, frozen=True):
     plain: _Side
     ours: _Side
-    profile: Profile
+    profile: Profile | None
 
-
-def speeds(project: Project, pack: Callable[[Tensor], Tensor], source: str, data: Path = DATA) -> Speeds:
-    """Measured now on a GPU, or else recorded: as shipped, or as saved in `data / "gpu"`. `source` is the kernel's."""
-    if (data / "gpu").exists() and not measuring():
-        found = Speeds.load(data / "gpu")
-    else:
-        recording = measured_or_recorded(
-            "upgrade/speeds.json", _Measured, lambda: _measure(project, pack), source_hash(source)
+    def opened(self, source_hash: str, live: bool) -> Speeds:
+        return Speeds(
+            self.plain.opened(live), self.ours.opened(live), self.profile or NoProfile(), source_hash
         )
-        sides = recording.value
-        found = Speeds(sides.plain.opened(), sides.ours.opened(), sides.profile, recording.source_hash)
-    if found.source_hash != source_hash(source):
-        print(STALE)
-    return found
+
+
+def speeds(project: Project, pack: Callable[[Tensor], Tensor], source: str = "", data: Path = DATA) -> Speeds:
+    """Measured now on a GPU. With none, as recorded in `data / "gpu"` or as shipped, or else only checked.
+
+    `source`, the kernel's text, is needed only to match a folder that was saved with a hash of that alone.
+    """
+
+    def measure() -> _Measured:
+        return _measure(project, pack)
+
+    now = code_hash(project, pack, Attention, with_kernel, by_shape, SHAPES)
+    saved = Speeds.load(data / "gpu") if (data / "gpu").exists() and not measuring() else None
+    if saved is not None and saved.source_hash == now:
+        return saved
+    if saved is None or saved.source_hash != source_hash(source):
+        with contextlib.suppress(NotRecordedError):
+            return measured_or_recorded("upgrade/speeds.json", _Measured, measure, now).value.opened(
+                now, measuring()
+            )
+        saved = None
+    checked = measure().opened(now, live=True)
+    return saved if saved is not None and checked else checked  # that hash does not cover the launcher
 
 
 def _measure(project: Project, pack: Callable[[Tensor], Tensor]) -> _Measured:
     device = default_device()
-    if device.type == "cuda":
-        layer, label = Attention().to(device), "with our kernel"
-    else:  # a rehearsal, and emulated kernels are never timed
-        layer, label = Attention(width=8, heads=1), "with a stand-in for our kernel"
-        project = lambda x, wt, bias: x @ wt + bias  # noqa: E731
-    engine, x = with_kernel(layer, project, pack), normal(32, 128, len(layer.norm.weight)).to(device)
+    on_gpu = device.type == "cuda"
+    layer = Attention().to(device) if on_gpu else Attention(width=80, heads=4)
+    engine = with_kernel(layer, project, pack)
+    with emulate():  # affects only CPU tensors
+        ours = _Side.take(engine, "with our kernel")
     return _Measured(
         plain=_Side.take(layer, "torch's layer"),
-        ours=_Side.take(engine, label),
-        profile=profile(engine, (x,)),
+        ours=ours,
+        profile=profile(engine, (normal(32, 128, 768).to(device),)) if on_gpu else None,
     )
 
 
 def source_hash(source: str) -> str:
+    """The hash in folders that were saved before it covered the launcher."""
     return text_hash([source, inspect.getsource(Attention), inspect.getsource(_Projection)])
 
 

@@ -15,7 +15,7 @@ from perfkit.ops._lessons import Lesson
 from perfkit.report.ladder import Ladder, Rung, rung_times
 from perfkit.report.launches import launch_table
 from perfkit.results import Results, Row
-from perfkit.results.recording import measured_or_recorded
+from perfkit.results.recording import NotRecordedError, measured_or_recorded
 
 _FIGURES = "Grids, registers and shared memory"
 _KERNEL_NAME = re.compile(r"__global__ void\s+(?:PK_\w+\s+|__launch_bounds__\(.*?\)\s+)?(\w+)\(")
@@ -80,10 +80,13 @@ def _launches(op: Op, results: Results) -> tuple[_ByRung, str]:
         found = measured_or_recorded(
             f"{op.name}/rungs.json", _Launches, lambda: _run_each(op, results), op.source_hash()
         )
-    except (FileNotFoundError, NoGPUError):
+    except (NotRecordedError, NoGPUError):
         found = None
     if not found or (found.value.case, found.value.dtype) != (op.identity(first.case), first.dtype):
-        return {}, f"{_FIGURES} were not recorded for this case, and there is no GPU to find them on."
+        return (
+            {},
+            f"{_FIGURES} were not recorded for this code and case, and there is no GPU to find them on.",
+        )
     origin = f"{_FIGURES}: {found.provenance[0].lower()}{found.provenance[1:]}"
     if not found.environment.gpu:
         origin += " They are for the GPU that the emulator stood for."

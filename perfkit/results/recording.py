@@ -41,6 +41,10 @@ _Value = TypeVar("_Value")
 class NotRecordedError(LookupError):
     """There is no GPU, and no recording of this code. The text is a sentence that says which."""
 
+    def _render_traceback_(self) -> list[str]:
+        """What a notebook shows."""
+        return [str(self)]
+
 
 class Recording(BaseModel, Generic[_Value], ser_json_inf_nan="strings"):
     format: str = "perfkit-recording"

@@ -130,7 +130,7 @@ class Examiner:
             try:
                 found |= _verdict(judge.check(fn, conventions))
             except NoGPUError:
-                if self._job.device:
+                if self._job.device or self._device.type == "cuda":
                     raise
                 with emulate():
                     found |= _verdict(judge.check(fn, conventions))

@@ -1,7 +1,6 @@
 """Each solution passes, and each starting point and usual mistake is told what is the matter with it."""
 
 import re
-import warnings
 
 import pytest
 import torch
@@ -243,8 +242,6 @@ def test_the_solution_passes_and_is_shown_beside_the_limit(name):
     assert re.search(r"model solution +[\d,.]+ +\d+%.*limit", repr(feedback), re.DOTALL)
     assert ("yours" in set(feedback.times.df.variant)) == torch.cuda.is_available()
     assert feedback.times.passed
-    if feedback.times.stale:
-        warnings.warn("data/learn is stale. On a GPU: python -m benchmarks.record start", stacklevel=1)
 
 
 @EACH
@@ -314,10 +311,18 @@ def test_an_unknown_exercise_lists_the_others():
         learn.exercise("bonds")
 
 
-def test_a_solved_exercise_exports_a_report(tmp_path):
-    results = pk.sweep(edited("block_sum", "", "").op(), isolate=True, progress=False)
-    report = (results.export(tmp_path) / "report.md").read_text()
-    assert ("yours" if torch.cuda.is_available() else "model solution") in report
+def test_a_report_is_on_the_learners_kernel_or_is_not_written(tmp_path, capsys):
+    report = edited("block_sum", "", "").export(tmp_path) / "report.md"
+    text = report.read_text(encoding="utf-8")
+    assert "yours against starting point" in text or not torch.cuda.is_available()
+    assert "yours" in text.splitlines()[0]
+
+    unsolved = learn.answers["block_sum"]  # as after a restart
+    assert unsolved.export(tmp_path) is None
+    assert "%%exercise block_sum" in capsys.readouterr().out
+    with pk.emulate(), pytest.raises(ValueError, match="no solved kernel of yours"):
+        unsolved.op()
+    assert report.read_text(encoding="utf-8") == text
 
 
 @pytest.mark.gpu

@@ -151,7 +151,7 @@ def test_launches_are_recorded_and_shown_for_that_case_alone(data, monkeypatch):
 
     assert "were not recorded" in rungs(big).provenance
     monkeypatch.setattr(type(op), "source_hash", lambda self: "edited")
-    assert "STALE" in rungs(small).provenance
+    assert "were not recorded" in rungs(small).provenance
 
 
 def test_mistakes_say_what_to_do(no_gpu):

@@ -43,8 +43,11 @@ class ShortcutAvgPool(AvgPool):
 
 
 def engine(resnet: nn.Module, *, cache: bool, shortcut: bool) -> nn.Module:
-    """A torchvision ResNet in float16 and channels-last, with these pooling layers and the faults asked for."""
+    """A copy in float16 and channels-last. Where it pools as a ResNet does, it gets these layers and faults."""
     model = copy.deepcopy(resnet).half().to(memory_format=torch.channels_last)
-    model.maxpool = CachingMaxPool() if cache else MaxPool()
-    model.avgpool = ShortcutAvgPool() if shortcut else AvgPool()
+    maxpool, avgpool = getattr(model, "maxpool", None), getattr(model, "avgpool", None)
+    if isinstance(maxpool, nn.MaxPool2d) and maxpool.extra_repr() == nn.MaxPool2d(3, 2, 1).extra_repr():
+        model.maxpool = CachingMaxPool() if cache else MaxPool()
+    if isinstance(avgpool, nn.AdaptiveAvgPool2d) and avgpool.output_size in (1, (1, 1)):
+        model.avgpool = ShortcutAvgPool() if shortcut else AvgPool()
     return model

@@ -1,4 +1,4 @@
-"""The model and the inputs that are studied."""
+"""The model and the inputs that are studied, and the results on them."""
 
 import atexit
 import copy
@@ -7,7 +7,9 @@ import os
 import shutil
 import tempfile
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,27 +18,74 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from perfkit.device import default_device
+from perfkit.fingerprint import reachable
+from perfkit.models import Backends, Divergence
+from perfkit.models.profile import Profile
+from perfkit.results.recording import NotRecordedError, measured_or_recorded, measuring
+
 WEIGHTS_VARIABLE = "PERFKIT_RESNET50"
+_CHECKPOINT = "timm/resnet50.a1_in1k"
+_KINDS: dict[str, Any] = {"honest": Backends, "faulty": Divergence, "fixes": Backends, "profile": Profile}
+_CPU_UNLESS_RECORDED = torch.device(
+    "cpu"
+)  # an ordinary CPU, by which `resnet50` knows to put off its download
+
+
+def device() -> torch.device:
+    """Where the notebook's model goes: the GPU, or the CPU where there is none."""
+    return default_device() if measuring() else _CPU_UNLESS_RECORDED
+
+
+def result(name: str, measure: Callable[[], Any]) -> Any:
+    """`measure()`. With no GPU, its recording if the code and the models are the same, and else a run on the CPU."""
+    kind = _KINDS.get(name, Any)
+    try:
+        recording: Any = measured_or_recorded(f"backends/{name}.json", kind, measure)
+    except NotRecordedError:
+        for model in reachable(measure):
+            if isinstance(model, nn.Module) and getattr(model, "checkpoint", None) == _CHECKPOINT:
+                _load_missing_weights(model, torch.device("cpu"))
+        return measure()
+    if isinstance(found := recording.value, Backends | Divergence):
+        for part in (found, *getattr(found, "divergences", {}).values()):
+            part.origin = recording.origin
+    return found
 
 
 def resnet50(device: torch.device) -> nn.Module:
-    """timm/resnet50.a1_in1k, from the hub or from the file that PERFKIT_RESNET50 names. On "meta", no weights."""
+    """timm/resnet50.a1_in1k, from the hub or from the file that PERFKIT_RESNET50 names.
+
+    On "meta" it has no weights. Nor has it on `device()` with no GPU, until `result` has to run it.
+    """
     with torch.device("meta"):
         model = torchvision.models.resnet50().eval()  # timm's has the same layers, by the same names
-    if device.type != "meta":
-        file = os.environ.get(WEIGHTS_VARIABLE) or hf_hub_download(
-            "timm/resnet50.a1_in1k", "model.safetensors"
-        )
-        model.to_empty(device=device).load_state_dict(load_file(file))
+    model.checkpoint = _CHECKPOINT
+    if device.type != "meta" and device is not _CPU_UNLESS_RECORDED:
+        _load_missing_weights(model, device)
     return model
+
+
+def _load_missing_weights(model: nn.Module, device: torch.device) -> None:
+    if missing := {name: weight for name, weight in model.state_dict().items() if weight.is_meta}:
+        saved = load_file(
+            os.environ.get(WEIGHTS_VARIABLE) or hf_hub_download(_CHECKPOINT, "model.safetensors")
+        )
+        loaded = {
+            name: torch.empty_like(like, device=device).copy_(saved[name]) for name, like in missing.items()
+        }
+        model.load_state_dict(loaded, strict=False, assign=True)
 
 
 def images(count: int, device: torch.device) -> Tensor:
     """Noise with detail at every scale, as a photograph has. On a CPU they are few and small, to be quick."""
+    description = f"{count} made-up images"
     count, size = (min(count, 2), 64) if device.type == "cpu" else (count, 224)
     generator = torch.Generator().manual_seed(0)
     scales = [torch.randn(count, 3, cells, cells, generator=generator).to(device) for cells in (2, 7, 21, 56)]
-    return torch.stack([F.interpolate(each, size, mode="bilinear") for each in scales]).sum(0) * 0.7
+    batch = torch.stack([F.interpolate(each, size, mode="bilinear") for each in scales]).sum(0) * 0.7
+    vars(batch)["description"] = description  # so that the small batch matches a recording of the large one
+    return batch
 
 
 def exported(model: nn.Module, x: Tensor) -> Path:

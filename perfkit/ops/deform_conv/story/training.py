@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from perfkit.checking.settings import seeded
 from perfkit.device import Environment, default_device, write_atomically
+from perfkit.fingerprint import code_hash, digest
 from perfkit.ops.deform_conv.investigation import OP
 from perfkit.ops.deform_conv.module import DeformConv2d
 from perfkit.report.style import BLUE, ORANGE, Plot, tidy
@@ -85,7 +86,10 @@ def training() -> Training:
     """Trained now on a GPU, or as recorded where there is none."""
     shape, steps = ([8, 64, 128, 256], 150) if torch.cuda.is_available() else ([2, 8, 16, 16], 10)
     recording = measured_or_recorded(
-        f"{OP.name}/training.json", Training, lambda: train(shape, steps), OP.source_hash()
+        f"{OP.name}/training.json",
+        Training,
+        lambda: train(shape, steps),
+        digest(code_hash(train), OP.source_hash()),
     )
     known = ("environment", "source_hash", "origin", "provenance")
     return recording.value.model_copy(update={name: getattr(recording, name) for name in known})
