@@ -6,6 +6,7 @@ A forward cannot be paused from a hook, so each run has a thread. Only one threa
 import contextvars
 import dataclasses
 import functools
+import os
 import threading
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -139,6 +140,9 @@ class _Stop(BaseException):
 def _thread(role: str) -> ThreadPoolExecutor:
     """Kept between runs, since cuDNN keeps its plans by thread."""
     return ThreadPoolExecutor(1, f"perfkit-{role}")
+
+
+os.register_at_fork(after_in_child=_thread.cache_clear)  # a child has the pools, but not their threads
 
 
 @dataclass(eq=False)
