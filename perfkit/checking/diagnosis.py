@@ -9,6 +9,7 @@ from torch import Tensor
 from perfkit.checking.budget import TF32_ROUNDOFF, Expected
 from perfkit.checking.scoring import in_budgets, relative_size, score, wrong_elements
 from perfkit.checking.tensors import dtype_name, finite, rms, roundoff
+from perfkit.display import cell
 
 
 def diagnose(name: str, got: Tensor, expected: dict[str, Expected]) -> str:
@@ -61,10 +62,10 @@ def _lookalike(name: str, got: Tensor, expected: dict[str, Expected]) -> str:
     # Once more on what is left, because in float64 those sums round by more than the budget allows.
     factor += float(((finite(got) - factor * truth) * unit).sum() / (truth * unit).sum())
     if factor and fits(got / factor):
-        return f"It is the right result times a constant factor, {factor:.{_digits(factor)}g}."
+        return f"It is the right result times a constant factor, {_factor_text(factor)}."
     offset = float(finite(got - truth).mean())
     if fits(got - offset):
-        return f"It is the right result plus a constant, {offset:.3g}."
+        return f"It is the right result plus a constant, {cell(offset)}."
     if got.numel() <= 2**22:
         in_order = replace(want, truth=want.truth.flatten().sort().values, budget=rms(want.budget))
         if relative_size(got - truth, truth) > 0.5 and fits(got.flatten().sort().values, in_order):
@@ -72,9 +73,10 @@ def _lookalike(name: str, got: Tensor, expected: dict[str, Expected]) -> str:
     return ""
 
 
-def _digits(factor: float) -> int:
-    """Enough significant digits to tell `factor` from 1."""
-    return 3 + max(0, -math.floor(math.log10(abs(factor - 1) or 1)) - 1)
+def _factor_text(factor: float) -> str:
+    """`factor` with enough significant digits to tell it from 1."""
+    extra = -math.floor(math.log10(abs(factor - 1) or 1)) - 1
+    return f"{factor:.{3 + extra}g}" if extra > 0 else cell(factor)
 
 
 def _flushed(got: Tensor, want: Expected, wrong: Tensor) -> str:
@@ -83,7 +85,7 @@ def _flushed(got: Tensor, want: Expected, wrong: Tensor) -> str:
     sizes = want.truth.abs()
     largest = float(sizes[wrong].max())
     if (sizes[got != 0] > largest / 2).all():
-        return f"Values up to {largest:.2g} are flushed to zero."
+        return f"Values up to {cell(largest)} are flushed to zero."
     return "The wrong elements are all zero, as if never written."
 
 
@@ -122,7 +124,7 @@ def _place(wrong: Tensor) -> str:
 def _precision(got: Tensor, want: Expected, errors: Tensor) -> str:
     """An error that is spread over the whole tensor, read by its size."""
     error = relative_size(got - want.truth, want.truth)
-    size = f"The error is spread out, {error:.1e} of the values"
+    size = f"The error is spread out, {cell(error)} of the values"
     if want.dtype == torch.float64 and 1e-9 < error < 1e-5:
         return f"{size}, as float32 would give: look for a float variable, constant or function."
     if want.dtype == torch.float32 and TF32_ROUNDOFF / 16 < error < 2 * TF32_ROUNDOFF:

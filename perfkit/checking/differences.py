@@ -25,7 +25,8 @@ from perfkit.checking.calls import (
     writes_to_leaf,
 )
 from perfkit.checking.conventions import MUTATES_LEAF, mutated_inputs
-from perfkit.checking.result import Check
+from perfkit.checking.evidence import Evidence, strongest
+from perfkit.checking.result import Check, limited_by
 from perfkit.checking.scoring import quotient
 from perfkit.checking.settings import recording
 from perfkit.checking.tensors import (
@@ -40,6 +41,7 @@ from perfkit.checking.tensors import (
     roundoff,
     typical_size,
 )
+from perfkit.display import cell
 
 DIRECTIONS = 5
 SIGMAS = 3.0
@@ -55,6 +57,10 @@ COLUMNS = [
     "step",
     "passed",
 ]
+NO_SLOPE = (
+    "Nothing was tested: the outputs or the gradients are all NaN or inf at or next to these inputs. "
+    "Use inputs for which they are finite."
+)
 
 
 @recording()
@@ -86,6 +92,7 @@ def gradcheck(fn: Function, args: Sequence[Any], *, inplace: Iterable[int] = (),
     backward(call, _upstream(centre, noise))
     failures, warnings, rows = call.failures, call.warnings, []
     failures += mutated_inputs(tensors, arguments)
+    evidence: dict[str, Evidence] = {}
     for name in arguments.wants_grad:
         tensor, label = arguments.tensors[name], f"grad {name}"
         found = _Line(fn, arguments, name, centre, noise).examine()
@@ -95,22 +102,30 @@ def gradcheck(fn: Function, args: Sequence[Any], *, inplace: Iterable[int] = (),
         rows.append(
             [*identity, over, found.error, found.resolution, found.scale_resolution, found.step, over <= 1]
         )
+        evidence[label] = found.evidence
+        if found.evidence == "values" and over <= 1 and not call.gradients[label].isfinite().any():
+            evidence[label] = "nan"
         if nans:
             failures.append(f"{label}: {nans:,} elements are NaN, though every input and output is finite.")
         elif over > 1:
             failures.append(_sentence(label, found, label in call.unreached))
-        elif found.resolution > BLURRED:
+        elif found.resolution > BLURRED and evidence[label] == "values":
             warnings.append(
                 f"{label}: barely tested, since rounding or kinks swamp the slope at these inputs "
-                f"(resolution {found.resolution:.2g}). Try other inputs, a wider dtype, or check()."
+                f"(resolution {cell(found.resolution)}). Try other inputs, a wider dtype, or check()."
             )
+    best = strongest(evidence.values())
+    if best == "values":
+        untested = [name for name, y in centre.items() if y.numel() and not y.isfinite().any()]
+        untested += [label for label in evidence if evidence[label] == "nan"]
+        warnings += [f"{name}: not tested, since it or its slope is all NaN or inf." for name in untested]
     table = pd.DataFrame(rows, columns=COLUMNS)
     coarsest = table.loc[
         table["scale_resolution"].between(0, math.inf, "neither"), ["resolution", "scale_resolution"]
     ].max()
-    note = "It could have seen an error of {:.1e} of a gradient, or a constant factor off by {:.1e}."
-    note = note.format(*coarsest) if coarsest.notna().all() else ""
-    return Check(failures, warnings, table, _note=note)
+    note = "It could have seen an error of {} of a gradient, or a constant factor off by {}."
+    note = note.format(*map(_share, coarsest)) if coarsest.notna().all() else ""
+    return limited_by(best, Check(failures, warnings, table, _note=note), NO_SLOPE if best == "nan" else "")
 
 
 @dataclass(frozen=True)
@@ -121,6 +136,7 @@ class _Finding:
     scale_resolution: float = 0.0
     step: float = 0.0
     factor: float | None = None  # set if one constant explains the disagreement
+    evidence: Evidence = "empty"
 
 
 @dataclass(frozen=True)
@@ -164,7 +180,7 @@ class _Line:
         # The backward rounds too, and more so in a long sum.
         own = 2 * self.u + roundoff(accumulator(self.x.dtype)) * math.sqrt(outputs / self.x.numel())
 
-        measured, claimed, doubt, size = np.array(
+        measured, claimed, doubt, size, usable = np.array(
             [self._random_trial(self._direction(sizes, step), own) for _ in range(DIRECTIONS)]
         ).T
         signal = math.hypot(*size)
@@ -180,7 +196,10 @@ class _Line:
         scale_resolution = min(resolution, quotient(along_limit, abs(along)))
         error = max(quotient(gap, signal), abs(factor - 1) if scale_resolution < resolution else 0)
         constant = constant and self.x.numel() > 1
-        return _Finding(over, error, resolution, scale_resolution, step, factor if constant else None)
+        evidence: Evidence = "values" if usable.any() else "nan"
+        return _Finding(
+            over, error, resolution, scale_resolution, step, factor if constant else None, evidence
+        )
 
     def _direction(self, sizes: Tensor, step: float) -> Tensor:
         lengths = self.noise.uniform(sizes, -0.5, 0.5)
@@ -229,14 +248,15 @@ class _Line:
         moved = (inputs[1] - inputs[-1]).mul_(8).sub_(inputs[2] - inputs[-2]).div_(12)
         return _Stencil(moved, slope, doubt, usable)
 
-    def _random_trial(self, direction: Tensor, own: float) -> tuple[float, float, float, float]:
-        """The measured and the claimed change, the doubt in their difference, and their usual size.
+    def _random_trial(self, direction: Tensor, own: float) -> tuple[float, float, float, float, bool]:
+        """The measured and the claimed change, their doubt and usual size, and whether any output counted.
 
         The upstream gradient is drawn apart from the direction, so the elements' errors add as noise does.
         """
         stencil, upstream, terms = self._compare(direction, _upstream(self.centre, self.noise))
         doubt = math.hypot(_length(stencil.doubt.values()), own * _length([terms]))
-        return _dot(upstream, stencil.slope), _sum(terms), doubt, _length(stencil.slope.values())
+        usable = any(mask.any() for mask in stencil.usable.values())
+        return _dot(upstream, stencil.slope), _sum(terms), doubt, _length(stencil.slope.values()), usable
 
     def _aligned_trial(self, lengths: Tensor, own: float) -> tuple[float, float, float]:
         """The measured and the claimed change straight uphill, and how far apart they may be.
@@ -302,12 +322,15 @@ def _unexplained_nans(call: Call, name: str) -> int:
     )
 
 
+def _share(value: float) -> str:
+    return f"{value:.1e}" if value < 1 else cell(value)
+
+
 def _sentence(label: str, found: _Finding, unreached: bool) -> str:
     if unreached:
         return f"{label}: no gradient arrives, though the output depends on this input."
-    text = (
-        f"{label} is {found.over_budget:.3g}× its budget; it is off by about {found.error:.1e} of its size."
-    )
+    text = f"{label} is {cell(found.over_budget)}× its budget; it is off by about {_share(found.error)} of its size."
     if found.factor is not None:
-        text += f" It looks like the right gradient times a constant factor, {found.factor:.4g}."
+        factor = f"{found.factor:.4g}" if abs(found.factor) < 100 else cell(found.factor)
+        text += f" It looks like the right gradient times a constant factor, {factor}."
     return text

@@ -19,12 +19,14 @@ from perfkit.checking.calls import (
 )
 from perfkit.checking.conventions import MUTATES_LEAF, Conventions, mutated_inputs, mutations
 from perfkit.checking.diagnosis import diagnose
+from perfkit.checking.evidence import Evidence, evidence_in, strongest, untested_tensors
 from perfkit.checking.oracle import consult
 from perfkit.checking.override import Budget, describe_override, multipliers
-from perfkit.checking.result import Check, Picture, draw
+from perfkit.checking.result import Check, Picture, draw, limited_by
 from perfkit.checking.scoring import Score, in_budgets, mismatches, relative_size, score
 from perfkit.checking.settings import recording
 from perfkit.checking.tensors import Tensors, dtype_name, replicas, typical_size
+from perfkit.display import cell
 
 COLUMNS = ["tensor", "dtype", "shape", "over_budget", "error", "budget", "worst_index", "passed"]
 
@@ -73,6 +75,7 @@ class Judge:
                 "and float32, on inputs a rounding error away from args."
             )
             raise
+        self._evidence = {name: _evidence(want) for name, want in self.expected.items()}
         self._caveats = self._find_caveats()
         for name, factor in factors.items():
             self.expected[name] = replace(self.expected[name], budget=self.expected[name].budget * factor)
@@ -136,7 +139,7 @@ class Judge:
 
     def _find_caveats(self) -> list[str]:
         """Warnings about the case itself, which hold for every function that is checked on it."""
-        oracle, caveats = self._oracle, []
+        oracle, caveats = self._oracle, untested_tensors(self._evidence)
         if self._override:
             caveats.append(f"The budget is overridden: {self._override}.")
         if oracle.arguments.wants_grad and not oracle.upstream:
@@ -146,6 +149,8 @@ class Judge:
             for name in oracle.narrowed
         ]
         for name, want in self.expected.items():
+            if self._evidence[name] != "values":
+                continue
             # Where the truth is zero, the budget is held against the size of the other elements.
             sizes = want.truth.double().abs()
             sizes = sizes.where(sizes > 0, typical_size(sizes))
@@ -164,7 +169,14 @@ class Judge:
         pictures: Sequence[Picture] = (),
     ) -> Check:
         table = pd.DataFrame(rows, columns=COLUMNS)
-        return Check(failures, [*self._caveats, *warnings], table, self._override, tuple(pictures))
+        found = Check(failures, [*self._caveats, *warnings], table, self._override, tuple(pictures))
+        return limited_by(strongest(self._evidence.values()), found)
+
+
+def _evidence(want: Expected) -> Evidence:
+    if want.truth.numel() and not want.truth.is_floating_point() and want.budget.isinf().all():
+        return "ties"
+    return evidence_in(want.truth, want.dtype)
 
 
 def _sentence(name: str, found: Score, fault: str, result: Tensor, want: Expected) -> str:
@@ -174,5 +186,5 @@ def _sentence(name: str, found: Score, fault: str, result: Tensor, want: Expecte
         digits = next((n for n in range(4, 17) if f"{got:.{n - 1}g}" != f"{truth:.{n - 1}g}"), 17)
         values = f"{got:.{digits}g} where {truth:.{digits}g} is right"
         if found.over_budget < math.inf:
-            size = f"is {found.over_budget:.3g}× its budget"
+            size = f"is {cell(found.over_budget)}× its budget"
     return " ".join(filter(None, [f"{name} {size}.", fault, f"Worst at {list(found.index)}: {values}."]))

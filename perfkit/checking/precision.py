@@ -13,13 +13,22 @@ from torch import Tensor
 
 from perfkit.checking.budget import TF32_ROUNDOFF, Expected, derive
 from perfkit.checking.calls import Arguments, Function, backward, forward, require_callable, take_apart
+from perfkit.checking.evidence import (
+    CANNOT_PASS,
+    LIMITS,
+    UNTESTED,
+    Evidence,
+    evidence_in,
+    strongest,
+    untested_tensors,
+)
 from perfkit.checking.oracle import Oracle, consult
 from perfkit.checking.scoring import in_budgets, mismatches, relative_size, score
 from perfkit.checking.settings import recording
 from perfkit.checking.simulated_tf32 import SimulatedTF32, to_tf32
 from perfkit.checking.tensors import Tensors, finite, replicas, roundoff, unexpanded
 from perfkit.device.tf32 import float32_as, has_tf32
-from perfkit.display import card
+from perfkit.display import card, cell
 
 if TYPE_CHECKING:
     from perfkit.report.style import Plot
@@ -38,10 +47,21 @@ COLUMNS = [
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Tolerance:
-    """`df` has a row for each dtype and tensor (see docs/checking.md). `notes` are sentences."""
+    """True unless a row is suspect or the truth is all NaN, so `assert pk.tolerance(...)` works.
+
+    `df` has a row for each dtype and tensor (see docs/checking.md). `notes` are sentences.
+    """
 
     df: pd.DataFrame
     notes: list[str]
+    _evidence: Evidence = "values"
+
+    @property
+    def passed(self) -> bool:
+        return "suspect" not in set(self.df["verdict"]) and self._evidence not in CANNOT_PASS
+
+    def __bool__(self) -> bool:
+        return self.passed
 
     def plot(self) -> "Plot":
         """Each tensor's error in each dtype, beside the error that rounding alone must give."""
@@ -53,12 +73,15 @@ class Tolerance:
         for verdict, text in [("suspect", "More than rounding"), ("overflow", "Rounding, but with overflow")]:
             if dtypes := list(self.df.loc[self.df["verdict"] == verdict, "dtype"].unique()):
                 return f"{text} in {', '.join(dtypes)}."
-        return "Rounding explains every difference from float64."
+        return LIMITS[self._evidence] or "Rounding explains every difference from float64."
 
     def _code(self) -> str:
+        tested = self.df[self.df["verdict"] != "not tested"]
+        if tested.empty:
+            return ""
         lines = ["# torch.testing.assert_close(result.double(), float64_result, **TOLERANCE[dtype][tensor])"]
         lines.append("TOLERANCE = {")
-        for dtype, rows in self.df.groupby("dtype", sort=False):
+        for dtype, rows in tested.groupby("dtype", sort=False):
             lines.append(f"    {dtype!r}: {{")
             lines += [
                 f"        {r.tensor!r}: dict(rtol={r.rtol:g}, atol={r.atol:g})," for r in rows.itertuples()
@@ -67,12 +90,13 @@ class Tolerance:
         return "\n".join([*lines, "}"])
 
     def __repr__(self) -> str:
-        table = self.df.to_string(index=False, float_format="{:.2g}".format)
-        return "\n".join([self._headline(), *self.notes, table, "", self._code()])
+        table = self.df.to_string(index=False, float_format=cell)
+        return "\n".join([self._headline(), *self.notes, table, "", self._code()]).strip()
 
     def _repr_html_(self) -> str:
-        table = self.df.to_html(index=False, float_format="{:.2g}".format, border=0)
-        return card(self._headline(), self.notes, f"{table}<pre>{html.escape(self._code())}</pre>")
+        table = self.df.to_html(index=False, float_format=cell, border=0)
+        body = f"{table}<pre>{html.escape(self._code())}</pre>"
+        return card(self._headline(), self.notes, body, passed=self.passed)
 
 
 @recording()
@@ -109,7 +133,8 @@ def tolerance(
     if not any(tensor.is_floating_point() for tensor in truth.values()):
         raise ValueError("the function returns no floating-point tensor: use check(), which compares exactly")
 
-    rows, notes = [], []
+    evidence = {name: evidence_in(tensor) for name, tensor in truth.items() if tensor.is_floating_point()}
+    rows, notes = [], untested_tensors(evidence)
     strict: dict[str, Expected] = {}
     for label, dtype in PRECISIONS.items():
         oracle = oracle_in(dtype)
@@ -149,7 +174,7 @@ def tolerance(
         )
     elif not has_tf32(given.device):
         notes.append("This GPU has no TF32, so the tf32 rows ran in float32.")
-    return Tolerance(pd.DataFrame(rows, columns=COLUMNS), notes)
+    return Tolerance(pd.DataFrame(rows, columns=COLUMNS), notes, strongest(evidence.values()))
 
 
 def _measure(got: Tensor, perfect: Tensor, want: Expected, truth: Tensor, u: float) -> list[Any]:
@@ -158,6 +183,8 @@ def _measure(got: Tensor, perfect: Tensor, want: Expected, truth: Tensor, u: flo
     overflows = int((truth.isfinite() & ~got.isfinite()).sum())
     underflows = int(((got == 0) & (truth != 0) & (truth.abs() < torch.finfo(want.dtype).tiny)).sum())
     verdict = "suspect" if over > 1 else "overflow" if overflows else "rounding"
+    if verdict == "rounding" and evidence_in(truth) in UNTESTED:
+        verdict = "not tested"
 
     # A tolerance fitted to a suspect result would let the bug through, so fit that one to its budget.
     sound = got if over <= 1 else want.truth + want.budget

@@ -1,7 +1,7 @@
 """The verdict, as a notebook, a terminal and pytest show it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,6 +9,7 @@ import pandas as pd
 import torch.nn.functional as F
 from torch import Tensor
 
+from perfkit.checking.evidence import CANNOT_PASS, LIMITS, UNTESTED, Evidence
 from perfkit.display import card, cell
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class Check:
 
     `failures` and `warnings` are sentences. `df` has a row for each output and gradient, whose
     `over_budget` passes up to 1. `override` is the budget that the user asked for, in words, or None.
+    `tested` is false if no fault was found and no value could have shown one, as when all are NaN or empty.
     """
 
     failures: list[str]
@@ -50,6 +52,7 @@ class Check:
     override: str | None = None
     _pictures: tuple[Picture, ...] = ()
     _note: str = ""
+    tested: bool = True
 
     @property
     def passed(self) -> bool:
@@ -71,13 +74,16 @@ class Check:
         return self.passed
 
     def _headline(self) -> str:
+        if not self.tested:
+            return self._note
         if self.passed:
             return f"Passed: the largest error is {self.worst:.2g} of its budget. {self._note}".strip()
         others = len(self.failures) - 1
         return f"FAILED: {self.failures[0]}" + (f" ({others} more below)" if others else "")
 
     def _remarks(self) -> list[str]:
-        return [f"Failure: {text}" for text in self.failures[1:]] + [f"Warning: {t}" for t in self.warnings]
+        warnings = [f"Warning: {text}" for text in self.warnings if text != self._note]
+        return [f"Failure: {text}" for text in self.failures[1:]] + warnings
 
     def __repr__(self) -> str:
         # pytest shows the two ends of a long repr, so the reason comes first and the table is left to str().
@@ -94,3 +100,14 @@ class Check:
             "The table is of the values on the arguments as given, which are right. The failure is elsewhere."
         )
         return card(self._headline(), self._remarks(), table, [note] * bool(elsewhere), self.passed)
+
+
+def limited_by(evidence: Evidence, check: Check, limit: str = "") -> Check:
+    """`check`, claiming no more than its `evidence` shows. `limit` replaces the usual words for that."""
+    if check.failures or evidence == "values":
+        return check
+    limit = limit or LIMITS[evidence]
+    check = replace(check, _note=limit, tested=evidence not in UNTESTED)
+    if evidence in CANNOT_PASS:
+        return replace(check, failures=[limit], df=check.df.assign(passed=False))
+    return replace(check, warnings=[limit, *check.warnings])

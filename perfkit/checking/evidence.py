@@ -1,0 +1,55 @@
+"""How much a right answer can tell about the function that matches it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+# From the weakest to the strongest. "ties" are integers that rounding could have chosen otherwise.
+Evidence = Literal["none", "empty", "ties", "nan", "inf", "values"]
+
+# Right and wrong formulas give the same NaN, so a match on NaN alone does not pass. An empty result has
+# only its shape and dtype to get right. An infinity is an answer, as for a row that is wholly masked,
+# and NaN, a number or the other sign would fail against it.
+UNTESTED: tuple[Evidence, ...] = ("none", "empty", "ties", "nan")
+CANNOT_PASS: tuple[Evidence, ...] = ("none", "nan")
+
+LIMITS: dict[Evidence, str] = {
+    "none": "Nothing was tested: no values could be compared.",
+    "empty": "Nothing was tested but shapes and dtypes: every result is empty.",
+    "ties": "Nothing was tested but shapes and dtypes: rounding could have changed every integer result.",
+    "nan": "Nothing was tested: the reference gives only NaN. Use inputs for which it gives numbers.",
+    "inf": "Only signs were tested: the reference gives no finite value.",
+    "values": "",
+}
+_TENSOR_LIMITS: dict[Evidence, str] = {
+    "ties": "not tested, since rounding could have changed every element.",
+    "nan": "not tested, since the reference gives only NaN.",
+    "inf": "only signs are tested, since the reference gives no finite value.",
+}
+
+
+def evidence_in(truth: Tensor, dtype: torch.dtype | None = None) -> Evidence:
+    """What a match with `truth` shows. A value that overflows the result's `dtype` counts as infinite."""
+    if not truth.numel():
+        return "empty"
+    if not truth.is_floating_point():
+        return "values"
+    if (truth.abs() <= torch.finfo(dtype or truth.dtype).max).any():
+        return "values"
+    return "nan" if truth.isnan().all() else "inf"
+
+
+def strongest(found: Iterable[Evidence]) -> Evidence:
+    return max(found, key=get_args(Evidence).index, default="none")
+
+
+def untested_tensors(found: Mapping[str, Evidence]) -> list[str]:
+    """A warning for each tensor that is tested less than the others are."""
+    best = strongest(found.values())
+    return [
+        f"{name}: {_TENSOR_LIMITS[evidence]}"
+        for name, evidence in found.items()
+        if evidence != best and evidence in _TENSOR_LIMITS
+    ]
