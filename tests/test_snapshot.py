@@ -106,6 +106,38 @@ def test_other_weights_an_error_and_a_missing_run_fail_and_are_not_called_wrong_
     assert "&lt;b&gt;: it raises IndexError" in changes._repr_html_()
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "cause"),
+    [
+        ({"run": lambda: 1 / 0}, {"run": lambda: 1}, "it raised ZeroDivisionError"),
+        ({"run": lambda: None}, {"run": lambda: None}, "returns no tensor"),
+        ({"run": lambda: math.nan}, {"run": lambda: math.nan}, "all NaN"),
+        ({"old": lambda: 1}, {"new": lambda: 1}, "not run before"),
+    ],
+)
+def test_runs_that_were_not_compared_do_not_pass_alone_and_are_counted_among_others(before, after, cause):
+    def compared(**others):
+        old, new = ({name: (fn, ()) for name, fn in (side | others).items()} for side in (before, after))
+        return pk.snapshot(old, budget_s=0).compare(pk.snapshot(new, budget_s=0))
+
+    alone, among = compared(), compared(good=lambda: 2)
+    assert not alone
+    assert ("no answers were compared" if alone.findings else "nothing was compared") in alone.headline
+    assert "the same answers" not in alone.headline
+    assert cause in repr(alone)
+    assert among.passed == (not among.findings)
+    assert f"{len(alone.df)} of {len(among.df)} runs" in among.headline
+
+
+def test_empty_outputs_pass_on_their_layouts_and_numbers_in_the_place_of_nan_have_changed():
+    empty = returning(torch.ones(0, 3))
+    assert empty.compare(empty)
+    assert "nothing was compared but the layouts" in empty.compare(empty).headline
+    assert verdict(math.nan, 1.0) == "changed"
+    mixed = returning([math.nan, 1.0])
+    assert "output[0]: not tested" in repr(mixed.compare(mixed))
+
+
 def test_the_model_and_its_inputs_are_left_as_they_were():
     model, x = nn.Sequential(nn.ReLU(inplace=True), nn.BatchNorm1d(3), nn.Dropout()), torch.randn(8, 3)
     first, second = (pk.snapshot({"run": (model, (x,))}, budget_s=0.001) for _ in range(2))
@@ -114,7 +146,9 @@ def test_the_model_and_its_inputs_are_left_as_they_were():
 
 
 def test_a_real_slowdown_is_found():
-    quick, slow = (pk.snapshot({"run": (lambda s=s: time.sleep(s), ())}, budget_s=0.4) for s in (0.002, 0.06))
+    quick, slow = (
+        pk.snapshot({"run": (lambda s=s: time.sleep(s) or 1, ())}, budget_s=0.4) for s in (0.002, 0.06)
+    )
     assert "it is slower" in quick.compare(slow).findings[0]
     assert slow.compare(quick)
     assert "1 faster" in slow.compare(quick).plot().get_suptitle()

@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from perfkit.checking.evidence import (
+    CANNOT_PASS,
+    UNTESTED,
+    Evidence,
+    evidence_in,
+    strongest,
+    untested_tensors,
+)
 from perfkit.compare.noise import DRIFT, Change, change
+from perfkit.display import cell, plural
 from perfkit.models.snapshot.file import Output, Run, Times
 from perfkit.models.snapshot.result import Shown, Snapshot
 from perfkit.models.snapshot.values import over_budget
@@ -20,29 +29,51 @@ if TYPE_CHECKING:
 
 _COLUMNS = ["run", "values", "over_budget", "layout", "before_ms", "after_ms", "noise_ms", "speedup", "speed"]
 _FEWEST_PAIRS = 3
+_NO_VALUES = {
+    "none": "it returns no tensor",
+    "empty": "its outputs are empty",
+    "nan": "its outputs are all NaN",
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Changes(Shown):
-    """True if no value, layout or dtype changed and nothing is slower. `findings` are sentences that say what did."""
+    """True if some run was compared, no value, layout or dtype changed, and nothing is slower.
+
+    `findings` are sentences that say what changed. `notes` say why a run was not compared.
+    """
 
     before: Snapshot
     after: Snapshot
     df: pd.DataFrame
     findings: list[str]
     notes: list[str]
+    _evidence: tuple[Evidence, ...]  # of each run
 
     @property
     def passed(self) -> bool:
-        return not self.findings
+        return not self.findings and strongest(self._evidence) not in CANNOT_PASS
 
     def __bool__(self) -> bool:
         return self.passed
 
     @property
     def headline(self) -> str:
-        count = len(self.findings)
-        what = f"{count} finding{'s' * (count > 1)}" if count else "the same answers and layouts"
+        runs, skipped = len(self._evidence), sum(evidence in UNTESTED for evidence in self._evidence)
+        if self.findings:
+            what = plural(len(self.findings), "finding")
+        elif skipped < runs:
+            what = "the same answers and layouts"
+        elif strongest(self._evidence) == "empty":
+            what = "nothing was compared but the layouts of empty outputs"
+        else:
+            what = (
+                "nothing was compared but speed" if self.df.speedup.notna().any() else "nothing was compared"
+            )
+        if skipped == runs and self.findings:
+            what += ", and no answers were compared"
+        elif 0 < skipped < runs:
+            what += f", but {skipped} of {runs} runs {'was' if skipped == 1 else 'were'} not compared"
         return f"From {self.before.index.label} to {self.after.index.label}: {what}. {self._speed()}".strip()
 
     @property
@@ -68,28 +99,44 @@ class Changes(Shown):
 
 def compare(before: Snapshot, after: Snapshot, budget: float) -> Changes:
     rows, findings, notes = [], [], set()
+    evidence: dict[str, Evidence] = {}
     if budget != 1:
         notes.add(f"The budget for rounding is multiplied by {budget:g}.")
     for name in before.index.runs | after.index.runs:
         old, new = before.index.runs.get(name), after.index.runs.get(name)
         row: dict[str, Any] = {"run": name, "values": "", "layout": "", "speed": ""}
         rows.append(row)
+        evidence[name] = "none"
         if new is None:
             row["values"], problems = "missing", ["it was not run afterwards."]
         elif new.error:
             row["values"], problems = "error", [f"it raises {new.error}"]
         elif old is None or old.error:
             row["values"], problems = "new", []
+            cause = f"before, it raised {old.error}" if old else "it was not run before."
+            notes.add(f"{name}: not compared, since {cause}")
         else:
             problems = [*_values(row, old, new, before, after, budget), *_layouts(row, old, new)]
             if old.times and new.times:
                 notes.add(_judge_speed(row, old.times, new.times, before, after))
             if row["speed"] == "slower":
                 problems.append(
-                    f"it is slower, from {row['before_ms']:,.4g} ms to {row['after_ms']:,.4g} ms."
+                    f"it is slower, from {cell(row['before_ms'])} ms to {cell(row['after_ms'])} ms."
                 )
+            if row["values"] == "changed":
+                evidence[name] = "values"
+            elif row["values"] != "other inputs":
+                outputs = {
+                    place: evidence_in(before.tensors[x.key].double()) for place, x in old.outputs.items()
+                }
+                evidence[name] = strongest(outputs.values())
+                notes.update(f"{name}: {warning}" for warning in untested_tensors(outputs))
+                if evidence[name] in UNTESTED:
+                    row |= {"values": "not compared", "over_budget": math.nan}
+                    notes.add(f"{name}: no values were compared, since {_NO_VALUES[evidence[name]]}.")
         findings += [f"{name}: {problem}" for problem in problems]
-    return Changes(before, after, pd.DataFrame(rows, columns=_COLUMNS), findings, sorted(notes - {""}))
+    table = pd.DataFrame(rows, columns=_COLUMNS)
+    return Changes(before, after, table, findings, sorted(notes - {""}), tuple(evidence.values()))
 
 
 def _values(
@@ -112,7 +159,7 @@ def _values(
         if size > 1 and a.shape == b.shape:  # another shape is told with the layout
             gap = float((a.double() - b.double()).abs().nan_to_num(0, math.inf).max())
             if math.isfinite(size):
-                yield f"{place} changed by up to {gap:.3g}, {size:,.{int(size < 10)}f} times what rounding explains."
+                yield f"{place} changed by up to {cell(gap)}, {size:,.{int(size < 10)}f} times what rounding explains."
             elif b.is_floating_point():
                 yield f"{place} changed where one side is NaN or infinite."
             else:
