@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from perfkit.display import cell
 from perfkit.report.style import BLUE, GREY, GRID, INK, ORANGE, RED, Plot, literal, tidy
 
 if TYPE_CHECKING:
@@ -14,8 +15,11 @@ _LABELLED, _TICKS = 4, 12
 
 def plot_divergence(result: "Divergence") -> Plot:
     table = result.df
-    title = f"The first wrong layer is {_short(result.first)}" if result.first else "No layer is wrong"
-    figure = Plot(f"{title}; the output is off by {result.output_error:.2g}", 4.8, result.provenance)
+    title = f"The first wrong layer is {_short(result.first)}" if result.first else ""
+    title = title or result.headline.partition(":")[0]
+    if not np.isnan(result.output_error):
+        title += f"; the output is off by {cell(result.output_error)}"
+    figure = Plot(title, 4.8, result.provenance)
     axes = tidy(figure.subplots())
 
     # A log scale has no place for an exact layer, nor for a NaN: they go on its floor and its ceiling.
@@ -25,7 +29,9 @@ def plot_divergence(result: "Divergence") -> Plot:
     shown = errors.clip(low, high)
     wrong = table.verdict.str.startswith("wrong")
     axes.plot(shown.accumulated_error, color=ORANGE, label="piled up, on the first inputs")
-    axes.plot(shown.own_error[~wrong], ".", color=BLUE, markersize=5, label="the layer's own error")
+    axes.plot(
+        shown.own_error[table.verdict == "ok"], ".", color=BLUE, markersize=5, label="the layer's own error"
+    )
     axes.plot(shown.budget.where(errors.budget > 0), "_", color=GREY, markersize=4, label="its budget")
     if wrong.any():
         axes.plot(shown.own_error[wrong], "X", color=RED, markersize=9, label="wrong")
@@ -51,17 +57,19 @@ def plot_backends(result: "Backends") -> Plot:
     on_gpu = table.gpu_ms.notna()
     time_ms = table.gpu_ms.where(on_gpu, table.wall_ms)
     clock = np.where(on_gpu | ~on_gpu.any(), "", " wall")
-    colours = [BLUE if each.passed else RED for each in result.divergences.values()]
+    colours = [{"ok": BLUE, "wrong": RED}.get(each.verdict, GREY) for each in result.divergences.values()]
 
     sizes = table.output_error[np.isfinite(table.output_error) & (table.output_error > 0)]
     low, high = (sizes.min() / 10, sizes.max()) if len(sizes) else (1e-9, 1)
     bars = errors.barh(table.index, table.output_error.clip(low, high).fillna(low), color=colours)
-    errors.bar_label(bars, [f"{each:.2g}" for each in table.output_error], padding=3, fontsize=9)
+    errors.bar_label(
+        bars, ["" if np.isnan(each) else cell(each) for each in table.output_error], padding=3, fontsize=9
+    )
     errors.set(xscale="log", xlim=(low, high * (high / low) ** 0.25), xlabel="error of the output / its RMS")
     bars = times.barh(table.index, time_ms, color=colours)
     times.bar_label(
         bars,
-        [(f"{t:.3g}" if t < 100 else f"{t:,.0f}") + c for t, c in zip(time_ms, clock, strict=True)],
+        [cell(t) + c for t, c in zip(time_ms, clock, strict=True)],
         padding=3,
         fontsize=9,
     )
@@ -70,7 +78,10 @@ def plot_backends(result: "Backends") -> Plot:
         times.set(xscale="log", xlim=(time_ms.min() / 3, time_ms.max() * 8))
     else:
         times.set_xlim(0, time_ms.max() * 1.25)
-    names = [_short(name) + ("" if each.passed else " (wrong)") for name, each in result.divergences.items()]
+    names = [
+        _short(name) + ("" if each.verdict == "ok" else f" ({each.verdict})")
+        for name, each in result.divergences.items()
+    ]
     errors.set_yticks(table.index, list(map(literal, names)))
     errors.invert_yaxis()
     return figure

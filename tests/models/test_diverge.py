@@ -2,6 +2,9 @@
 
 import copy
 import dataclasses
+import multiprocessing
+import sys
+import threading
 import weakref
 
 import pytest
@@ -318,3 +321,79 @@ def test_a_block_that_adds_to_a_list_is_not_called_twice():
     block = Calls(add, layer=nn.Linear(8, 8))
     reference = Calls(lambda self, x: self.block(x, []) + x, block=block)
     assert pk.diverge(reference, copy.deepcopy(reference), (torch.randn(3, 8),))
+
+
+@pytest.mark.parametrize(
+    ("model", "x", "passes"),
+    [
+        (mlp(), torch.full([4, 64], torch.nan), False),
+        (nn.Dropout(), torch.ones(4, 64), False),
+        (nn.Sequential(nn.Sequential(nn.Dropout()), nn.Dropout()), torch.ones(4, 64), False),
+        (Calls(lambda self, x: None), torch.ones(4, 64), False),
+        (mlp(), torch.ones(0, 64), True),
+    ],
+    ids=["nan", "random", "random in containers", "no output", "empty"],
+)
+def test_nothing_tested_is_in_every_headline(model, x, passes):
+    table = compare_backends(model, {"copy": copy.deepcopy(model)}, (x,), budget_s=0.01)
+    saved = Divergence.model_validate_json(table["copy"].model_dump_json())
+    for shown in (table, table["copy"], saved):
+        assert bool(shown) == shown.passed == passes
+        assert repr(shown).startswith("Nothing was tested")
+    for shown in (table, saved):
+        assert shown.plot().get_suptitle().startswith("Nothing was tested")
+
+
+def test_layers_of_nan_after_sound_ones_are_counted_and_numbers_there_are_wrong():
+    model = nn.Sequential(nn.Tanh(), Calls(lambda self, x: (x - 2).sqrt()))
+    args = (torch.randn(4, 8),)
+    found = pk.diverge(model, model, args)
+    assert found
+    assert found.df.verdict.tolist() == ["ok", "not tested", "not tested"]
+    assert "Not judged: 2 of 3 calls" in found.headline
+    assert "The output is off by" not in repr(found)
+    assert pk.diverge(model, spoiled(model, "1", torch.nan_to_num), args).wrong == ["1"]
+
+
+def test_a_pass_that_stops_early_does_not_pass():
+    def route(self, x):  # the sum rounds to 1 in bfloat16
+        return self.a(x) if (self.first(x) * 0 + 1 + 2**-12).max() > 1 else self.first(x)
+
+    reference = Calls(route, first=nn.Linear(8, 8), a=nn.Tanh())
+    model = copy.deepcopy(reference).bfloat16()
+    model.function = lambda self, x: (self.first(x), self.a(x))[1]
+    found = pk.diverge(reference, model, (torch.randn(4, 8),))
+    assert not found
+    assert found.first is None
+    assert repr(found).startswith("Unfinished")
+
+
+def test_backends_are_false_if_one_is_wrong_and_hundreds_have_no_exponent():
+    model, args = mlp(), (torch.randn(8, 64),)
+    assert compare_backends(model, {"same": model}, args, budget_s=0.01)
+    table = compare_backends(
+        model, {"same": model, "bad": spoiled(model, "2", lambda y: y * 581)}, args, budget_s=0.01
+    )
+    assert not table
+    assert "off by 580 of its RMS" in repr(table["bad"])
+    assert "off by 580" in table["bad"].plot().get_suptitle()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_that_is_forked_during_a_comparison_can_compare_too():
+    inside, resume = threading.Event(), threading.Event()
+    waiting = Calls(lambda self, x: (inside.set(), resume.wait(), x.sin())[-1])
+    model, args = mlp(), (torch.randn(8, 64),)
+    assert pk.diverge(model, model, args)
+    parent = threading.Thread(target=pk.diverge, args=(waiting, waiting, args))
+    parent.start()
+    inside.wait()
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: sys.exit(not pk.diverge(model, model, args))
+    )
+    child.start()
+    resume.set()
+    parent.join()
+    child.join(30)
+    child.kill()
+    assert child.exitcode == 0

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from perfkit.checking.evidence import UNTESTED, Evidence, strongest
 from perfkit.models.divergence.rounding import Score
 from perfkit.models.divergence.suspect import Suspect
 
@@ -22,12 +23,15 @@ class Visit:
     worst: Score = field(default_factory=Score)
     wrong_in: set[int] = field(default_factory=set)  # the passes
     random: bool = False
+    evidence: Evidence = "none"
 
     @property
     def verdict(self) -> str:
         if self.wrong_in:
             return "wrong" if 0 in self.wrong_in else "wrong on new inputs"
-        return "random" if self.random else "ok"
+        if self.random:
+            return "random"
+        return "not tested" if self.evidence in UNTESTED else "ok"
 
 
 @dataclass
@@ -37,6 +41,7 @@ class Findings:
     first: Visit | None = None
     suspect: Suspect | None = None
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    finished: bool = True
     _first_step: float = math.inf
 
     def visit(self, layer: str, call: int, kind: str) -> Visit:
@@ -48,6 +53,7 @@ class Findings:
     def charge(self, visit: Visit, found: Score, number: int, step: int) -> bool:
         """Add a score from a step of the pass `number`. True if this is now the earliest fault."""
         visit.worst = max(found, visit.worst, key=lambda each: (each.over_budget, each.budget))
+        visit.evidence = strongest([visit.evidence, found.evidence])
         if found.over_budget <= 1:
             return False
         visit.wrong_in.add(number)
@@ -56,6 +62,7 @@ class Findings:
         return earliest
 
     def unfinished(self, number: int, visit: Visit, reason: str) -> None:
+        self.finished = False
         self.notes.append(
             f"Pass {number + 1} stopped in {visit.layer}, where {reason}. The rest is not judged."
         )

@@ -10,7 +10,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -169,7 +169,7 @@ class _Judge:
             return _Frame(visit, kept, coarsest(dtypes))
 
         frames = [frame(ROOT, (model.args, {}), reference.args)]
-        autocast = None
+        autocast, passing_on_random = None, False
         for step, got in enumerate(model):
             owner, before = frames[-1], _random_state(reference.device)
             with float32_as("ieee"):
@@ -199,8 +199,11 @@ class _Judge:
                 self.findings.unfinished(number, owner.visit, "the two runs part ways")
                 return
             owner.visit.random |= random
+            # What a random layer returned has been overwritten, so it matches until more work is done on it.
+            passing_on_random = owner.visit.random or (passing_on_random and not model.arithmetic.ran)
             for found in self._judge(got, truth, sound, owner.precision):
                 if not owner.visit.random:
+                    found = replace(found, evidence="none") if passing_on_random else found
                     self._charge(owner, found, number, step)
 
             if got.entering:
@@ -225,7 +228,7 @@ class _Judge:
             if not (got.entering and torch.equal(mine, right.to(mine))):
                 found = score(mine, right, coarse, precision)
                 problem = found.problem and f"{what}{'' if got.entering else path} {found.problem}"
-                scores.append(Score(found.error, found.budget, found.over_budget, problem))
+                scores.append(replace(found, problem=problem))
                 changed.append((mine, right))
             if not torch.equal(coarse, right):
                 changed.append((coarse, right))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 from pydantic import BaseModel, PrivateAttr
 
+from perfkit.checking.evidence import CANNOT_PASS, LIMITS, UNTESTED, Evidence
 from perfkit.device import Environment
 from perfkit.display import card, cell
 from perfkit.models.divergence.lanes import ROOT
@@ -47,6 +48,9 @@ class _Shown(BaseModel, ser_json_inf_nan="strings"):
     def passed(self) -> bool:
         raise NotImplementedError
 
+    def __bool__(self) -> bool:
+        return self.passed
+
     def _parts(self) -> tuple[list[str], pd.DataFrame]:
         raise NotImplementedError
 
@@ -64,20 +68,44 @@ class _Shown(BaseModel, ser_json_inf_nan="strings"):
 
 
 class Divergence(_Shown):
-    """`first` names the first wrong layer, or is None. `df` has a row for each call of each layer."""
+    """`first` names the first wrong layer, or is None. `df` has a row for each call of each layer.
+
+    It is false if a layer is wrong, if a pass stopped early, or if every layer is NaN or random.
+    """
 
     first: str | None
     problem: str
     rows: list[Row]
     notes: list[str]
+    evidence: Evidence = "values"  # the most that any layer's result could show
+    finished: bool = True
     _suspect: Suspect | None = PrivateAttr(None)
 
     @property
     def passed(self) -> bool:
-        return self.first is None
+        return self.first is None and self.finished and self.evidence not in CANNOT_PASS
 
-    def __bool__(self) -> bool:
-        return self.passed
+    @property
+    def verdict(self) -> str:
+        """One of "ok", "wrong", "unfinished" and "not tested"."""
+        if self.first is not None:
+            return "wrong"
+        if not self.finished:
+            return "unfinished"
+        return "not tested" if self.evidence in UNTESTED else "ok"
+
+    @property
+    def headline(self) -> str:
+        if self.verdict == "wrong":
+            return f"The first wrong layer is {self.first}: {self.problem}."
+        if self.verdict == "unfinished":
+            return "Unfinished: a pass stopped early, so some layers were not judged."
+        if self.evidence != "values":
+            return LIMITS[self.evidence]
+        worst = f"the worst uses {self.df.over_budget.max():.2g} of its budget"
+        if skipped := sum(row.verdict != "ok" for row in self.rows):
+            return f"No judged layer is wrong: {worst}. Not judged: {skipped} of {len(self.rows)} calls."
+        return f"No layer is wrong: {worst}."
 
     @property
     def df(self) -> pd.DataFrame:
@@ -90,7 +118,7 @@ class Divergence(_Shown):
 
     @property
     def output_error(self) -> float:
-        """The RMS error of the model's output, as a share of the RMS of the reference's."""
+        """The RMS error of the model's output, as a share of the RMS of the reference's; NaN if it has no numbers."""
         return next((row.accumulated_error for row in self.rows if row.layer == ROOT), math.nan)
 
     @property
@@ -106,8 +134,8 @@ class Divergence(_Shown):
     @property
     def suspect(self) -> tuple[Any, Any, tuple[Any, ...]]:
         """The first wrong layer, its reference and its inputs: `pk.check(*result.suspect)`."""
-        if self.passed:
-            raise ValueError("No layer is wrong, so there is none to check.")
+        if self.first is None:
+            raise ValueError(f"There is no wrong layer to check. {self.headline}")
         if self._suspect is None:
             raise ValueError("Only a live comparison keeps the wrong layer, and only one that a module has.")
         return self._suspect.for_check()
@@ -120,14 +148,12 @@ class Divergence(_Shown):
 
     def _parts(self) -> tuple[list[str], pd.DataFrame]:
         table = self.df
-        if self.passed:
-            headline = f"No layer is wrong: the worst uses {table.over_budget.max():.2g} of its budget."
-        else:
-            headline = f"The first wrong layer is {self.first}: {self.problem}."
-        summary = f"The output is off by {self.output_error:.2g} of its RMS. It ran on {self.ran_on}."
+        summary = f"It ran on {self.ran_on}."
+        if not math.isnan(self.output_error):
+            summary = f"The output is off by {cell(self.output_error)} of its RMS. {summary}"
         wrong = table[table.verdict.str.startswith("wrong")]
         more = [f"{len(wrong)} calls are wrong: .df has them all."] if len(wrong) > _SHOWN_ROWS else []
-        return [headline, summary, *self.notes, *more], wrong.head(_SHOWN_ROWS)
+        return [self.headline, summary, *self.notes, *more], wrong.head(_SHOWN_ROWS)
 
 
 class Backends(_Shown):
@@ -163,13 +189,22 @@ class Backends(_Shown):
 
     @property
     def headline(self) -> str:
-        if wrong := sum(not each.passed for each in self.divergences.values()):
-            return f"A layer is wrong in {wrong} of {len(self.divergences)} backends"
-        return "Rounding explains every difference"
+        counts = Counter(each.verdict for each in self.divergences.values())
+        texts = {"wrong": "A layer is wrong", "unfinished": "Unfinished", "not tested": "Nothing was tested"}
+        found = [
+            f"{text} in {counts[verdict]} of {len(self.divergences)} backends"
+            for verdict, text in texts.items()
+            if counts[verdict]
+        ]
+        return ". ".join(found) or "Rounding explains every difference"
 
     def _parts(self) -> tuple[list[str], pd.DataFrame]:
         notes = [f"{name}: {note}" for name, each in self.divergences.items() for note in each.notes]
-        table = self.df.fillna({"first_wrong": "none"}).dropna(axis="columns", how="all")
+        first_wrong = [
+            each.first or ("none" if each.verdict == "ok" else f"({each.verdict})")
+            for each in self.divergences.values()
+        ]
+        table = self.df.assign(first_wrong=first_wrong).dropna(axis="columns", how="all")
         if "gpu_ms" in table:
-            table["gpu_ms"] = [f"{each:.3g}" if each >= 0 else "" for each in table.gpu_ms]
+            table["gpu_ms"] = [cell(each) if each >= 0 else "" for each in table.gpu_ms]
         return [f"{self.headline}.", *notes, *self.notes], table

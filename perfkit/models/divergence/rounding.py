@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from perfkit.checking.evidence import Evidence, evidence_in
 from perfkit.checking.scoring import quotient
 from perfkit.checking.tensors import accumulator, dtype_name, finite, norm, replica, unexpanded
+from perfkit.display import cell
 
 # The bits of a significand that a sound kernel keeps. Kernels add up in float32 and float64 themselves, so
 # the order of a long sum costs those two some of their 24 and 53. Tensor cores may cut TF32 without rounding.
@@ -110,6 +112,7 @@ class Score:
     budget: float = 0.0
     over_budget: float = 0.0
     problem: str = ""
+    evidence: Evidence = "values"
 
 
 def score(got: Tensor, truth: Tensor, sound: Tensor, precision: str) -> Score:
@@ -117,7 +120,7 @@ def score(got: Tensor, truth: Tensor, sound: Tensor, precision: str) -> Score:
     if got.shape != truth.shape:
         return Score(math.inf, 0, math.inf, f"has the shape {list(got.shape)}, not {list(truth.shape)}")
     if not truth.numel():
-        return Score()
+        return Score(evidence="empty")
     got, sound = got.to(truth.device), sound if sound.shape == truth.shape else truth
     if not (truth.is_floating_point() and got.is_floating_point()):
         differ, flipped = (int((each != truth).sum()) / truth.numel() for each in (got, sound))
@@ -126,7 +129,9 @@ def score(got: Tensor, truth: Tensor, sound: Tensor, precision: str) -> Score:
 
     limits, wide = torch.finfo(got.dtype), accumulator(truth.dtype)
     got, truth, sound = got.to(wide), truth.to(wide), fitted(sound, got.dtype).to(wide)
+    evidence: Evidence = "values"
     if not (truth.abs().max() < min(limits.max, -_MASKED)) & got.isfinite().all():
+        evidence = evidence_in(truth)
         masked = (truth <= _MASKED) & (got <= max(_MASKED / 2, limits.min))
         same = masked | (truth.isinf() & (got == truth)) | (got.isnan() & truth.isnan())
         got, truth, sound = (each.masked_fill(same, 0) for each in (got, truth, sound))
@@ -142,18 +147,23 @@ def score(got: Tensor, truth: Tensor, sound: Tensor, precision: str) -> Score:
     budget = RMS_MARGIN * max(rounding, u / 2 * size, smallest * math.sqrt(truth.numel()))
     peak_budget = PEAK_MARGIN * max(peak_rounding, u / 2 * peak, smallest)
     over = max(quotient(error, budget), quotient(peak_error, peak_budget))
-    problem = f"is {over:,.3g}× its {precision} budget" if over > 1 else ""
-    return Score(quotient(error, size), quotient(budget, size) if size else 0.0, over, problem)
+    problem = f"is {cell(over)}× its {precision} budget" if over > 1 else ""
+    return Score(quotient(error, size), quotient(budget, size) if size else 0.0, over, problem, evidence)
 
 
 def distance(got: Iterable[Tensor], truth: Iterable[Tensor]) -> float:
-    """The largest relative RMS error over pairs of tensors. A NaN or inf that the truth lacks makes it inf."""
-    errors = [0.0]
+    """The largest relative RMS error over pairs of tensors. A NaN or inf that the truth lacks makes it inf.
+
+    It is NaN if every truth is NaN or empty, since then there is no error to measure.
+    """
+    errors = []
     for a, b in zip(got, truth, strict=False):
         if a.shape != b.shape:
             return math.inf
         a, b = a.to(b.device).double(), b.double()
+        if b.isnan().all():
+            continue
         counted = b.isfinite() & (b > _MASKED)
         error = float(norm((a - b).where(counted, 0)))
         errors.append(quotient(error, float(norm(b.where(counted, 0)))) if math.isfinite(error) else math.inf)
-    return max(errors)
+    return max(errors, default=math.nan)

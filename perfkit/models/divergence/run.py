@@ -1,5 +1,6 @@
 """`diverge` and `compare_backends`: a model beside its reference."""
 
+import os
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from perfkit.capture.untouched import untouched
+from perfkit.checking.evidence import strongest
 from perfkit.checking.tensors import Noise
 from perfkit.device import describe
 from perfkit.display import first_few
@@ -24,6 +26,15 @@ from perfkit.models.runtime import open_session
 from perfkit.timing import Timing, TimingWarning, measure
 
 _ONE_AT_A_TIME = threading.Lock()  # a comparison borrows torch's global settings, and three threads
+
+
+def _renew_lock() -> None:
+    """Gives a forked child its own lock, since a thread that held the parent's is not there to release it."""
+    global _ONE_AT_A_TIME
+    _ONE_AT_A_TIME = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 def diverge(
@@ -112,6 +123,12 @@ def _result(findings: Findings) -> Divergence:
         notes.append(
             f"Random numbers are drawn in {first_few(random)}: not judged. Call .eval() on both models."
         )
+    for kind, text in [
+        ("nan", "only NaN in {}: not tested"),
+        ("inf", "no finite value in {}: only signs are tested"),
+    ]:
+        if layers := list(dict.fromkeys(each.layer for each in visits if each.evidence == kind)):
+            notes.append(f"The reference gives {text.format(first_few(layers))}.")
     problem = first.worst.problem if first else ""
     if first and 0 not in first.wrong_in:
         problem = f"on new inputs {problem}. It was right on the first inputs, as a stale cache would be"
@@ -132,7 +149,13 @@ def _result(findings: Findings) -> Divergence:
     ]
     environment = describe(findings.device)
     result = Divergence(
-        environment=environment, first=first.layer if first else None, problem=problem, rows=rows, notes=notes
+        environment=environment,
+        first=first.layer if first else None,
+        problem=problem,
+        rows=rows,
+        notes=notes,
+        evidence=strongest(each.evidence for each in visits),
+        finished=findings.finished,
     )
     result._suspect = findings.suspect
     return result
