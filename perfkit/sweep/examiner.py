@@ -136,7 +136,7 @@ class Examiner:
                     found |= _verdict(judge.check(fn, conventions))
                 found["message"] = f"{found['message']} It ran in the emulator, which is never timed.".strip()
                 return
-            if emulating():
+            if emulating() or found["status"] == "skipped":
                 return
             found["timings"] = time_passes(fn, args, self._op, self._job.cache, self._device)
             if found["status"] == "ok" and not (again := judge.check(fn, conventions=False)):
@@ -196,12 +196,16 @@ class Examiner:
 
 
 def _verdict(check: Check) -> Found:
-    found = {
+    found: Found = {
         "status": "ok" if check else "wrong",
         "error_over_budget": check.worst,
         "errors": dict(zip(check.df.tensor, check.df.error, strict=True)),
         "message": " ".join(check.failures + check.warnings),
     }
+    if not check.tested:
+        found |= {"cause": "nothing tested"} | (
+            {} if check else {"status": "skipped", "error_over_budget": None}
+        )
     return found
 
 
