@@ -1,3 +1,4 @@
+import functools
 import signal
 
 import pytest
@@ -5,6 +6,8 @@ import torch
 from hypothesis import settings
 
 import perfkit as pk
+from perfkit import shipped
+from perfkit.learn.catalogue import EXERCISES
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -18,6 +21,15 @@ def pytest_configure():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("recorded") and (stale := stale_recordings()):
+        pytest.skip(f"data/ is stale for {', '.join(stale)}. On a GPU: python -m benchmarks.record")
+
+
+@functools.cache
+def stale_recordings():
+    """So that work on a kernel can be tested before it has been recorded again."""
+    ops = [*map(shipped.load, shipped.NAMES), *(exercise.op() for exercise in EXERCISES.values())]
+    return [op.name for op in ops if pk.load(op.recorded).source_hash != op.source_hash()]
 
 
 @pytest.fixture(autouse=True)

@@ -72,7 +72,7 @@ def test_a_second_run_into_the_same_place_is_refused():
 
 
 def test_a_run_without_resume_keeps_the_unfinished_rows_and_says_where(monkeypatch, tmp_path):
-    monkeypatch.setattr("perfkit.sweep.checkpoint.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setenv("PERFKIT_CACHE", str(tmp_path / "cache"))
     Path("stop at 2").touch()
     assert perfkit("run", "neg.py", "--no-isolate").exit_code == 130
     Path("stop at 1").touch()
@@ -88,7 +88,7 @@ def test_an_error_that_is_not_utf8_costs_only_its_row():
 
     results = run(negation(fails), checkpoint="kept.json")
     assert [(row.status, row.cause) for row in pk.load("kept.json").rows] == [("crashed", "exception")] * 4
-    assert "cannot open caf" in (results.export("report") / "report.md").read_text()
+    assert "udce9.bin" in (results.export("report") / "report.md").read_text()
 
 
 def test_a_checkpoint_whose_hash_could_miss_an_edit_is_kept_and_measured_again():

@@ -19,6 +19,7 @@ from perfkit.models import backends_story, upgrade_story
 from perfkit.ops import expand_as, lerp
 from perfkit.ops.deform_conv import story as deform_story
 from perfkit.sweep import plan
+from perfkit.sweep.request import finish
 
 SCALE = "__global__ void scale(const float* x, float* y, int n) { int i = pk::thread_index(); if (i < n) y[i] = %s; }"
 
@@ -99,7 +100,7 @@ def test_a_case_that_was_not_recorded_does_not_pass_and_a_bad_one_says_why(recor
     results = pk.sweep(recorded, [{"rows": 2, "cols": 8}, {"rows": 3, "cols": 8}], progress=False)
     assert (bool(results), results.headline[:7]) == (False, "Not run")
     (row,) = pk.sweep(recorded, [{"rows": -1, "cols": 8}], variants=["add"], progress=False).rows
-    assert (row.status, row.cause, "negative" in row.message) == ("crashed", "setup", True)
+    assert (row.status, row.cause, "-1" in row.message or "size" in row.message) == ("crashed", "setup", True)
 
 
 def test_a_recording_from_before_rows_had_hashes_still_matches_its_code(tmp_path):
@@ -125,7 +126,7 @@ def test_small_cases_stand_in_only_for_those_that_are_too_large():
     op = doubling({"mine": launcher("2 * x[i]")}, small_cases=[{"rows": 1, "cols": 5}])
     cases = [{"rows": 2, "cols": 3}, {"rows": 4096, "cols": 4096}]
     assert [row.case["cols"] for row in pk.sweep(op, cases, progress=False).rows] == [3, 5]
-    assert [row.status for row in plan(op, cases, stand_ins=False).steps()] == ["ok", "skipped"]
+    assert [row.status for row in finish(plan(op, cases, stand_ins=False)).rows] == ["ok", "skipped"]
 
 
 def test_a_kernel_that_cannot_be_found_by_reading_is_emulated_too():

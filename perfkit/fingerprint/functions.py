@@ -142,7 +142,8 @@ def _accesses(code: types.CodeType) -> list[tuple[tuple[str, ...], str | None]]:
             elif path is None:
                 continue
             elif kind == "STORE_ATTR":
-                found.append(((*path, step.argval), "assign"))
+                is_read_first = path[1:][-1:] == (step.argval,)  # as by +=
+                found.append((path if is_read_first else (*path, step.argval), "assign"))
             elif kind in ("LOAD_ATTR", "LOAD_METHOD") and step.argval in _MUTATORS:
                 found.append((path, "mutate"))
             elif kind in ("LOAD_ATTR", "LOAD_METHOD"):
