@@ -100,7 +100,7 @@ def test_a_case_that_was_not_recorded_does_not_pass_and_a_bad_one_says_why(recor
     results = pk.sweep(recorded, [{"rows": 2, "cols": 8}, {"rows": 3, "cols": 8}], progress=False)
     assert (bool(results), results.headline[:7]) == (False, "Not run")
     (row,) = pk.sweep(recorded, [{"rows": -1, "cols": 8}], variants=["add"], progress=False).rows
-    assert (row.status, row.cause, "-1" in row.message or "size" in row.message) == ("crashed", "setup", True)
+    assert (row.status, row.cause, row.message.startswith("The inputs")) == ("crashed", "setup", True)
 
 
 def test_a_recording_from_before_rows_had_hashes_still_matches_its_code(tmp_path):

@@ -95,7 +95,7 @@ def recorded_rows(op: Op, cache: Cache = "cold", names: Sequence[str] = ()) -> R
     saved = load(_existing(op.recording("cold")))
     hashes = op.code_hashes()
     if is_older := not any(row.code_hash for row in saved.rows):
-        is_same = (saved.op, saved.source_hash) == (op.name, _older_hash(op))
+        is_same = saved.op == op.name and saved.source_hash in (_older_hash(op), op.variants_hash(hashes))
         unchanged = {row.variant for row in saved.rows if is_same}
     else:
         unchanged = {row.variant for row in saved.rows if row.code_hash == hashes.get(row.variant)}
