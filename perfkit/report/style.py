@@ -8,16 +8,19 @@ from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
+from matplotlib.backend_bases import RendererBase
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 from perfkit.report.folder import write_export
+from perfkit.report.fonts import add_fallback_fonts, is_drawable
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, SKY, ORANGE, RED, GREEN, PINK = "#0072B2", "#56B4E9", "#E69F00", "#D55E00", "#009E73", "#CC79A7"
 GREY, INK, GRID = "#999999", "#222222", "#E6E6E6"
 PEER_LOOKS = ((ORANGE, "D"), (PINK, "^"), (INK, "v"))  # a colour and a marker
 DASHES = ("-", "--", ":", "-.")  # one for each dtype
-VERDICT_COLOURS = {"faster": BLUE, "same": GREY, "inconclusive": ORANGE, "slower": RED}
+VERDICT_COLOURS = {"faster": BLUE, "same": GREY, "inconclusive": ORANGE, "slower": RED, "fixed": GREEN}
 
 
 class Plot(Figure):
@@ -32,6 +35,11 @@ class Plot(Figure):
     def export(self, folder: str | os.PathLike[str], name: str | None = None) -> Path:
         """Write NAME.png and NAME.svg in `folder`, and return it. By default the name is made from the title."""
         return export_figure(self, folder, name)
+
+    def draw(self, renderer: RendererBase) -> None:
+        for text in self.findobj(Text):
+            add_fallback_fonts(text)
+        super().draw(renderer)
 
     def _repr_png_(self) -> bytes:
         return _rendered(self, format="png")
@@ -67,10 +75,19 @@ def _rendered(figure: Figure, **options: Any) -> bytes:
 
 
 def literal(text: str) -> str:
-    """`text` as matplotlib must be given it, so that a pair of dollar signs is not set as a formula."""
+    """`text` as matplotlib must be given it, so that a pair of dollar signs is not set as a formula.
+
+    A character that no installed font has is written as its escape, such as \\u6ce8.
+    """
     # An SVG with a control character in it is not XML.
     printable = "".join(each if each.isprintable() or each == "\n" else " " for each in text)
-    return printable.replace("$", r"\$")
+    drawable = "".join(each if is_drawable(each) else ascii(each)[1:-1] for each in printable)
+    return drawable.replace("$", r"\$")
+
+
+def case_name(label: str, case: str) -> str:
+    """A case's label, or its sizes if it has none that the installed fonts can draw."""
+    return label if label and is_drawable(label) else case
 
 
 def tidy(axes: Axes) -> Axes:
