@@ -20,6 +20,11 @@ def cell(value: float) -> str:
     return number(value) if 100 <= abs(value) < 1e6 else f"{value:.3g}"
 
 
+def budgets(value: float) -> str:
+    """An error divided by its budget, as in "0.087", "1.04" and "580"."""
+    return f"{value:.2g}" if value < 1 else cell(value)
+
+
 def ratio(value: float) -> str:
     return f"{number(value)}×"
 

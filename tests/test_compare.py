@@ -1,6 +1,7 @@
 """The gate: verdicts, what fails, and what is called out."""
 
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,8 @@ from hypothesis import strategies as st
 
 import perfkit as pk
 from benchmarks import gate
-from tests.synthetic import results, row
+from perfkit.sweep.request import plan
+from tests.synthetic import results, row, timing
 
 LERP = Path(__file__).parents[1] / "data" / "lerp"
 
@@ -32,9 +34,6 @@ def verdict(comparison):
         (5, 5.5, "slower"),
         (1.73, 1.89, "inconclusive"),  # tiny kernels move this far with no change
         (1.73, 2.3, "slower"),
-        (0, 0, "same"),  # a pass that launches nothing
-        (0, 2, "slower"),
-        (2, 0, "faster"),
         ([1e6], [1.1e6], "slower"),  # a very slow kernel gets one sample
         ([1e6], [1.001e6], "same"),
         ([80, 90, 100, 110, 120], [90, 100, 110, 120, 130], "inconclusive"),
@@ -48,6 +47,35 @@ def test_a_time_is_judged_with_its_noise(before, after, expected):
     comparison = judged(row(before), row(after))
     assert verdict(comparison) == expected
     assert comparison.passed == bool(comparison) == (expected != "slower")
+
+
+def test_only_a_pass_that_launches_nothing_takes_no_time():
+    idle = row(timings={"forward": replace(timing([0.0]), kernels=())})
+    found = [verdict(judged(*sides)) for sides in ((idle, idle), (idle, row(2)), (row(2), idle))]
+    assert found == ["same", "slower", "faster"]
+    for zeros in (row(0), row([0.0]), row([2, 0, 2])):
+        for comparison in (judged(row(2), zeros), judged(zeros, row(2)), pk.compare(results(zeros))):
+            assert not comparison
+            assert "damaged at rows.0.timings.forward" in comparison.headline
+
+
+@pytest.mark.parametrize("cause", ["throttled by its power cap", "busy with other work"])
+@pytest.mark.parametrize(
+    ("disturbed_us", "quiet_us", "as_after", "as_before"),
+    [
+        (20, 10, "inconclusive", "inconclusive"),
+        (10, 20, "faster", "slower"),  # it would have been shorter still
+        (1000, 10, "slower", "faster"),  # too far for a clock to explain
+    ],
+)
+def test_a_disturbed_gpu_makes_inconclusive_what_it_explains(
+    cause, disturbed_us, quiet_us, as_after, as_before
+):
+    disturbed = row(timings={"forward": replace(timing(disturbed_us), warnings=(f"The GPU is {cause}.",))})
+    comparison = judged(row(quiet_us), disturbed)
+    assert [verdict(comparison), verdict(judged(disturbed, row(quiet_us)))] == [as_after, as_before]
+    assert f"after: The GPU is {cause}" in comparison.warnings[0]
+    assert "throttled or busy" in comparison.headline
 
 
 @given(st.floats(0.5, 1e6), st.floats(0.3, 3))
@@ -112,6 +140,84 @@ def test_a_new_or_repaired_case_passes_and_one_that_is_still_wrong_does_not():
     assert "before, too" in judged(wrong, wrong).failures[0]
 
 
+def test_what_was_wrong_before_is_no_yardstick():
+    wrong = row(1, status="wrong", errors={"output": 0.0}, variant="old")
+    mended = row(10, errors={"output": 1e-3}, error_over_budget=0.9, variant="new")
+    commits = judged(wrong.model_copy(update={"variant": "new"}), mended)
+    assert commits.headline.startswith("Passed: of 1 case, 1 fixed. It was wrong before in 1 case.")
+    ladder = pk.compare(results(wrong, mended))
+    assert ladder.headline.startswith(
+        "Passed: of 1 case, 1 fixed. new is right in 1 case where old was wrong."
+    )
+    assert commits.passed
+    assert ladder.passed
+    assert "slower" not in set(commits.df.verdict)
+
+
+@pytest.mark.parametrize("finished", range(6))
+def test_a_cancelled_sweep_is_unfinished_and_nothing_is_missing(finished):
+    op = pk.Op(
+        "neg",
+        inputs=lambda n, dtype, device: (torch.ones(n, dtype=dtype),),
+        reference=torch.neg,
+        variants={"first": torch.neg, "mine": torch.negative},
+        cases=[{"n": n} for n in (1, 2, 3)],
+    )
+    with pk.emulate():
+        whole, run = pk.sweep(op, progress=False), plan(op)
+        steps = run.steps()
+        for _ in range(finished):
+            next(steps)
+        steps.close()
+    part = run.results()
+    for found in (part, pk.compare(part), pk.compare(whole, part), pk.compare(part, whole)):
+        assert not found
+        assert repr(found).startswith("Unfinished: ")
+        assert "missing" not in repr(found)
+
+
+@pytest.mark.parametrize("status", ["skipped", "not recorded"])
+def test_a_subject_that_did_not_run_does_not_pass(status):
+    old, absent = row(10, variant="old"), row(status=status)
+    for comparison in (
+        pk.compare(results(old, absent)),
+        pk.compare(results(old, absent), results(old, absent)),
+    ):
+        assert not comparison
+        assert comparison.headline.startswith(f"Not run: mine is {status} in every case")
+    partly = pk.compare(results(old, absent, row(10, n=2, variant="old"), row(5, n=2)))
+    assert not partly
+    assert partly.headline == "Not run in full: of 2 cases, 1 not run, 1 faster."
+
+
+def test_the_variant_that_lacks_a_row_is_the_one_that_is_named():
+    sweep = results(row(10, variant="old"), row(5), row(10, n=2, variant="old"))
+    assert pk.compare(sweep).failures == ["n=2, float32: mine was not run: these results have no row for it."]
+
+
+def test_results_with_no_value_to_compare_do_not_pass():
+    comparison = pk.compare(results(row(5, cause="nothing tested")))
+    assert not comparison
+    assert comparison.headline.startswith("Nothing was tested: ")
+
+
+def test_a_subject_that_is_only_checked_passes_beside_a_timed_baseline():
+    comparison = pk.compare(results(row(10, variant="old"), row()))
+    assert comparison.headline == "Passed: of 1 case, 1 right. It was not timed."
+
+
+def test_a_large_sweep_prints_short_with_its_failures_first():
+    sweep = results(*(row(5, 5, n=n, status="wrong" if n == 1500 else "ok") for n in range(2000)))
+    for shown in (repr(sweep), sweep._repr_html_()):
+        assert len(shown) < 30_000
+        assert (
+            shown.index(sweep.headline)
+            < shown.index("24 of 2,000")
+            < shown.index("n=1500")
+            < shown.index("n=0 ")
+        )
+
+
 def test_cases_match_whatever_the_order_of_keys_and_the_label():
     assert verdict(judged(row(9, case={"a": 1, "b": 2}), row(9, case={"b": 2, "a": 1}, label="x"))) == "same"
 
@@ -160,7 +266,7 @@ def test_a_really_less_accurate_variant_fails_even_in_the_emulator():
     assert sweep.passed
     assert "rough is less accurate: the error of output" in pk.compare(sweep).failures[0]
     assert pk.compare(sweep, variants=("good", "again")).headline == (
-        "Passed: of 1 case, 1 inconclusive. Nothing was timed."
+        "Passed: of 1 case, 1 right. Nothing was timed."
     )
 
 
@@ -240,8 +346,12 @@ def test_the_benchmark_counts_false_alarms_and_misses():
 
 
 def test_the_verdict_says_when_the_failures_are_not_the_last_variants():
-    sweep = results(row(10, variant="old", status="wrong"), row(5, variant="new"))
-    assert pk.compare(sweep).headline.endswith("1 faster. The failures are in old, not in new.")
+    sweep = results(row(10, variant="old"), row(7, variant="mid", status="wrong"), row(5, variant="new"))
+    assert pk.compare(sweep).headline.endswith("1 faster. The failures are in mid, not in new.")
+    assert sweep.headline == "Failed: mid is wrong on 1 of 1 case. new is right on 1 of 1 case."
+    chosen = pk.compare(sweep.about("new"))
+    assert chosen.passed
+    assert "Not judged here, but wrong or crashed: mid." in chosen.headline
     sweep = results(row(10, variant="old"), row(5, variant="new", status="wrong"))
     assert pk.compare(sweep).headline == "Failed: of 1 case, 1 wrong."
 
@@ -254,7 +364,7 @@ def test_the_last_variant_of_sparse_results_is_the_one_that_none_follows():
     sparse = results(*rows, peer)
     assert list(sparse.summary().device_us) == [10, 10]
     assert pk.compare(sparse).variants == ("v0", "v2")
-    assert sparse.plot().get_suptitle().startswith("v2 has 2.00× the best peer's speed")
+    assert sparse.plot().get_suptitle().startswith("v2 has 2.00× the speed of torch")
 
 
 def test_a_long_failure_is_shown_as_whole_sentences():

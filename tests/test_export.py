@@ -1,8 +1,10 @@
 """Exports: what the report says, what it must not say, and what happens to the folder."""
 
 import csv
+import dataclasses
 import re
 import socket
+import warnings
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -12,10 +14,11 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from matplotlib.figure import Figure
+from matplotlib.font_manager import fontManager
 
 import perfkit as pk
 from benchmarks import report as sample
-from perfkit.ops import lerp
+from perfkit.ops import deform_conv, expand_as, lerp
 from perfkit.report import export_figure
 from perfkit.report.description import description
 from perfkit.results.private import publishable
@@ -193,7 +196,7 @@ def test_a_second_export_replaces_the_first_and_keeps_all_that_is_the_users(tmp_
     pk.compare(results(row(10)), results(row(11))).export(tmp_path)
     assert "results-before.json" in listed(tmp_path)
     (tmp_path / "report.md").write_text("my edits")
-    sweep = results(row(12))
+    sweep = results(row(12, variant="old"), row(12))
     sweep.plot().export(tmp_path, "mine")
     with pytest.warns(UserWarning, match="report.old-1.md"):
         sweep.export(tmp_path)
@@ -219,6 +222,95 @@ def test_sweeps_with_little_in_them_export_and_show(tmp_path, rows):
     assert comparison.headline in read(comparison.export(tmp_path)).replace("**", "")
     assert comparison.headline in repr(comparison)
     assert not re.search(r"\bnan\b", read(tmp_path))
+
+
+def ladder(*sizes):
+    times = {"v0": 40, "v1": 10, "v2": 20, "eager": 30, "compiled": 5}
+    roles = {name: "variant" if name.startswith("v") else "peer" for name in times}
+    return results(
+        *(row(us, n=n, variant=name, role=roles[name]) for n in sizes for name, us in times.items())
+    )
+
+
+@pytest.mark.parametrize(
+    ("choice", "subject", "against", "peer"),
+    [
+        ({}, "v2", "v0", "0.250× the speed of compiled"),
+        ({"subject": "v1", "baseline": "v2"}, "v1", "v2", "0.500× the speed of compiled"),
+        ({"subject": "v0"}, "v0", "eager", "0.125× the speed of compiled"),
+        ({"subject": "compiled"}, "compiled", "v0", "6.00× the speed of eager"),
+    ],
+)
+def test_every_view_is_about_the_same_variant_and_names_its_peer(tmp_path, choice, subject, against, peer):
+    assert read(ladder(1).export(tmp_path, **choice)).startswith(f"## op: {subject} against {against}\n")
+    for sweep in (pk.load(tmp_path), ladder(1, 2).about(**choice)):
+        assert pk.compare(sweep).variants == (against, subject)
+        assert sweep.summary().equals(sweep.summary(subject))
+        assert sweep.plot().get_suptitle().startswith(f"{subject} ")
+        assert peer in sweep.plot().get_suptitle()
+        assert "vs best peer, compiled" in repr(sweep)
+
+
+def test_a_note_reaches_the_report_and_both_captions():
+    sweep = ladder(1).model_copy(update={"notes": ["A faster peer was left out."]})
+    assert "> **Note:** A faster peer was left out." in description(pk.compare(sweep))
+    for figure in (sweep.plot(), pk.compare(sweep).plot()):
+        assert "A faster peer was left out." in figure.get_supxlabel()
+
+
+def test_cases_that_are_not_recorded_are_left_out_and_counted():
+    absent = [row(n=n, variant=name, status="not recorded") for n in range(100, 150) for name in ("v0", "v2")]
+    sweep = results(*absent, *ladder(1, 2).rows).about("v2")
+    comparison = pk.compare(sweep)
+    assert comparison.headline.startswith("Passed: of 2 cases, 2 faster.")
+    assert "not recorded: 50 more cases" in comparison.headline
+    for shown in (description(comparison).partition("To run it again")[0], repr(comparison), repr(sweep)):
+        assert not re.search(r"n=1\d\d|inconclusive", shown)
+    for figure in (sweep.plot(), comparison.plot()):
+        assert [each.get_text() for each in figure.axes[0].get_yticklabels()] == [
+            "n=1, float32",
+            "n=2, float32",
+        ]
+
+
+def test_a_stale_recording_is_not_reported_as_the_current_code(tmp_path):
+    stale = ladder(1).model_copy(update={"stale": True})
+    assert listed(stale.export(tmp_path)) == {"report.md", "results.json"}
+    assert "**Not run:**" in read(tmp_path)
+    assert "µs" not in read(tmp_path)
+    for comparison in (pk.compare(tmp_path), pk.compare(stale, stale), pk.compare(ladder(1), stale)):
+        assert not comparison
+        assert comparison.df.empty
+    assert stale.plot().get_suptitle().startswith("An earlier version")
+    assert "Before is a stale" in pk.compare(stale, ladder(1)).warnings[-1]
+
+
+@pytest.mark.parametrize("names", [["mine"], ["old", "mine"]])
+def test_results_with_no_times_give_a_report_on_correctness(tmp_path, names):
+    sweep = results(*(row(n=n, variant=name) for n in (1, 2) for name in names), gpu=None, emulated=True)
+    assert {name for name in listed(sweep.export(tmp_path)) if name.endswith("png")} == {"errors.png"}
+    assert "**Passed:** of 2 cases, 2 right. Nothing was timed." in read(tmp_path)
+    assert re.findall("### (.*)", read(tmp_path)) == ["Accuracy", "To run it again"]
+    assert not re.search("inconclusive|µs", read(tmp_path))
+
+
+def test_a_wrong_case_is_drawn_and_reported_with_its_error():
+    comparison = pk.compare(results(row(5)), results(row(5, status="wrong", error_over_budget=580.0)))
+    assert "| 580 |" in description(comparison)
+    assert any(580 in line.get_xdata() for line in comparison.plot().axes[0].lines)
+
+
+def test_characters_that_the_font_lacks_bring_no_warning(monkeypatch, caplog):
+    # Of matplotlib's own fonts, only STIX has the first label, and none has the second.
+    own = [font for font in fontManager.ttflist if "mpl-data" in font.fname]
+    monkeypatch.setattr(fontManager, "ttflist", own)
+    figure = results(row(5, label="Ⓐ", variant="新"), row(5, n=2, label="注意力", variant="新")).plot()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert figure._repr_png_()
+    assert not caplog.records
+    assert [each.get_text() for each in figure.axes[0].get_yticklabels()] == ["Ⓐ, float32", "n=2, float32"]
+    assert r"\u65b0" in figure.get_suptitle()
 
 
 def rerun(folder, monkeypatch, **names):
@@ -252,6 +344,40 @@ def test_the_python_in_a_report_reruns_a_users_op(tmp_path, monkeypatch, label):
 def test_the_python_in_a_report_reruns_other_cases_of_a_shipped_op(tmp_path, monkeypatch):
     sweep = pk.sweep(lerp.OP, lerp.PATTERNS[-1:], variants=["torch eager"], progress=False)
     assert identities(rerun(sweep.export(tmp_path), monkeypatch)) == identities(sweep)
+
+
+@pytest.mark.parametrize("label", ["short", "long " * 1000], ids=["spelled out", "read from the file"])
+@pytest.mark.parametrize("choice", [{}, {"subject": "a", "baseline": "b"}, {"subject": "reference"}], ids=str)
+def test_a_rerun_has_the_same_subject_and_baseline(tmp_path, monkeypatch, choice, label):
+    op = pk.Op(
+        "neg",
+        inputs=lambda n, most, dtype, device: (torch.ones(n, dtype=dtype),),
+        reference=torch.neg,
+        variants=dict.fromkeys("abc", torch.negative),
+        cases=[{"n": 1, "most": float("inf"), "label": label}],
+    )
+    with pk.emulate():
+        sweep = pk.sweep(op, variants=list(op.functions), progress=False)
+    again = rerun(sweep.export(tmp_path, **choice), monkeypatch, op=op)
+    assert identities(again) == identities(sweep)
+    assert pk.compare(again).variants == pk.compare(sweep.about(**choice)).variants
+
+
+@pytest.mark.parametrize("module", [lerp, expand_as, deform_conv], ids=lambda module: module.OP.name)
+def test_a_report_on_an_emulated_shipped_op_reruns(tmp_path, monkeypatch, module):
+    op = module.OP
+    with pk.emulate():
+        sweep = pk.sweep(op, op.small_cases[:1], variants=list(op.variants)[:1], progress=False)
+    assert identities(rerun(sweep.export(tmp_path), monkeypatch)) == identities(sweep)
+
+
+def test_a_report_on_a_chosen_variant_of_a_shipped_op_reruns(tmp_path, monkeypatch):
+    monkeypatch.setattr(lerp, "OP", dataclasses.replace(lerp.OP, cases=lerp.OP.cases[2:3]))
+    first, second, *_ = lerp.OP.variants
+    sweep = pk.sweep(lerp.OP, progress=False)
+    again = rerun(sweep.export(tmp_path, subject=second), monkeypatch)
+    assert identities(again) == identities(sweep)
+    assert pk.compare(again).variants == (first, second)
 
 
 def test_any_figure_exports(tmp_path):

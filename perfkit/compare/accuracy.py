@@ -3,6 +3,7 @@
 import torch
 
 from perfkit.checking.tensors import roundoff
+from perfkit.display import budgets
 from perfkit.results import Row
 
 # A new order of summation moves a small share of the budget freely.
@@ -17,7 +18,7 @@ def accuracy_loss(before: Row, after: Row, overridden: bool) -> str | None:
     share_grew = before.error_over_budget is not None and now > max(_SHARE_GROWTH * was, _LEAST_SHARE)
     tensors = [name for name in after.errors if name in before.errors]
     if not tensors:  # a file that does not hold each tensor's error
-        return f"its error went from {was:.2g} to {now:.2g} of the budget" if share_grew else None
+        return f"its error went from {budgets(was)} to {budgets(now)} of the budget" if share_grew else None
 
     rounding = _one_rounding(after.dtype)
     for name in tensors:

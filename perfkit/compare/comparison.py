@@ -1,8 +1,6 @@
 """`compare`, and the `Comparison` that it returns."""
 
 import os
-import statistics
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,16 +10,18 @@ import pandas as pd
 
 from perfkit.cases import describe
 from perfkit.compare.conditions import conditions, doubts, mismatches
+from perfkit.compare.headline import headline, objections
 from perfkit.compare.matching import (
+    Match,
     by_key,
     default_variants,
     match_names,
     match_variants,
     named_variants,
+    ran,
     single_and_half,
 )
 from perfkit.compare.pairs import VERDICTS, Pair, judge, require_float16_gain
-from perfkit.display import plural
 from perfkit.results import Results, load
 
 if TYPE_CHECKING:
@@ -37,11 +37,11 @@ def compare(
     variants: Sequence[str] | None = None,
     float16: bool = False,
 ) -> "Comparison":
-    """Judge each case, and pass if none is over 5% slower, less accurate, wrong or missing.
+    """Judge each case, and pass if none is over 5% slower, less accurate, wrong, missing or not run.
 
     Args:
         before, after: results, their files, or the folders that they were exported to. Each variant is held
-            against itself. With `before` alone, its last variant is held against its baseline.
+            against itself. With `before` alone, its subject is held against its baseline.
         variants: two names, of peers too, to hold against each other instead: before, then after.
         float16: also require that each case is faster in float16 than in float32.
     """
@@ -61,14 +61,19 @@ def compare(
     elif old is new:
         names = default_variants(new)
     matched = match_names(olds, news, *names) if names else match_variants(olds, news)
-    if names and variants is None:  # the report of a whole sweep must not pass over any wrong variant
-        matched += [(None, row, True) for row in new.rows if row.fails and row.variant != names[1]]
+    if names and variants is None and new.subject is None:
+        # Unless its author chose what it is about, a sweep's report must not pass over another wrong variant.
+        matched += [(None, row, True) for row in new.rows if row.fails and row.variant not in names]
+    if new.stale or old.damage or new.damage:
+        matched = []
+    left_out = sum(match[2] for match in matched if _is_left_out(match, new))
+    matched = [match for match in matched if not _is_left_out(match, new)]
     overridden = bool(old.budget_override or new.budget_override)
-    pairs = [judge(*match, overridden) for match in matched]
+    pairs = [judge(*match, overridden, old is new) for match in matched]
     if float16:
         pairs = [require_float16_gain(pair, *single_and_half(news, pair.row)) for pair in pairs]
     pairs.sort(key=_worst_first)
-    return Comparison(old, new, names, variants is not None, float16, pairs)
+    return Comparison(old, new, names, variants is not None, float16, pairs, left_out)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -81,6 +86,7 @@ class Comparison:
     named: bool  # whether the caller chose those
     float16: bool
     pairs: list[Pair]  # the worst first
+    left_out: int = 0  # how many more are not recorded, or were not reached by an unfinished sweep
 
     @property
     def passed(self) -> bool:
@@ -92,12 +98,17 @@ class Comparison:
     @property
     def failures(self) -> list[str]:
         """A sentence for each reason that the gate is not passed, the worst first."""
-        return self._void() + [
-            f"{pair.name}: {pair.row.variant} {'has' if kind == 'crashed' else 'is'} {kind}: {details.rstrip('. ')}."
+        verbs = {"crashed": "has", "not run": "was"}
+        return [f"{opening}: {why}" for opening, why in objections(self)] + [
+            f"{pair.name}: {self.variant_of(pair)} {verbs.get(kind, 'is')} {kind}: {details.rstrip('. ')}."
             for pair in self.pairs
             if pair.fails
             for kind, details in pair.faults.items()
         ]
+
+    def variant_of(self, pair: Pair) -> str:
+        """The variant that `pair` judges, which may have no row in it."""
+        return self.variants[1] if self.variants and pair.after is None else pair.row.variant
 
     @property
     def warnings(self) -> list[str]:
@@ -118,32 +129,8 @@ class Comparison:
 
     @property
     def headline(self) -> str:
-        """The verdict in a line. A mean is given only where there is no failure for it to hide."""
-        if void := self._void():
-            return f"Failed: {void[0][0].lower()}{void[0][1:]}"
-        gated = [pair for pair in self.pairs if pair.gated]
-        counts = Counter(kind for pair in gated for kind in pair.faults or [pair.verdict])
-        tally = ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
-        what = "case" if len({pair.row.variant for pair in gated}) == 1 or self.named else "comparison"
-        line = f"{'Passed' if self.passed else 'Failed'}: of {plural(len(gated), what)}, {tally}."
-        last = self.variants[1] if self.variants else ""
-        failing = {pair.after.variant if pair.after else last for pair in gated if pair.fails}
-        if last and failing and last not in failing:
-            which = min(failing) if len(failing) == 1 else f"{len(failing):,} other variants"
-            line += f" The failures are in {which}, not in {last}."
-        gains = [gain for pair in gated if (gain := pair.changes["total"].speedup) > 0]
-        if not any(pair.after and pair.after.timings for pair in gated):
-            line += " Nothing was timed."
-        elif self.passed and len(gains) == 1:
-            line += f" The speed-up is {_times(gains[0])}."
-        elif self.passed and gains:
-            mean = statistics.geometric_mean(gains)
-            line += f" Speed-ups are {_times(min(gains))} to {_times(max(gains))} (geometric mean {_times(mean)})."
-        if peers := sum(not pair.gated and bool(pair.faults) for pair in self.pairs):
-            line += f" Peers, which do not count, fail in {peers:,}."
-        if unlike := mismatches(self.before, self.after):
-            line += f" The two sides have different {' and '.join(unlike)}."
-        return line
+        """The verdict in a line."""
+        return headline(self)
 
     @property
     def df(self) -> pd.DataFrame:
@@ -152,7 +139,8 @@ class Comparison:
         columns += ["speedup", "verdict", "case_verdict", "passed", "faults"]
         lines = [
             (
-                *(describe(pair.row.case), pair.row.dtype, pair.row.label, pair.row.variant, pair.row.role),
+                *(describe(pair.row.case), pair.row.dtype, pair.row.label),
+                *(self.variant_of(pair), pair.row.role),
                 *(phase, each.before_us, each.after_us, each.noise_us, each.speedup, each.verdict),
                 *(pair.verdict, not pair.fails, ", ".join(pair.faults)),
             )
@@ -162,7 +150,7 @@ class Comparison:
         return pd.DataFrame(lines, columns=columns)
 
     def plot(self) -> "Plot":
-        """Each case's speed-up with its noise, the worst first."""
+        """Each case's speed-up with its noise, the worst first. Where there is none, each case's error."""
         from perfkit.report.speedups import plot_comparison
 
         return plot_comparison(self)
@@ -183,23 +171,19 @@ class Comparison:
 
         return comparison_html(self)
 
-    def _void(self) -> list[str]:
-        """Why there is no evidence at all, which must not pass for there being no regression."""
-        if self.after.stale and not self.before.stale:
-            return ["After is a recording from before its sources changed. Measure it on a GPU."]
-        if not any(pair.gated and (pair.faults or pair.row.status == "ok") for pair in self.pairs):
-            return ["No case was checked or timed."]
-        return []
+
+def _is_left_out(match: Match, after: Results) -> bool:
+    """A case that is recorded on neither side, or that a sweep stopped short of, is evidence of nothing."""
+    old, new, gated = match
+    if new is None:
+        return after.unfinished or not ran(old)
+    return not ran(old) and not ran(new) and (new.status == "not recorded" or not gated)
 
 
 def _results(source: Source) -> Results:
     if not isinstance(source, Results | str | os.PathLike):
         raise TypeError(f"compare takes results, or the path of saved ones, not a {type(source).__name__}.")
     return source if isinstance(source, Results) else load(source)
-
-
-def _times(ratio: float) -> str:
-    return f"{ratio:,.0f}×" if ratio >= 10 else f"{ratio:.2f}×"
 
 
 def _worst_first(pair: Pair) -> tuple[bool, bool, int, float]:

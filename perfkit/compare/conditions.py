@@ -1,7 +1,10 @@
 """The conditions that two results were measured under, and where those spoil a comparison."""
 
+from collections import Counter
+
 from perfkit.cases import describe
-from perfkit.compare.noise import DRIFT
+from perfkit.compare.noise import DRIFT, disturbances
+from perfkit.display import plural
 from perfkit.results import Results
 
 
@@ -58,6 +61,16 @@ def doubts(before: Results, after: Results) -> list[str]:
             "Both sides hold the very same measurements, so this says nothing about a change. "
             "With no GPU, perfkit run saves the recorded results."
         )
+    if before.stale and not after.stale:
+        found.append("Before is a stale recording, so it is older than the code that it was saved from.")
+    sides = {"": timings[1]} if before is after else {" before": timings[0], " after": timings[1]}
+    for when, side in sides.items():
+        causes = Counter(cause for timing in side for cause in disturbances(timing))
+        found += [
+            f"In {count:,} of {plural(len(side), 'timing')}{when}: {cause} "
+            "A difference that this could explain is inconclusive."
+            for cause, count in causes.items()
+        ]
     methods = {timing.method for side in timings for timing in side}
     for method, what in (("wall", "wall times on the CPU"), ("events", "times from CUDA events")):
         if method in methods:

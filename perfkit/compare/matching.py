@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from perfkit.cases import describe
 from perfkit.results import Results, Row
 from perfkit.results.private import without_paths
-from perfkit.results.rows import last_variant
 
 Key = tuple[str, str, str]  # case, dtype, variant
 Match = tuple[Row | None, Row | None, bool]  # before, after, and whether it can fail the gate
@@ -45,11 +44,16 @@ def named_variants(variants: Sequence[str], before: Results, after: Results) -> 
 
 
 def default_variants(results: Results) -> tuple[str | None, str]:
-    """The baseline and the last variant. One that is its own baseline is held against the first peer."""
-    names = dict.fromkeys(row.variant for row in sorted(results.rows, key=lambda row: row.role == "peer"))
-    last = last_variant(results.rows) if results.rows else results.baseline
-    others = [name for name in (results.baseline, *names) if name != last and name in names]
-    return next(iter(others), None), last
+    """The baseline and the subject. One that is its own baseline is held against the first peer that ran."""
+    subject = results.subject_name
+    rows = [row for row in results.rows if row.variant != subject]
+    others = [row.variant for row in rows if row.variant == results.baseline]
+    others += [row.variant for row in rows if row.role == "peer" and ran(row)]
+    return next(iter(others), None), subject
+
+
+def ran(row: Row | None) -> bool:
+    return row is not None and row.status not in ("skipped", "not recorded")
 
 
 def match_names(olds: dict[Key, Row], news: dict[Key, Row], first: str | None, second: str) -> list[Match]:

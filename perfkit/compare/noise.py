@@ -14,6 +14,9 @@ THRESHOLD = 0.05
 DRIFT = {"cupti": (0.015, 0.2), "events": (0.10, 2.0), "wall": (0.25, 5.0)}
 _CONFIDENCE = 0.99
 _UNKNOWN_SPREAD = 0.03  # for one or two samples, which is all that a very slow kernel gets
+# The most that throttling, or other work on the GPU, is taken to stretch a time. A GPU's highest clock is
+# several times its lowest.
+_MOST_STRETCH = 10
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Change:
 
     before_us: float
     after_us: float
-    noise_us: float  # the largest difference that could be chance
+    noise_us: float  # the largest difference that could be chance, or the doing of a throttled or busy GPU
     verdict: str
 
     @property
@@ -43,6 +46,8 @@ def change(before: Sequence[Timing], after: Sequence[Timing]) -> Change:
     shorter_us = min(before_us, after_us)
     sampling_us = math.hypot(*map(_margin_us, (*before, *after)))
     noise_us = math.hypot(sampling_us, max(share * shorter_us, least_us))
+    longer = after if after_us > before_us else before
+    noise_us += (1 - 1 / _MOST_STRETCH) * sum(timing.device_us for timing in longer if disturbances(timing))
 
     difference_us, threshold_us = abs(after_us - before_us), THRESHOLD * shorter_us
     if difference_us <= threshold_us:
@@ -52,6 +57,11 @@ def change(before: Sequence[Timing], after: Sequence[Timing]) -> Change:
     else:
         verdict = "slower" if after_us > before_us else "faster"
     return Change(before_us, after_us, noise_us, verdict)
+
+
+def disturbances(timing: Timing) -> list[str]:
+    """The timer's warnings that the GPU was throttled or busy. A saved timing has them only as sentences."""
+    return [warning for warning in timing.warnings if "throttled" in warning or "busy" in warning]
 
 
 def _margin_us(timing: Timing) -> float:

@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 
 from perfkit.cases import describe
 from perfkit.compare.accuracy import accuracy_loss
+from perfkit.compare.matching import ran
 from perfkit.compare.noise import Change, change
 from perfkit.results import Row
 
 # From the worst to the best, which is the order that they are shown in.
-VERDICTS = ("wrong", "crashed", "missing", "slower", "inconclusive", "faster", "same", "new")
+VERDICTS: tuple[str, ...] = ("wrong", "crashed", "missing", "not run", "slower", "inconclusive")
+VERDICTS += ("fixed", "faster", "same", "right", "new")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,11 @@ class Pair:
         return self.gated and bool(self.faults)
 
     @property
+    def failed_before(self) -> bool:
+        """Whether a result that is right takes the place of one that was wrong or crashed."""
+        return bool(self.before and self.after and self.after.status == "ok" and _is_faulty(self.before))
+
+    @property
     def name(self) -> str:
         return f"{self.row.label or describe(self.row.case)}, {self.row.dtype}"
 
@@ -44,7 +51,9 @@ class Pair:
         )
 
 
-def judge(before: Row | None, after: Row | None, gated: bool, overridden: bool) -> Pair:
+def judge(before: Row | None, after: Row | None, gated: bool, overridden: bool, one_sweep: bool) -> Pair:
+    """In `one_sweep` the rows are of two variants, so neither is new, and neither has gone missing."""
+
     def unjudged(verdict: str, fault: str = "") -> Pair:
         old, new = _times_us(before), _times_us(after)
         changes: dict[str, Change] = {
@@ -55,25 +64,46 @@ def judge(before: Row | None, after: Row | None, gated: bool, overridden: bool) 
         return Pair(before, after, gated, verdict, changes, {verdict: fault} if fault else {})
 
     if after is None:
+        if one_sweep:
+            return unjudged("not run", "these results have no row for it")
         return unjudged("missing", "it was there before, and is not after")
-    if after.status in ("wrong", "crashed"):
-        history = "it was so before, too. " if before and before.status == after.status else ""
+    if _is_faulty(after):
+        history = ""
+        if before and before.status == after.status:
+            history = f"so is {before.variant}. " if one_sweep else "it was so before, too. "
         return unjudged(after.status, history + after.message or "it gave no message")
-    if after.status != "ok":
-        ran = before and before.status not in ("skipped", "not recorded")
-        return (
-            unjudged("missing", f"it ran before, and is now {after.status}")
-            if ran
-            else unjudged("inconclusive")
-        )
-    if before is None or before.status not in ("ok", "wrong"):
-        return unjudged("new")
-    if lost := [phase for phase in before.timings if phase not in after.timings]:
-        return unjudged("missing", f"{' and '.join(lost)} had a time before, and none after")
+    if not ran(after):
+        if ran(before) and not one_sweep:
+            return unjudged("missing", f"it ran before, and is now {after.status}")
+        return unjudged("not run", f"it is {after.status}. {after.message}")
+    if before is None or not ran(before):
+        return unjudged("right" if one_sweep or not after.timings else "new")
 
-    pair = _timed(before, after, gated) if before.timings else unjudged("inconclusive")
+    lost = [phase for phase in before.timings if phase not in after.timings]
+    if _is_faulty(before):
+        return _fixed(_timed(before, after, gated) if before.timings and not lost else unjudged("fixed"))
+    if lost and (after.timings or not one_sweep):
+        return unjudged("missing", f"{' and '.join(lost)} had a time before, and none after")
+    if before.timings and after.timings:
+        pair = _timed(before, after, gated)
+    else:
+        pair = unjudged("inconclusive" if after.timings and not one_sweep else "right")
     loss = accuracy_loss(before, after, overridden)
     return replace(pair, faults=pair.faults | {"less accurate": loss}) if loss else pair
+
+
+def _is_faulty(row: Row) -> bool:
+    return row.status in ("wrong", "crashed")
+
+
+def _fixed(pair: Pair) -> Pair:
+    """Code that is wrong may skip work, so it is a gain to be faster than it, and no loss to be slower."""
+    changes = {
+        phase: each if each.verdict == "faster" else replace(each, verdict="fixed")
+        for phase, each in pair.changes.items()
+    }
+    verdict = min((each.verdict for each in changes.values()), key=VERDICTS.index)
+    return replace(pair, verdict=verdict, changes=changes, faults={})
 
 
 def _timed(before: Row, after: Row, gated: bool) -> Pair:

@@ -6,6 +6,7 @@ from perfkit.compare import Comparison, Pair
 from perfkit.display import card
 from perfkit.report.markdown import clipped, first_sentences
 from perfkit.report.tables import readable, table_text
+from perfkit.results import Results
 
 _MOST_LINES, _MOST_FAILURES = 60, 20
 
@@ -13,21 +14,31 @@ _MOST_LINES, _MOST_FAILURES = 60, 20
 def origins(comparison: Comparison) -> list[str]:
     """Where each side came from, and how they differ."""
     if comparison.before is comparison.after:
-        return [comparison.after.provenance]
+        return [_provenance(comparison.after)]
     changed = "; ".join(
         f"{what} from {before or 'none'} to {after or 'none'}"
         for what, before, after in comparison.differences.itertuples(index=False)
     )
     return [
-        f"Before: {comparison.before.provenance}",
-        f"After: {comparison.after.provenance}",
+        f"Before: {_provenance(comparison.before)}",
+        f"After: {_provenance(comparison.after)}",
         f"What differs: {changed}." if changed else "Nothing differs in the environment or the source hash.",
     ]
 
 
+def notes(comparison: Comparison) -> list[str]:
+    """The notes of both sides. They stand apart from `origins`, which may be cut short."""
+    before, after = comparison.before.notes, comparison.after.notes
+    return [*after, *(f"Before: {note}" for note in before if note not in after)]
+
+
+def _provenance(results: Results) -> str:
+    return results.model_copy(update={"notes": []}).provenance
+
+
 def comparison_text(comparison: Comparison) -> str:
     warnings, failures, table, closing = _parts(comparison)
-    opening = [clipped(comparison.subject, 500), clipped(comparison.headline, 500), *warnings]
+    opening = [clipped(comparison.headline, 600), clipped(comparison.subject, 500), *warnings]
     opening += [f"- {each}" for each in failures]
     body = table_text(table) if len(table) else ""
     return "\n\n".join(filter(None, ["\n".join(opening), body, "\n".join(closing)]))
@@ -35,20 +46,22 @@ def comparison_text(comparison: Comparison) -> str:
 
 def comparison_html(comparison: Comparison) -> str:
     warnings, failures, table, closing = _parts(comparison)
-    headline = f"{clipped(comparison.subject, 500)}. {clipped(comparison.headline, 500)}"
-    body = table.to_html(index=False, border=0)
-    return card(headline, warnings + failures, body, closing, comparison.passed)
+    body = table.to_html(index=False, border=0) if len(table) else ""
+    items = [clipped(comparison.subject, 500), *warnings, *failures]
+    return card(clipped(comparison.headline, 600), items, body, closing, comparison.passed)
 
 
 def _parts(comparison: Comparison) -> tuple[list[str], list[str], pd.DataFrame, list[str]]:
     """The warnings, the failures, a line for each case, and where the numbers came from."""
     pairs = comparison.pairs
     warnings = [clipped(f"Warning: {each}", 500) for each in comparison.warnings]
-    failures = [first_sentences(each, "the export") for each in comparison.failures[:_MOST_FAILURES]]
-    if more := comparison.failures[_MOST_FAILURES:]:
+    warnings += [clipped(f"Note: {each}", 500) for each in notes(comparison)]
+    reasons = further_failures(comparison)
+    failures = [first_sentences(each, "the export") for each in reasons[:_MOST_FAILURES]]
+    if more := reasons[_MOST_FAILURES:]:
         failures.append(f"and {len(more):,} more.")
     lines = [
-        {"case": clipped(pair.name, 60), "variant": clipped(pair.row.variant, 40)}
+        {"case": clipped(pair.name, 60), "variant": clipped(comparison.variant_of(pair), 40)}
         | {"before_us": pair.changes["total"].before_us, "after_us": pair.changes["total"].after_us}
         | {
             f"{phase}_gain": pair.changes[phase].speedup
@@ -69,14 +82,19 @@ def _parts(comparison: Comparison) -> tuple[list[str], list[str], pd.DataFrame, 
         "verdict",
     ]
     table = pd.DataFrame(lines, columns=columns).dropna(axis="columns", how="all")
-    if len({pair.row.variant for pair in pairs}) == 1 and comparison.variants:
+    if len({comparison.variant_of(pair) for pair in pairs}) == 1 and comparison.variants:
         table = table.drop(columns="variant")
 
-    closing = [f"The first {_MOST_LINES} of {len(pairs):,} lines. The export has all."] * (
-        len(pairs) > _MOST_LINES
-    )
-    closing += origins(comparison)
+    closing = origins(comparison)
+    if len(pairs) > _MOST_LINES:
+        closing.insert(0, f"The worst {_MOST_LINES} of {len(pairs):,} lines. The export has all.")
     return warnings, failures, readable(table), [clipped(each, 700) for each in closing]
+
+
+def further_failures(comparison: Comparison) -> list[str]:
+    """Those that the headline does not already give."""
+    headline = comparison.headline
+    return [failure for failure in comparison.failures if not headline.startswith(failure)]
 
 
 def verdict_text(pair: Pair) -> str:

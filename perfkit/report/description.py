@@ -6,28 +6,29 @@ from collections.abc import Iterator, Sequence
 from perfkit.cases import describe
 from perfkit.compare import Comparison, Pair
 from perfkit.compare.conditions import conditions
-from perfkit.compare.matching import by_key, key, single_and_half
+from perfkit.compare.matching import by_key, key, ran, single_and_half
 from perfkit.compare.noise import THRESHOLD, Change
 from perfkit.compare.pairs import half_against_single
-from perfkit.display import number, plural, ratio
-from perfkit.report.changes import origins
+from perfkit.display import budgets, number, plural, ratio
+from perfkit.report.changes import further_failures, notes, origins
 from perfkit.report.markdown import Section, bullets, code, page, table, text
 from perfkit.report.rerun import rerun
 from perfkit.results import Row
 
 _BAR = 10
-_MOST_KERNELS = 12
+_MOST_KERNELS, _MOST_NOTES = 12, 10
 Lines = list[list[str]]
 
 
 def description(comparison: Comparison) -> str:
-    verdict, _, details = comparison.headline.partition(" ")
-    opening = [f"## {text(comparison.subject)}", f"**{verdict}** {text(details, 600)}"]
+    verdict, _, details = comparison.headline.partition(": ")
+    opening = [f"## {text(comparison.subject)}", f"**{verdict}:** {text(details, 800)}"]
     opening += [f"> **Warning:** {text(each, 500)}" for each in comparison.warnings]
+    opening += [f"> **Note:** {text(each, 500)}" for each in notes(comparison)[:_MOST_NOTES]]
     opening += [text(each, 700) for each in origins(comparison)]
     writer = _Tables(comparison)
     sections = [
-        bullets("What fails", comparison.failures, "comparison.csv"),
+        bullets("What fails", further_failures(comparison), "comparison.csv"),
         writer.weighted(),
         writer.times(gated=True),
         writer.yardsticks(),
@@ -37,7 +38,8 @@ def description(comparison: Comparison) -> str:
         writer.kernels(),
         writer.variants() if comparison.variants else writer.times(gated=False),
     ]
-    return page("\n\n".join(opening), sections, f"### To run it again\n\n{rerun(comparison)}")
+    closing = f"### To run it again\n\n{rerun(comparison)}" if comparison.after.rows else ""
+    return page("\n\n".join(opening), sections, closing)
 
 
 class _Tables:
@@ -46,16 +48,17 @@ class _Tables:
     def __init__(self, comparison: Comparison) -> None:
         self.comparison = comparison
         self.gated = [pair for pair in comparison.pairs if pair.gated]
-        self.afters = [(pair, pair.after) for pair in self.gated if pair.after]
+        self.afters = [(pair, pair.after) for pair in self.gated if pair.after and ran(pair.after)]
         self.rows = by_key(comparison.after)
         self.rivals: dict[tuple[str, str], list[Row]] = {}
         for each, row in self.rows.items():
             self.rivals.setdefault(each[:2], []).append(row)
-        self.several = len({pair.row.variant for pair in self.gated}) > 1
+        self.several = len({comparison.variant_of(pair) for pair in self.gated}) > 1
 
     def name(self, row: Row, *, dtype: bool = True, variant: bool = True) -> str:
         parts = [text(row.label, 80) or code(describe(row.case), 160)]
-        parts += [text(row.dtype, 30)] * dtype + [code(row.variant, 80)] * (variant and self.several)
+        parts += [text(row.dtype, 30)] if dtype else []
+        parts += [code(row.variant, 80)] if variant and self.several else []
         parts += [plural(row.calls, "call")] if row.calls else []
         return ", ".join(filter(None, parts))
 
@@ -71,12 +74,16 @@ class _Tables:
                 for each, row in self.rows.items()
             ]
             earlier_us = after.model_copy(update={"rows": rows}).weighted.total_us
-            for line, old_us in zip(after.weighted.itertuples(), earlier_us, strict=True):
+            sums = after.weighted
+            peers = sums[sums.role == "peer"].dropna(subset="total_us").sort_values("total_us")
+            best_peers = peers.groupby("dtype").variant.first()
+            for line, old_us in zip(sums.itertuples(), earlier_us, strict=True):
                 old_us = math.nan if before is after else old_us
                 gain = old_us / line.total_us if line.status == "ok" and line.total_us else math.nan
                 check = "ok" if line.status == "ok" else f"**{line.status}**"
                 cells = [code(line.variant, 80), text(line.dtype, 80), f"{line.calls:,}", check, _us(old_us)]
                 cells += [_us(line.total_us), *map(_ratio, (gain, line.speedup, line.vs_best_peer))]
+                cells.append(code(best_peers.get(line.dtype, ""), 80))
                 yield [[*cells, f"{line.share_of_limit:.0%}" if line.share_of_limit >= 0 else ""]]
 
         columns = [
@@ -91,8 +98,8 @@ class _Tables:
         ]
         return table(
             "Time, weighted by calls",
-            [*columns, ">vs best peer", ">share of the limit"],
-            lines() if after.counted and any(row.timings for row in after.rows) else (),
+            [*columns, ">vs best peer", "best peer", ">share of the limit"],
+            lines() if after.counted and any(row.timings for _, row in self.afters) else (),
             "results.csv",
             "Each case's time, times how often it is called, summed. A variant that lacks a case's time has no sum.",
         )
@@ -101,7 +108,7 @@ class _Tables:
         def lines(pair: Pair) -> Iterator[list[str]]:
             row = pair.row
             names = [self.name(row, variant=False), code(describe(row.case), 160) if row.label else ""]
-            names += [code(row.variant, 80)] * (self.several or not gated)
+            names += [code(self.comparison.variant_of(pair), 80)] if self.several or not gated else []
             names = list(filter(None, names))
             shown = {phase: each for phase, each in pair.changes.items() if phase != "total"}
             shown = pair.changes if len(shown) != 1 else shown
@@ -116,12 +123,17 @@ class _Tables:
             "A bar shows time: █ on both sides, ░ saved, + added. "
             f"A pass is faster or slower when it moved by more than {THRESHOLD:.0%} and more than its noise."
         )
+        pairs = [pair for pair in self.comparison.pairs if pair.gated == gated]
+        if not any(pair.after and pair.after.timings for pair in pairs):
+            pairs = []
+        title = "Time, before and after" if gated else "Peers, before and after (they cannot fail the gate)"
+        alone = not any(pair.before and pair.before.timings for pair in pairs)
         return table(
-            "Time, before and after" if gated else "Peers, before and after (they cannot fail the gate)",
-            ["case", "pass", ">before µs", ">after µs", ">speed-up", "time", "verdict"],
-            (list(lines(pair)) for pair in self.comparison.pairs if pair.gated == gated),
+            "Time" if gated and alone else title,
+            ["case", "pass", ">before µs", ">µs" if alone else ">after µs", ">speed-up", "time", "verdict"],
+            (list(lines(pair)) for pair in pairs),
             "comparison.csv",
-            note if gated and any(row.timings for _, row in self.afters) else "",
+            note if gated and any(_time_bar(pair.changes["total"]) for pair in pairs) else "",
             folded=not gated,
         )
 
@@ -159,28 +171,28 @@ class _Tables:
                 return ["", ""]
             errors = {name: error for name, error in row.errors.items() if not math.isnan(error)}
             worst = max(errors, key=errors.__getitem__, default=None)
-            share = "" if row.error_over_budget is None else f"{row.error_over_budget:.2g}"
+            share = "" if row.error_over_budget is None else budgets(row.error_over_budget)
             return [share, f"{errors[worst]:.1e} ({text(worst, 40)})" if worst else ""]
 
         def line(pair: Pair, row: Row) -> list[str]:
             (old_share, old_error), (new_share, new_error) = cells(pair.before), cells(row)
             check: str = "less accurate" if "less accurate" in pair.faults else row.status
+            check = check if row.tested else "nothing tested"
             check = check if check == "ok" else f"**{check}**"
-            check += (
-                f" (was {pair.before.status})" if pair.before and pair.before.status != row.status else ""
-            )
+            if pair.before and pair.before.status != row.status:
+                check += f" (was {pair.before.status})"
             return [self.name(row), check, old_share, new_share, old_error, new_error]
 
-        by_tensor = any(row.errors for _, row in self.afters)
-        columns = [">budget used before", ">budget used after", "largest error before", "largest error after"]
-        return table(
-            "Accuracy",
-            ["case", "check", *columns],
-            ([line(pair, row)] for pair, row in self.afters),
-            "results.json",
+        note = (
             "Outputs and gradients are checked against float64, and pass with up to 1 of their error budget."
-            + " Errors are relative, in the L2 norm." * by_tensor,
         )
+        if any(row.errors for _, row in self.afters):
+            note += " Errors are relative, in the L2 norm."
+        columns = [">budget used before", ">budget used after", "largest error before", "largest error after"]
+        if not any(ran(pair.before) for pair, _ in self.afters):
+            columns = [column.removesuffix(" after") for column in columns]
+        lines = ([line(pair, row)] for pair, row in self.afters)
+        return table("Accuracy", ["case", "check", *columns], lines, "results.json", note)
 
     def float16(self) -> Section:
         def lines() -> Iterator[Lines]:
@@ -207,7 +219,9 @@ class _Tables:
 
     def kernels(self) -> Section:
         def lines(pair: Pair) -> Lines:
-            found = []
+            found: Lines = []
+            if not ran(pair.after):
+                return found
             for side, row in (("before", pair.before), ("after", pair.after)):
                 for phase, timing in row.timings.items() if row else ():
                     where = f"{side}, {text(phase, 30)}"
@@ -244,10 +258,11 @@ class _Tables:
                 yield [name, code(row.variant, 80), row.status, *map(_us, [*passes, _total_us(row)])]
 
         points = dict.fromkeys(key(row)[:2] for _, row in self.afters)
+        groups = [[row for row in self.rivals[point] if row.status != "not recorded"] for point in points]
         return table(
             "Every variant and peer",
             ["case", "variant", "check", ">forward µs", ">backward µs", ">total µs"],
-            (list(lines(self.rivals[point])) for point in points),
+            (list(lines(rows)) for rows in groups) if any(rows[1:] for rows in groups) else (),
             "results.csv",
             folded=True,
         )

@@ -8,6 +8,7 @@ import pandas as pd
 from perfkit.compare import Comparison, compare
 from perfkit.report.description import description
 from perfkit.report.folder import write_export
+from perfkit.report.speedups import has_errors, has_speedups
 from perfkit.report.style import images
 from perfkit.results import Results
 from perfkit.results.private import publishable, without_paths
@@ -19,19 +20,31 @@ def export(comparison: Comparison, folder: str | os.PathLike[str]) -> Path:
     files = {"results.json": public.after.as_json().encode()}
     if public.before is not public.after:
         files["results-before.json"] = public.before.as_json().encode()
-    files |= {
-        "results.csv": _csv(public.after.df),
-        "comparison.csv": _csv(public.df),
-        **images(public.after.plot(), "times"),
-        **images(public.plot(), "speedups"),
-        "report.md": description(public).encode(),
-    }
+    if not public.after.stale:  # only the JSON can say that its times are of other code
+        files |= {"results.csv": _csv(public.after.df), "comparison.csv": _csv(public.df)}
+    if any(pair.after and pair.after.timings for pair in public.pairs):
+        files |= images(_about_the_pair(public).plot(), "times")
+    if has_speedups(public):
+        files |= images(public.plot(), "speedups")
+    elif has_errors(public):
+        files |= images(public.plot(), "errors")
+    files["report.md"] = description(public).encode()
     return write_export(folder, files, "report")
 
 
 def export_results(results: Results, folder: str | os.PathLike[str]) -> Path:
-    """One sweep is reported as its last variant against its baseline."""
+    """One sweep is reported as its subject against its baseline."""
     return export(compare(results), folder)
+
+
+def _about_the_pair(comparison: Comparison) -> Results:
+    """The results after, about the variants that the caller of `compare` named."""
+    if not (comparison.named and comparison.variants):
+        return comparison.after
+    baseline, subject = comparison.variants
+    return comparison.after.about(
+        subject, baseline=baseline if comparison.before is comparison.after else None
+    )
 
 
 def _published(comparison: Comparison) -> Comparison:

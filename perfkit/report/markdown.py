@@ -131,4 +131,4 @@ def page(opening: str, sections: Sequence[Section], closing: str) -> str:
         more = min(need - share, spare)
         spare -= more
         parts.append(section.render(section.fitting(share + more)))
-    return "\n\n".join([opening, *parts, closing]) + "\n"
+    return "\n\n".join(filter(None, [opening, *parts, closing])) + "\n"

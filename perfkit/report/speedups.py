@@ -1,35 +1,104 @@
-"""The figure of a comparison: each case's speed-up, with its noise."""
+"""The figure of a comparison: each case's speed-up, with its noise, or else each case's error."""
 
 import math
+from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, MaxNLocator
 
-from perfkit.compare import Comparison
+from perfkit.cases import describe
+from perfkit.compare import Comparison, Pair
 from perfkit.compare.noise import THRESHOLD
-from perfkit.display import ratio
-from perfkit.report.changes import origins, verdict_text
+from perfkit.display import budgets, ratio
+from perfkit.report.changes import further_failures, notes, origins, verdict_text
 from perfkit.report.markdown import clipped
 from perfkit.report.scales import plain_ticks, right_labels
-from perfkit.report.style import GRID, INK, RED, VERDICT_COLOURS, Plot, literal, tidy
+from perfkit.report.style import BLUE, GRID, INK, RED, VERDICT_COLOURS, Plot, case_name, literal, tidy
 
 _MOST_DRAWN = 40
+_REMARK: dict[str, Any] = {"ha": "right", "va": "center", "color": RED, "fontsize": 9}
+_LEAST_ERROR, _MOST_ERROR = 1e-3, 1e9  # in budgets: the ends of the axis
+
+
+def has_speedups(comparison: Comparison) -> bool:
+    return any(map(_gains, _drawn(comparison)))
+
+
+def has_errors(comparison: Comparison) -> bool:
+    return any(_error(pair) is not None for pair in _drawn(comparison))
 
 
 def plot_comparison(comparison: Comparison) -> Plot:
-    gated = [pair for pair in comparison.pairs if pair.gated]
-    pairs = gated[:_MOST_DRAWN]
-    title = f"{clipped(comparison.subject, 75)}\n{clipped(comparison.headline, 300)}"
-    caption = [clipped(each, 300) for each in origins(comparison)[:2]]
-    caption += [f"The worst {_MOST_DRAWN} of {len(gated):,} cases."] * (len(gated) > _MOST_DRAWN)
-    gains = [each.speedup for pair in pairs for each in pair.changes.values() if each.speedup > 0]
-    if not gains:
-        return Plot(title, 1.2 + 0.3 * len(caption), "\n".join(caption))
+    pairs, total = _drawn(comparison), sum(pair.gated for pair in comparison.pairs)
+    title = f"{clipped(comparison.subject, 75)}\n{clipped(comparison.headline, 400)}"
+    caption = [clipped(each, 300) for each in [*origins(comparison)[:2], *notes(comparison)]]
+    if total > len(pairs):
+        caption.append(f"The worst {len(pairs)} of {total:,} cases.")
+    words_inches = 0.2 * (len(title) // 75) + 0.15 * len(caption)
+    if not has_speedups(comparison) and not has_errors(comparison):
+        caption = [clipped(each, 250) for each in further_failures(comparison)[:5]] + caption
+        return Plot(title, 0.9 + words_inches + 0.2 * len(caption), "\n".join(caption))
 
-    figure = Plot(title, 2.4 + 0.3 * len(pairs), "\n".join(caption))
+    figure = Plot(title, 1.8 + words_inches + 0.3 * len(pairs), "\n".join(caption))
     axes = tidy(figure.subplots())
+    draw = _draw_speedups if has_speedups(comparison) else _draw_errors
+    values = draw(axes, pairs)
+    axes.set_ylim(len(pairs) - 0.5, -0.5)
+    axes.grid(color=GRID)
+
+    variants = [comparison.variant_of(pair) for pair in pairs]
+    names = [f"{case_name(pair.row.label, describe(pair.row.case))}, {pair.row.dtype}" for pair in pairs]
+    if len(set(variants)) > 1:
+        names = [
+            f"{clipped(name, 34)}: {clipped(each, 22)}" for name, each in zip(names, variants, strict=True)
+        ]
+    axes.set_yticks(range(len(pairs)), [literal(clipped(name, 58)) for name in names])
+    verdicts = [
+        ", ".join(filter(None, [value, clipped(verdict_text(pair), 24)]))
+        for value, pair in zip(values, pairs, strict=True)
+    ]
+    for tick, pair in zip(right_labels(axes, verdicts), pairs, strict=True):
+        tick.set(color=RED if pair.fails else INK)
+    return figure
+
+
+def _drawn(comparison: Comparison) -> list[Pair]:
+    return [pair for pair in comparison.pairs if pair.gated][:_MOST_DRAWN]
+
+
+def _gains(pair: Pair) -> list[float]:
+    return [each.speedup for each in pair.changes.values() if each.speedup > 0]
+
+
+def _error(pair: Pair) -> float | None:
+    return pair.after.error_over_budget if pair.after and pair.after.tested else None
+
+
+def _draw_errors(axes: Axes, pairs: list[Pair]) -> list[str]:
+    """Draw each case's error against its budget, and return the errors as text."""
+    errors = [_error(pair) for pair in pairs]
+    top = min(max([10, *(3 * error for error in errors if error and math.isfinite(error))]), _MOST_ERROR)
+    for place, (pair, error) in enumerate(zip(pairs, errors, strict=True)):
+        if error is not None:
+            end = max(error, _LEAST_ERROR) if error < top else top
+            colour = RED if pair.fails else BLUE
+            axes.hlines(place, _LEAST_ERROR, end, color=colour)
+            axes.plot(end, place, "X" if pair.fails else "o", color=colour, clip_on=False)
+    axes.axvline(1, color=INK, linewidth=1, linestyle="--")
+    axes.set(xscale="log", xlim=(_LEAST_ERROR, top), xlabel="error ÷ budget (log scale; up to 1 passes)")
+    axes.xaxis.set_major_locator(LogLocator(numticks=6))
+    plain_ticks(axes.xaxis)
+    return ["" if error is None else budgets(error) for error in errors]
+
+
+def _draw_speedups(axes: Axes, pairs: list[Pair]) -> list[str]:
+    """Draw each pass's speed-up, and return those of the totals as text."""
     axes.axvspan(1 / (1 + THRESHOLD), 1 + THRESHOLD, color="#EBEBEB", label=f"within {THRESHOLD:.0%}")
     axes.axvline(1, color=INK, linewidth=0.8)
     for place, pair in enumerate(pairs):
+        if pair.verdict == "wrong" and (error := _error(pair) or 0) > 1:
+            why = f"its error is {budgets(error)}× the budget"
+            axes.text(0.98, place, why, transform=axes.get_yaxis_transform(), **_REMARK)
         for phase, marker in (("forward", ">"), ("backward", "<"), ("total", "o")):
             if (each := pair.changes.get(phase)) and each.speedup > 0:
                 colour = VERDICT_COLOURS[each.verdict]
@@ -49,9 +118,10 @@ def plot_comparison(comparison: Comparison) -> Plot:
         loc="lower right", bbox_to_anchor=(1.15, 1), ncols=4, frameon=False, fontsize=9, columnspacing=1
     )
 
+    gains = [gain for pair in pairs for gain in _gains(pair)]
     low, high = min(*gains, 0.87), max(*gains, 1.15)
     margin = (high / low) ** 0.05
-    axes.set(xscale="log", xlim=(low / margin, high * margin), ylim=(len(pairs) - 0.5, -0.5))
+    axes.set(xscale="log", xlim=(low / margin, high * margin))
     decades = math.log10(high / low)
     axes.xaxis.set_major_locator(
         MaxNLocator(6, steps=[1, 2, 5, 10])
@@ -60,19 +130,4 @@ def plot_comparison(comparison: Comparison) -> Plot:
     )
     plain_ticks(axes.xaxis, "{:,.6g}×")
     axes.set_xlabel("speed-up: time before ÷ time after (log scale)")
-    axes.grid(color=GRID)
-
-    several = len({pair.row.variant for pair in pairs}) > 1
-    names = [
-        clipped(pair.name, 34 if several else 48) + f": {clipped(pair.row.variant, 22)}" * several
-        for pair in pairs
-    ]
-    axes.set_yticks(range(len(pairs)), map(literal, names))
-    totals = [pair.changes["total"].speedup for pair in pairs]
-    notes = [
-        (f"{ratio(gain)}, " if gain > 0 else "") + clipped(verdict_text(pair), 24)
-        for gain, pair in zip(totals, pairs, strict=True)
-    ]
-    for tick, pair in zip(right_labels(axes, notes), pairs, strict=True):
-        tick.set(color=RED if pair.fails else INK)
-    return figure
+    return [ratio(gain) if (gain := pair.changes["total"].speedup) > 0 else "" for pair in pairs]

@@ -7,12 +7,14 @@ from typing import Any
 
 import pandas as pd
 
-from perfkit.display import PLAIN_TEXT, number, plural, ratio
-from perfkit.results import Results
+from perfkit.cases import describe
+from perfkit.display import card, number, plural, ratio
+from perfkit.results import Results, Row
 from perfkit.results.rows import POINT
 
 _HEADINGS = {"speedup": "vs baseline", "vs_best_peer": "vs best peer", "share_of_limit": "share of limit"}
 _SHOWN = ["variant", "check", "forward_us", "backward_us", "total_us", *_HEADINGS]
+_MOST_PRINTED = 24
 
 
 def readable(table: pd.DataFrame) -> pd.DataFrame:
@@ -42,16 +44,48 @@ def table_text(table: pd.DataFrame) -> str:
 
 
 def results_text(results: Results) -> str:
-    parts = ["\n".join([heading, table_text(table), *notes]) for heading, table, notes in _sections(results)]
-    return "\n\n".join([f"{results.op}. {results.provenance}", *parts])
+    shown, left_out = chosen_cases(results, _MOST_PRINTED)
+    sections = _sections(shown) + _weighted_sections(results)
+    parts = ["\n".join([heading, table_text(table), *notes]) for heading, table, notes in sections]
+    return "\n\n".join(
+        ["\n".join([results.headline, f"{results.op}. {results.provenance}", *left_out]), *parts]
+    )
 
 
 def results_html(results: Results) -> str:
-    parts = [f"<p><b>{html.escape(results.op)}</b>. {html.escape(results.provenance)}</p>"]
-    for heading, table, notes in _sections(results):
+    shown, left_out = chosen_cases(results, _MOST_PRINTED)
+    parts = [f"<p>{html.escape(' '.join([f'{results.op}.', results.provenance, *left_out]))}</p>"]
+    for heading, table, notes in _sections(shown) + _weighted_sections(results):
         parts += [f"<p><b>{html.escape(heading)}</b></p>", table.to_html(index=False, border=0)]
         parts += [f"<p><small>{html.escape(note)}</small></p>" for note in notes]
-    return f'<div class="{PLAIN_TEXT}">{"".join(parts)}</div>'
+    return card(results.headline, body_html="".join(parts), passed=results.passed)
+
+
+def chosen_cases(results: Results, most: int) -> tuple[Results, list[str]]:
+    """The cases that there is room to show, and sentences on the others. If some must go, failures come first."""
+    points: dict[tuple[str, str], list[Row]] = {}
+    for row in results.rows:
+        points.setdefault((describe(row.case), row.dtype), []).append(row)
+    cases = [rows for rows in points.values() if any(row.status != "not recorded" for row in rows)]
+    cases = cases or list(points.values())
+    left_out = []
+    if unrecorded := len(points) - len(cases):
+        left_out.append(f"Left out, as not recorded: {plural(unrecorded, 'case')}.")
+    if len(cases) > most:
+        subject = results.subject_name
+        cases.sort(
+            key=lambda rows: (
+                not any(row.fails and row.variant == subject for row in rows),
+                not any(row.fails for row in rows),
+                all(row.status == "ok" for row in rows),
+            )
+        )
+        failing = sum(any(row.fails for row in rows) for rows in cases[most:])
+        left_out.append(
+            f"Shown are {most} of {len(cases):,} cases, failures first. "
+            f"Of the other {len(cases) - most:,}, {failing:,} fail. The results' df has all."
+        )
+    return results.model_copy(update={"rows": [row for rows in cases[:most] for row in rows]}), left_out
 
 
 def _sections(results: Results) -> list[tuple[str, pd.DataFrame, list[str]]]:
@@ -61,7 +95,6 @@ def _sections(results: Results) -> list[tuple[str, pd.DataFrame, list[str]]]:
         totals = lines[lines.phase == "total"].set_index("variant")
         times = lines.pivot(index="variant", columns="phase", values="device_us").add_suffix("_us")
         table = totals.join(times).reset_index().rename(columns={"status": "check"})
-        table = table.reindex(columns=_SHOWN).dropna(axis="columns", how="all")
         label = totals.label.iloc[0]
         notes = [
             f"{', '.join(names.index)}: {message}"
@@ -71,8 +104,18 @@ def _sections(results: Results) -> list[tuple[str, pd.DataFrame, list[str]]]:
         heading = f"{label + ': ' if label else ''}{case} {dtype}" + (
             f", {plural(calls, 'call')}" if calls > 0 else ""
         )
-        sections.append((heading, readable(table), notes))
-    return sections + _weighted_sections(results)
+        sections.append((heading, _by_variant(table), notes))
+    return sections
+
+
+def _by_variant(lines: pd.DataFrame) -> pd.DataFrame:
+    """A line for each variant, with the best peer's name in its column's heading."""
+    lines = lines.reindex(columns=[*_SHOWN, "role"])
+    table = readable(lines[_SHOWN].dropna(axis="columns", how="all"))
+    peers = lines[lines.role == "peer"].dropna(subset="total_us").sort_values("total_us")
+    if peers.empty:
+        return table
+    return table.rename(columns={"vs best peer": f"vs best peer, {peers.variant.iloc[0]}"})
 
 
 def _weighted_sections(results: Results) -> list[tuple[str, pd.DataFrame, list[str]]]:
@@ -80,13 +123,12 @@ def _weighted_sections(results: Results) -> list[tuple[str, pd.DataFrame, list[s
         return []
     sections = []
     for dtype, lines in results.weighted.groupby("dtype", sort=False):
-        table = lines.rename(columns={"status": "check"})[_SHOWN].dropna(axis="columns", how="all")
         untimed = ", ".join(lines.variant[lines.total_us.isna()])
         notes = [f"{untimed}: no sum, since not every case has a time."] if untimed else []
         sections.append(
             (
                 f"Weighted by calls: the time of {plural(lines.calls.max(), 'call')} in {dtype}",
-                readable(table),
+                _by_variant(lines.rename(columns={"status": "check"})),
                 notes,
             )
         )

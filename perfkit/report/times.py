@@ -2,13 +2,13 @@
 
 import itertools
 import statistics
-import textwrap
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from perfkit.display import number, ratio
+from perfkit.display import first_few, number, ratio
+from perfkit.report.markdown import clipped
 from perfkit.report.scales import plain_ticks, right_labels, round_ticks
 from perfkit.report.style import (
     BLUE,
@@ -21,31 +21,41 @@ from perfkit.report.style import (
     RED,
     SKY,
     Plot,
+    case_name,
     literal,
     tidy,
 )
+from perfkit.report.tables import chosen_cases
 from perfkit.results import Results
-from perfkit.results.rows import POINT, last_variant
+from perfkit.results.rows import POINT
 
 _MOST_CASES = 40
 
 
 def plot_results(results: Results) -> Plot:
     """Total time beside the limit: by variant for one case, and by case for several."""
-    table = results.df
-    if table.device_us.isna().all():
-        statuses = " or ".join(table.status.unique())
-        return Plot(f"{results.op}: no times to show ({statuses})", 1.0, results.provenance)
-    return (
-        _by_variant(results, table) if len(table[POINT].drop_duplicates()) == 1 else _by_case(results, table)
-    )
+    if not any(row.timings for row in results.rows):
+        return Plot(f"{results.op}: no times to show\n{results.headline}", 1.3, results.provenance)
+    shown, left_out = chosen_cases(results, _MOST_CASES)
+    table, caption = shown.df, " ".join([results.provenance, *left_out])
+    draw = _by_variant if len(table[POINT].drop_duplicates()) == 1 else _by_case
+    return draw(results, table, caption)
 
 
-def _by_variant(results: Results, table: pd.DataFrame) -> Plot:
+def _title(results: Results, claim: str) -> str:
+    if results.stale:
+        return f"An earlier version of the code: {claim}"
+    return f"Unfinished: {claim}" if results.unfinished else claim
+
+
+def _by_variant(results: Results, table: pd.DataFrame, caption: str) -> Plot:
     totals = table[table.phase == "total"].set_index("variant")
     point = f"{totals.case.iloc[0]} {totals.dtype.iloc[0]}"
-    figure = Plot(_headline(results, totals), 1.9 + 0.34 * len(totals), f"{point}. {results.provenance}")
+    title = _title(results, _one_case_claim(results))
+    figure = Plot(title, 1.9 + 0.34 * len(totals), f"{point}. {caption}")
     axes = _time_axes(figure, [_marked(name, status) for name, status in totals.status.items()], table)
+    for tick, name in zip(axes.get_yticklabels(), totals.index, strict=True):
+        tick.set(fontweight="bold" if name == results.subject_name else "normal")
     places = np.arange(len(totals))
     for phase, marker in (("forward", ">"), ("backward", "<")):
         times = table[table.phase == phase].set_index("variant").device_us.reindex(totals.index)
@@ -64,51 +74,60 @@ def _by_variant(results: Results, table: pd.DataFrame) -> Plot:
     return figure
 
 
-def _headline(results: Results, totals: pd.DataFrame) -> str:
-    right = totals[(totals.role == "variant") & (totals.status == "ok")].dropna(subset="device_us")
-    if right.empty:
-        return f"{results.op}: no variant is both right and timed"
-    name = right.device_us.idxmin()
-    best, peers = right.loc[name], totals[totals.role == "peer"].device_us.dropna()
-    facts = (
-        [f"{ratio(best.speedup)} the baseline's speed"]
-        if name != results.baseline and best.speedup > 0
-        else []
-    )
-    if best.vs_best_peer > 0:
-        facts.append(f"{ratio(best.vs_best_peer)} {peers.idxmin()}'s{'' if facts else ' speed'}")
-    facts += [f"{best.share_of_limit:.0%} of the limit"] if best.share_of_limit > 0 else []
-    return f"{name} takes {number(best.device_us)} µs" + (f"\n{', '.join(facts)}" if facts else "")
+def _one_case_claim(results: Results) -> str:
+    name, lines = results.subject_name, results.summary().query("status != 'not recorded'")
+    if lines.empty:
+        return f"{name} is not recorded"
+    line = lines.iloc[0]
+    if line.status != "ok":
+        return f"{name} {'has' if line.status == 'crashed' else 'is'} {line.status.upper()}"
+    if pd.isna(line.device_us):
+        return f"{name} is right, and was not timed"
+    others = {results.baseline: line.speedup} if name != results.baseline else {}
+    others[line.best_peer] = line.vs_best_peer
+    facts = [f"{ratio(gain)} the speed of {other}" for other, gain in others.items() if gain > 0]
+    share = f", {line.share_of_limit:.0%} of the limit" if line.share_of_limit > 0 else ""
+    return f"{name} takes {number(line.device_us)} µs{share}\n{', '.join(facts)}".strip()
 
 
-def _by_case(results: Results, table: pd.DataFrame) -> Plot:
+def _many_cases_claim(results: Results, summary: pd.DataFrame) -> str:
+    name, summary = results.subject_name, summary[summary.status != "not recorded"]
+    if failing := summary.status.isin(["wrong", "crashed"]).sum():
+        how = " or ".join(each for each in ("wrong", "crashed") if (summary.status == each).any())
+        return f"{name}: {how.upper()} in {failing:,} of {len(summary):,} cases"
+    beside_peer = summary[summary.vs_best_peer > 0]
+    if beside_peer.empty:
+        return f"{results.op}: total time of {name}, by case"
+    gains, peers = beside_peer.vs_best_peer, list(beside_peer.best_peer.unique())
+    who = peers[0] if len(peers) == 1 else f"each case's best peer ({first_few(peers)})"
+    mean = ratio(statistics.geometric_mean(gains))
+    return f"{name} has {mean} the speed of {who}\n(geometric mean; {ratio(gains.min())} at worst)"
+
+
+def _by_case(results: Results, table: pd.DataFrame, caption: str) -> Plot:
     totals = table[table.phase == "total"]
     points = totals.drop_duplicates(POINT)
-    left_out = f" The first {_MOST_CASES} of {len(points)} cases." if len(points) > _MOST_CASES else ""
-    points = points.head(_MOST_CASES)
-    variants = list(totals[totals.role == "variant"].variant.unique())
-    peers = list(totals[totals.role == "peer"].variant.unique())
+    roles = dict(zip(totals.variant, totals.role, strict=True))
+    timed = list(totals.dropna(subset="device_us").variant.unique())
 
     def of(name: str) -> pd.DataFrame:
         return points[POINT].merge(totals[totals.variant == name], how="left", on=POINT)
 
-    last = last_variant(results.rows)
-    ratios = totals[totals.variant == last].vs_best_peer[lambda each: each > 0]
-    title = f"{results.op}: total time by case"
-    if variants and len(ratios):
-        mean = ratio(statistics.geometric_mean(ratios))
-        title = f"{last} has {mean} the best peer's speed\n(geometric mean; {ratio(ratios.min())} at worst)"
-    figure = Plot(title, 2.1 + 0.32 * len(points), results.provenance + left_out)
-    names = [f"{textwrap.shorten(row.label or row.case, 48)}, {row.dtype}" for row in points.itertuples()]
+    subject, summary = results.subject_name, results.summary()
+    figure = Plot(_title(results, _many_cases_claim(results, summary)), 2.1 + 0.32 * len(points), caption)
+    names = [f"{clipped(case_name(row.label, row.case), 48)}, {row.dtype}" for row in points.itertuples()]
     axes = _time_axes(figure, names, totals)
 
     places = np.arange(len(points))
-    earlier = [name for name in variants if name != last]
-    looks = [(name, GREY, "s") for name in earlier[:1]] + [(name, SKY, ".") for name in earlier[1:]]
-    looks += [(name, *look) for name, look in zip(peers, itertools.cycle(PEER_LOOKS)) if name != last]
-    for name, colour, marker in [*looks, (last, BLUE, "o")]:
+    others = [name for name in timed if name not in (subject, results.baseline)]
+    variants = [name for name in others if roles[name] == "variant"]
+    peers = [name for name in others if roles[name] == "peer"]
+    looks = [(name, GREY, "s") for name in timed if name == results.baseline != subject]
+    looks += [(name, SKY, ".") for name in variants]
+    looks += [(name, *look) for name, look in zip(peers, itertools.cycle(PEER_LOOKS))]
+    for name, colour, marker in [*looks, (subject, BLUE, "o")]:
         rows = of(name)
-        label = literal(name) if marker != "." else "variants between" if name == earlier[1] else None
+        label = literal(name) if marker != "." else "other variants" if name == variants[0] else None
         axes.scatter(rows.device_us, places, color=colour, marker=marker, s=36, label=label, zorder=3)
         wrong = rows.status == "wrong"
         axes.scatter(rows.device_us[wrong], places[wrong], color=RED, marker="x", s=90, zorder=4)
@@ -116,8 +135,9 @@ def _by_case(results: Results, table: pd.DataFrame) -> Plot:
         axes.scatter([], [], color=RED, marker="x", label="wrong")
     if points.limit_us.notna().any():
         axes.scatter(points.limit_us, places, color=GREEN, marker="|", s=220, label="limit", zorder=2)
+    lines = points[POINT].merge(summary, how="left", on=POINT).fillna({"status": "not run"})
     verdicts = [
-        ratio(row.vs_best_peer) if row.vs_best_peer > 0 else row.status for row in of(last).itertuples()
+        ratio(line.vs_best_peer) if line.vs_best_peer > 0 else line.status for line in lines.itertuples()
     ]
     right_labels(axes, verdicts)
     axes.legend(
@@ -168,6 +188,6 @@ def _time_axes(figure: Plot, names: list[str], table: pd.DataFrame) -> Axes:
         axes.set(xscale="log", xlabel=f"{what}, µs (log scale)")
         round_ticks(axes.xaxis, low, high)
     else:
-        axes.set(xlim=(0, 1.06 * high or 1), xlabel=f"{what}, µs")
+        axes.set(xlim=(0, 1.06 * high if high > 0 else 1), xlabel=f"{what}, µs")
         plain_ticks(axes.xaxis)
     return axes

@@ -1,6 +1,5 @@
 """Read a results file."""
 
-import math
 import os
 from pathlib import Path
 
@@ -13,10 +12,6 @@ def load(path: str | os.PathLike[str]) -> Results:
     if Path(path).is_dir():
         path = Path(path) / "results.json"
     results = read_saved(Path(path), Results, "results file")
-    for position, row in enumerate(results.rows):
-        for phase, timing in row.timings.items():
-            if not all(0 <= sample < math.inf for sample in timing.samples):
-                raise ValueError(
-                    f"{path} is damaged at rows.{position}.timings.{phase}: a time is negative or not finite."
-                )
+    if damage := results.damage:
+        raise ValueError(f"{path} is damaged at {damage}.")
     return results

@@ -1,5 +1,6 @@
 """`Results`: the rows of a sweep, and where they came from."""
 
+import math
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -71,7 +72,7 @@ class Results(BaseModel, frozen=True):
     @property
     def passed(self) -> bool:
         """Whether the sweep was finished, and every variant ran and was right. Peers count only if alone."""
-        return verdict(self.rows, self.unfinished, self.stale)[0]
+        return verdict(self.rows, self.unfinished, self.stale, self.subject_name)[0]
 
     def __bool__(self) -> bool:
         return self.passed
@@ -79,7 +80,7 @@ class Results(BaseModel, frozen=True):
     @property
     def headline(self) -> str:
         """The verdict in a line."""
-        return verdict(self.rows, self.unfinished, self.stale)[1]
+        return verdict(self.rows, self.unfinished, self.stale, self.subject_name)[1]
 
     @property
     def subject_name(self) -> str:
@@ -87,6 +88,16 @@ class Results(BaseModel, frozen=True):
         if any(row.variant == self.subject for row in self.rows):
             return str(self.subject)
         return last_variant(self.rows) if self.rows else self.baseline
+
+    @property
+    def damage(self) -> str | None:
+        """Where the first time is that no timer gives, and what is wrong with it."""
+        for position, row in enumerate(self.rows):
+            for phase, timing in row.timings.items():
+                launches_nothing = timing.samples == (0.0,) and not timing.kernels
+                if not launches_nothing and not all(0 < sample < math.inf for sample in timing.samples):
+                    return f"rows.{position}.timings.{phase}: a time is zero, negative or not finite"
+        return None
 
     def about(self, subject: str | None = None, *, baseline: str | None = None) -> "Results":
         """The same rows, with the variant or peer to report on, and the one that speed-ups are against."""
@@ -108,7 +119,7 @@ class Results(BaseModel, frozen=True):
         if self.emulated:
             return f"Checked in the emulator, on the CPU. Emulated code is never timed.{notice}"
         if not self.source_hash and not any(row.timings for row in self.rows):
-            return "Nothing is recorded yet, and there is no GPU to measure on."
+            return f"Nothing is recorded yet, and there is no GPU to measure on.{notice}"
         timings = [timing for row in self.rows for timing in row.timings.values()]
         methods = {timing.method for timing in timings}
         notice += "".join(sorted({f" {warning}" for timing in timings for warning in timing.warnings}))
@@ -137,16 +148,15 @@ class Results(BaseModel, frozen=True):
 
     def summary(self, variant: str | None = None) -> pd.DataFrame:
         """A line for each case: one variant's total time (by default the subject's) and its three yardsticks."""
+        name = self.about(variant).subject_name
         totals = self.df.query("phase == 'total'")
-        names = list(totals[totals.role == "variant"].variant.unique())
-        if not names or variant not in (None, *names):
-            raise ValueError(
-                f"There is no variant {variant!r} in these results. They have: {', '.join(names)}."
-            )
-        peers = totals[totals.role == "peer"].dropna(subset="device_us").sort_values("device_us")
+        peers = totals[(totals.role == "peer") & (totals.variant != name)]
+        peers = peers.dropna(subset="device_us").sort_values("device_us", kind="stable")
         peers = peers.drop_duplicates(POINT).rename(columns={"variant": "best_peer", "device_us": "peer_us"})
-        table = totals[totals.variant == (variant or self.subject_name)]
+        table = totals[totals.variant == name]
         table = table.merge(peers[[*POINT, "best_peer", "peer_us"]], how="left", on=POINT)
+        # A subject that is itself a peer is held against the other peers.
+        table["vs_best_peer"] = (table.peer_us / table.device_us).where(table.vs_best_peer.notna())
         times = ["device_us", "host_us", "peer_us", "limit_us"]
         return table[
             ["label", *POINT, "status", "best_peer", *times, "speedup", "vs_best_peer", "share_of_limit"]
@@ -172,11 +182,16 @@ class Results(BaseModel, frozen=True):
     def as_json(self) -> str:
         return self.model_dump_json() + "\n"
 
-    def export(self, folder: str | os.PathLike[str]) -> Path:
-        """Write report.md, figures, CSV and results.json in `folder`, and return it."""
+    def export(
+        self, folder: str | os.PathLike[str], *, subject: str | None = None, baseline: str | None = None
+    ) -> Path:
+        """Write report.md, figures, CSV and results.json in `folder`, and return it.
+
+        The report holds `subject` against `baseline`. By default they are the ones that these results have.
+        """
         from perfkit.report.export import export_results
 
-        return export_results(self, folder)
+        return export_results(self.about(subject, baseline=baseline), folder)
 
     def __repr__(self) -> str:
         from perfkit.report.tables import results_text

@@ -7,7 +7,7 @@ from perfkit.display import first_few, plural
 from perfkit.results.rows import Row
 
 
-def verdict(rows: Sequence[Row], unfinished: bool, stale: bool) -> tuple[bool, str]:
+def verdict(rows: Sequence[Row], unfinished: bool, stale: bool, subject: str) -> tuple[bool, str]:
     """Peers are judged only in a sweep that has no variant."""
     if stale:
         return False, "Not run: this is a recording of code that has changed since."
@@ -36,13 +36,18 @@ def verdict(rows: Sequence[Row], unfinished: bool, stale: bool) -> tuple[bool, s
             [f"Unfinished: it stopped after {plural(len(rows), 'row')}.", *failures, *gaps]
         )
     if failures:
-        return False, " ".join(["Failed:", *failures, *gaps])
-    if not any(row.tested and row.status == "ok" for row in judged):
+        own = [row for row in judged if row.variant == subject]
+        cleared = [] if any(row.status != "ok" for row in own) else [row for row in own if row.tested]
+        return False, " ".join(["Failed:", *failures, *gaps, *sentence(cleared, "is right", "are right")])
+    right = [row for row in having("ok") if row.tested]
+    if not right:
         why = gaps or ["no result has a value to compare." if judged else "there are no cases."]
         return False, " ".join(["Nothing was tested:", *why])
     if gaps:
         return False, " ".join(["Not run in full:", *gaps, "What ran is right."])
-    return True, " ".join(["Passed:", *sentence(judged, "is right", "are right")])
+    valueless = [row for row in judged if not row.tested]
+    remarks = sentence(valueless, "has no value to compare", "have no value to compare")
+    return True, " ".join(["Passed:", *sentence(right, "is right", "are right"), *remarks])
 
 
 def _cases(rows: Sequence[Row]) -> int:

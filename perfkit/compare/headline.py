@@ -1,0 +1,126 @@
+"""A comparison's verdict in words."""
+
+import statistics
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from perfkit.compare.conditions import mismatches
+from perfkit.compare.matching import ran
+from perfkit.compare.noise import disturbances
+from perfkit.compare.pairs import Pair
+from perfkit.display import first_few, plural
+
+if TYPE_CHECKING:
+    from perfkit.compare.comparison import Comparison
+
+
+def objections(comparison: "Comparison") -> list[tuple[str, str]]:
+    """Why the evidence is not whole, which must not pass for there being no regression.
+
+    Each has the words that a headline opens with, and a sentence.
+    """
+    before, after = comparison.before, comparison.after
+    sides = (
+        {"this sweep": after} if before is after else {"the sweep before": before, "the sweep after": after}
+    )
+    if after.stale:
+        name = list(sides)[-1]
+        return [("Not run", f"{name} is a recording of code that has changed since. Measure it on a GPU.")]
+    found = [("Failed", f"{name} is damaged at {at}.") for name, side in sides.items() if (at := side.damage)]
+    found += [
+        ("Unfinished", f"{name} stopped after {plural(len(side.rows), 'row')}.")
+        for name, side in sides.items()
+        if side.unfinished
+    ]
+    if found:
+        return found
+
+    subject = comparison.variants[1] if comparison.variants else after.subject_name
+    rows = [row for row in after.rows if row.variant == subject]
+    if rows and not any(map(ran, rows)):
+        statuses = " or ".join(dict.fromkeys(row.status for row in rows))
+        return [("Not run", f"{subject} is {statuses} in every case, so nothing of it was tested.")]
+    if not any(row.tested for row in rows):
+        return [
+            ("Nothing was tested", "no result has a value to compare." if rows else "there are no cases.")
+        ]
+    return []
+
+
+def headline(comparison: "Comparison") -> str:
+    gated = [pair for pair in comparison.pairs if pair.gated]
+    counts = Counter(kind for pair in gated for kind in pair.faults or [pair.verdict])
+    noun = "case" if len({comparison.variant_of(pair) for pair in gated}) <= 1 else "comparison"
+    kinds = ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
+    tally = f"{plural(len(gated), noun)}, {kinds}."
+
+    if found := objections(comparison):
+        opening, sentence = found[0]
+        parts = [f"{opening}: {sentence}"]
+        if any(ran(pair.after) for pair in gated) and opening != "Nothing was tested":
+            parts.append(f"Of {tally}")
+        if comparison.after.unfinished and comparison.left_out:
+            parts.append(f"Left out, as not reached: {plural(comparison.left_out, f'more {noun}')}.")
+        return " ".join([*parts, *_other_failures(comparison)])
+
+    faults = {kind for pair in gated for kind in pair.faults}
+    opening = "Not run in full" if faults == {"not run"} else "Failed" if faults else "Passed"
+    parts = [f"{opening}: of {tally}", *_history(comparison, gated, noun), *_other_failures(comparison)]
+    if not any(pair.after and pair.after.timings for pair in gated):
+        others_timed = any(row.timings for row in comparison.after.rows)
+        parts.append("It was not timed." if others_timed else "Nothing was timed.")
+    elif not faults:  # a mean is given only where there is no failure for it to hide
+        parts += _gains(gated)
+    if comparison.left_out:
+        parts.append(f"Left out, as not recorded: {plural(comparison.left_out, f'more {noun}')}.")
+    return " ".join([*parts, *_caveats(comparison, gated)])
+
+
+def _history(comparison: "Comparison", gated: list[Pair], noun: str) -> list[str]:
+    """What was wrong before, and is right after."""
+    counts = Counter[str](pair.before.status for pair in gated if pair.before and pair.failed_before)
+    first, second = comparison.variants or (None, None)
+    return [
+        f"{second} is right in {plural(count, noun)} where {first} {verb}."
+        if first != second
+        else f"It {verb} before in {plural(count, noun)}."
+        for status, verb in (("wrong", "was wrong"), ("crashed", "crashed"))
+        if (count := counts[status])
+    ]
+
+
+def _other_failures(comparison: "Comparison") -> list[str]:
+    """Keep the subject apart from the other variants of its sweep that are wrong or crashed."""
+    if comparison.variants is None:
+        return []
+    subject = comparison.variants[1]
+    failing = {comparison.variant_of(pair) for pair in comparison.pairs if pair.fails}
+    if failing and subject not in failing:
+        return [f"The failures are in {first_few(sorted(failing))}, not in {subject}."]
+    rows = [] if comparison.after.stale else comparison.after.rows
+    others = {row.variant for row in rows if row.fails} - failing - set(comparison.variants)
+    return [f"Not judged here, but wrong or crashed: {first_few(sorted(others))}."] if others else []
+
+
+def _gains(gated: list[Pair]) -> list[str]:
+    gains = [gain for pair in gated if (gain := pair.changes["total"].speedup) > 0]
+    if len(gains) < 2:
+        return [f"The speed-up is {_times(gain)}." for gain in gains]
+    mean = statistics.geometric_mean(gains)
+    return [f"Speed-ups are {_times(min(gains))} to {_times(max(gains))} (geometric mean {_times(mean)})."]
+
+
+def _caveats(comparison: "Comparison", gated: list[Pair]) -> list[str]:
+    found = []
+    rows = [row for pair in gated for row in (pair.before, pair.after) if row]
+    if any(disturbances(timing) for row in rows for timing in row.timings.values()):
+        found.append("The GPU was throttled or busy.")
+    if peers := sum(not pair.gated and bool(pair.faults) for pair in comparison.pairs):
+        found.append(f"Peers, which do not count, fail in {peers:,}.")
+    if unlike := mismatches(comparison.before, comparison.after):
+        found.append(f"The two sides have different {' and '.join(unlike)}.")
+    return found
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:,.0f}×" if ratio >= 10 else f"{ratio:.2f}×"
