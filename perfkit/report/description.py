@@ -140,16 +140,19 @@ class _Tables:
     def yardsticks(self) -> Section:
         def line(row: Row) -> list[str]:
             peers = [each for each in self.rivals[key(row)[:2]] if each.role == "peer" and each.timings]
-            peer = min((each for each in peers if each is not row), key=_total_us, default=None)
-            credited_us = _total_us(row) if row.status == "ok" and _total_us(row) else math.nan
+            peer = min(
+                (each for each in peers if each is not row), key=lambda each: each.total_us, default=None
+            )
+            peer_us = peer.total_us if peer else math.nan
+            credited_us = row.total_us if row.status == "ok" and row.total_us else math.nan
             limit_us = sum(row.limit_us.values()) or math.nan
             share = limit_us / credited_us
             return [
                 self.name(row),
-                _marked(_us(_total_us(row)), row),
+                _marked(_us(row.total_us), row),
                 _marked(code(peer.variant, 80), peer) if peer else "",
-                _us(_total_us(peer)),
-                _ratio(_total_us(peer) / credited_us),
+                _us(peer_us),
+                _ratio(peer_us / credited_us),
                 _us(limit_us),
                 f"{_bar(share, '░')} {share:.0%}".replace(" ", "&nbsp;") if share >= 0 else "",
             ]
@@ -255,7 +258,7 @@ class _Tables:
                     for phase in ("forward", "backward")
                 ]
                 name = self.name(row, variant=False) if row is rows[0] else ""
-                yield [name, code(row.variant, 80), row.status, *map(_us, [*passes, _total_us(row)])]
+                yield [name, code(row.variant, 80), row.status, *map(_us, [*passes, row.total_us])]
 
         points = dict.fromkeys(key(row)[:2] for _, row in self.afters)
         groups = [[row for row in self.rivals[point] if row.status != "not recorded"] for point in points]
@@ -288,10 +291,6 @@ class _Tables:
         return table(
             title, ["what", "before", "after"], ([line] for line in lines), "results.json", folded=True
         )
-
-
-def _total_us(row: Row | None) -> float:
-    return sum(timing.device_us for timing in row.timings.values()) if row and row.timings else math.nan
 
 
 def _marked(cell: str, row: Row) -> str:
