@@ -57,7 +57,8 @@ def test_a_wrong_variant_is_timed_and_credited_with_nothing():
     assert wrong[["speedup", "vs_best_peer", "share_of_limit"]].isna().all(axis=None)
     assert not results.passed
     assert "constant factor" in repr(results)
-    assert results.plot().get_suptitle().startswith("right takes")
+    assert results.plot().get_suptitle().startswith("wrong is WRONG")
+    assert results.about("right").plot().get_suptitle().startswith("right takes")
 
 
 def test_a_wrong_peer_is_still_the_one_to_beat():
