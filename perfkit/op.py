@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
-from perfkit.cases import Case, arguments, describe, dtype_name, renamed, stored
-from perfkit.cases.case import CALLS, RESERVED, FileCase, call_count
+from perfkit.cases import Case, arguments, describe, dtype_name, stored
+from perfkit.cases.case import CALLS, RESERVED, FileCase, call_count, encodable
+from perfkit.cases.keys import require_known, respelled
 from perfkit.cases.tensors import altered, traits
 from perfkit.cases.typed import like
 from perfkit.checking.calls import parameter_names
@@ -112,10 +113,14 @@ class Op:
     def points(
         self, cases: Sequence[Case], dtypes: Sequence[torch.dtype | str] | None = None
     ) -> list[tuple[Case, str]]:
-        """Each distinct case and dtype, once `inputs` is known to take them. `dtypes` overrides the cases'."""
+        """Each distinct case and dtype, once `inputs` is known to take them. `dtypes` overrides the cases'.
+
+        A case that is listed twice is measured once, with both labels and the sum of its calls.
+        """
         if isinstance(cases, Mapping) or not all(isinstance(case, Mapping) for case in cases):
             raise TypeError(f'{self.name}: cases must be a list of dicts, as in [{{"rows": 64}}].')
         points: dict[tuple[str, str], tuple[Case, str]] = {}
+        labels: dict[tuple[str, str], dict[str, None]] = {}
         for position, given in enumerate(cases):
             try:
                 case = self.fitted(given)
@@ -129,25 +134,29 @@ class Op:
                     points[key] = case, dtype
                 elif CALLS in (first := points[key][0]) or CALLS in case:
                     points[key] = {**first, CALLS: first.get(CALLS, 1) + case.get(CALLS, 1)}, dtype
-        return list(points.values())
+                if case.get("label"):
+                    labels.setdefault(key, {})[case["label"]] = None
+        return [
+            ({**case, "label": ", ".join(labels[key])} if key in labels else case, dtype)
+            for key, (case, dtype) in points.items()
+        ]
 
     def fitted(self, case: Case) -> Case:
         """`case` in the keys that `inputs` takes. A ValueError's text goes on from the case's name."""
         signature = inspect.signature(self.inputs)
-        spellings = {name.lower(): name for name in signature.parameters}
-        if not any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values()):
-            spellings = {"calls": CALLS, "count": CALLS} | spellings
-        foreign = {str(key).partition(".")[0] for key in case} - set(signature.parameters)
         from_file = isinstance(case, FileCase)
         try:
-            case = renamed(case, **{name: spellings.get(name.lower(), name) for name in foreign})
+            case = respelled(case, signature)
             if self.translate and not _takes(signature, case):
                 case = {
                     **self.translate(arguments(case)),
                     **{key: case[key] for key in RESERVED if key in case},
                 }
+            require_known(case, signature)
             signature.bind(**_keys(case), dtype=None, device=None)
             traits(case)
+            if case.get("label") is not None:
+                case = {**case, "label": encodable(str(case["label"]))}
             if from_file:
                 case = {**case, **{key: self._typed(key, value) for key, value in _keys(case).items()}}
             return {**case, CALLS: call_count(case[CALLS])} if CALLS in case else case

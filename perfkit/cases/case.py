@@ -1,7 +1,9 @@
 """A case is a dict of the arguments for an Op's `inputs`. This stores and names them."""
 
 import json
+import re
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -31,13 +33,28 @@ def arguments(case: Case) -> dict[str, Any]:
 
 def renamed(case: Case, **names: str) -> dict[str, Any]:
     """`case` with other names for some keys. `x.strides` follows `x`."""
-    parts = ((key.partition("."), value) for key, value in case.items())
-    return {names.get(name, name) + dot + rest: value for (name, dot, rest), value in parts}
+    old_keys: dict[str, str] = {}
+    for key in case:
+        name, dot, rest = key.partition(".")
+        if old_keys.setdefault(new := names.get(name, name) + dot + rest, key) != key:
+            raise ValueError(f"{old_keys[new]!r} and {key!r} both stand for {new!r}. Keep one.")
+    return {new: case[key] for new, key in old_keys.items()}
 
 
 def free_key(name: str) -> str:
     """A loss has a tensor called label, and a cast an argument called dtype. Those get an underscore."""
     return f"{name}_" if name.lower() in (*RESERVED, "device") else name
+
+
+def is_remark(key: str) -> bool:
+    """Whether a column of this name is plainly commentary."""
+    return re.fullmatch(r"(?:note|comment|remark|description)s?[_ ]?\d*", key, re.IGNORECASE) is not None
+
+
+def reserved_spelling(key: str) -> str:
+    """`key`, or the reserved key of which it is a spelling, as `DType` and `Model_Calls` are."""
+    spelling = re.sub(r"^model[\s_.-]*calls$", CALLS, key.lower())
+    return spelling if spelling in RESERVED else key
 
 
 def call_count(value: Any) -> int:
@@ -58,9 +75,24 @@ def as_text(value: Any) -> str:
 
 def _plain(value: Any) -> Any:
     def foreign(item: Any) -> Any:
-        return item.tolist() if hasattr(item, "tolist") else repr(item)
+        return encodable(item.tolist() if hasattr(item, "tolist") else repr(item))
 
-    return json.loads(to_json(value, inf_nan_mode="strings", fallback=foreign))
+    return json.loads(to_json(encodable(value), inf_nan_mode="strings", fallback=foreign))
+
+
+def encodable(value: Any) -> Any:
+    """`value` with an escape for each lone surrogate, which an undecodable file name holds and UTF-8 cannot."""
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, PurePath):
+        return encodable(str(value))
+    if isinstance(value, dict):
+        return {
+            encodable(key) if isinstance(key, str) else key: encodable(item) for key, item in value.items()
+        }
+    if isinstance(value, list | tuple | set | frozenset):
+        return [encodable(item) for item in value]
+    return value
 
 
 def describe(case: Case) -> str:

@@ -6,7 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from perfkit.cases import paddle, sheet
-from perfkit.cases.case import CALLS, MOST_BYTES, MOST_NESTING, RESERVED, FileCase, call_count, dtype_name
+from perfkit.cases.case import (
+    CALLS,
+    MOST_BYTES,
+    MOST_NESTING,
+    RESERVED,
+    FileCase,
+    call_count,
+    dtype_name,
+    reserved_spelling,
+)
 from perfkit.cases.collection import Cases
 from perfkit.cases.errors import at, require_few
 from perfkit.cases.tensors import traits
@@ -97,7 +106,7 @@ def _swept(results: dict[str, Any]) -> list[dict[str, Any]]:
 def _checked(entry: dict[str, Any]) -> dict[str, Any]:
     case: dict[str, Any] = {}
     for name, value in entry.items():
-        key = name.strip().lower() if name.strip().lower() in RESERVED else name.strip()
+        key = reserved_spelling(name.strip())
         with at(f"field {name!r:.80}"):
             _require_shallow(value)
             if key in case:

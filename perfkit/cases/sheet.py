@@ -1,20 +1,18 @@
 """Cases in a CSV, as people type it or a spreadsheet saves it."""
 
 import contextlib
-import csv
-import io
 import itertools
 import json
 import re
-from collections.abc import Iterator
 from typing import Any
 
-from perfkit.cases.case import CALLS
+from perfkit.cases.case import CALLS, is_remark
 from perfkit.cases.errors import at, require_few
-from perfkit.cases.typed import parse_literal, parse_shape
+from perfkit.cases.header import find_header, header_keys, is_value, lines, starts_like_comment
+from perfkit.cases.typed import ShapeOrThousands, parse_literal, parse_shape
 
-_Line = tuple[int, list[str]]
-_NAME = re.compile(r"[^\W\d][\w. -]*")
+_TOTAL = re.compile(r"[#\s]*(?:grand )?total:?", re.IGNORECASE)
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+")  # or a shape, unless a group starts with 0
 _PAIR = re.compile(r"-?\d+,\d+(?:e[-+]?\d+)?", re.IGNORECASE)  # a shape, a decimal comma or thousands
 _DECIMAL = re.compile(r"0,\d+|-\d+,\d+|\d+,0\d?|-?\d+,\d+e[-+]?\d+", re.IGNORECASE)
 _SHAPE = re.compile(r"(?:torch\.Size.*|\d+(?:(?:\s*[,x×*]\s*|\s+)\d+)+,?|\d+,)", re.IGNORECASE)
@@ -22,29 +20,58 @@ _SHAPE = re.compile(r"(?:torch\.Size.*|\d+(?:(?:\s*[,x×*]\s*|\s+)\d+)+,?|\d+,)"
 
 def entries(text: str) -> dict[str, dict[str, Any]]:
     """Each row below the header, by its place in the file. An empty cell leaves its key out."""
-    delimiter, start, header = _header(text)
-    keys = _keys(header)
+    delimiter, start, header = find_header(text)
+    keys = header_keys(header)
     exported = {"case", "variant", "phase"} <= set(keys)
+    body = [
+        (number, cells)
+        for number, cells in lines(text, delimiter)
+        if number > start and cells != header and not _is_comment(cells, keys)
+    ]
+    if not exported:
+        require_few(len(body))
+    for number, cells in body[1:][-1:]:
+        if _TOTAL.fullmatch(next(filter(None, cells))):
+            with at(f"line {number}"):
+                raise ValueError("a row of totals is not a case. Delete it, or start it with #.")
+    skipped = 1 if _numbers_the_rows(keys[0], [cells[0] for _, cells in body]) else 0
     rows: dict[str, dict[str, str]] = {}
-    for number, cells in _lines(text, delimiter):
-        if number > start and cells != header:
-            with at(place := f"line {number}"):
-                rows[place] = _row(keys, cells, delimiter)
-            if not exported:
-                require_few(len(rows))
+    for number, cells in body:
+        with at(place := f"line {number}"):
+            rows[place] = _row(keys[skipped:], cells[skipped:], delimiter)
     if exported:
         return _exported(rows)
-    for place, row in list(rows.items())[1:][-1:]:
-        if re.fullmatch(r"(?:grand )?total:?", next(iter(row.values())), re.IGNORECASE):
-            with at(place):
-                raise ValueError("a row of totals is not a case. Delete it, or start it with #.")
     kinds = {key: _kinds([row[key] for row in rows.values() if key in row]) for key in keys}
+    kinds[CALLS] = {"number", "thousands"}
     found: dict[str, dict[str, Any]] = {place: {} for place in rows}
     for place, row in rows.items():
         for key, cell in row.items():
             with at(place), at(f"field {key!r:.80}"):
-                found[place][key] = cell if key == "label" else _value(cell, kinds[key], delimiter)
+                try:
+                    found[place][key] = cell if key == "label" else _value(cell, kinds[key], delimiter)
+                except ValueError:
+                    if not is_remark(key):
+                        raise
+                    found[place][key] = cell
     return found
+
+
+def _is_comment(cells: list[str], keys: list[str]) -> bool:
+    """A row that starts with # is still a case if that cell is its label, as `# heads` is, and values follow."""
+    if not starts_like_comment(cells):
+        return False
+    labelled = (keys[0] == "label" or is_remark(keys[0])) and not _TOTAL.fullmatch(cells[0])
+    return not (labelled and any(map(is_value, cells[1:])) and not any(cells[len(keys) :]))
+
+
+def _numbers_the_rows(key: str, column: list[str]) -> bool:
+    """Whether a first column is only row numbers. With no name, it must count from 0 or 1, as pandas' index does."""
+    if not all(re.fullmatch(r"#?\d{1,9}\.?", cell) for cell in column):
+        return False
+    numbers = [int(cell.strip("#.")) for cell in column]
+    if key in ("", "unnamed:_0"):
+        return 0 in numbers or sorted(numbers) == list(range(1, len(numbers) + 1))
+    return key in ("#", "no.") and len(set(numbers)) == len(numbers)
 
 
 def _exported(rows: dict[str, dict[str, str]]) -> dict[str, dict[str, Any]]:
@@ -65,80 +92,14 @@ def _exported(rows: dict[str, dict[str, str]]) -> dict[str, dict[str, Any]]:
     return dict(found.values())
 
 
-def _lines(text: str, delimiter: str) -> Iterator[_Line]:
-    """The rows that hold something and are no comment, with their line numbers."""
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    try:
-        for row in reader:
-            if any("\n" in cell and delimiter in cell and cell.endswith("\n") for cell in row[-1:]):
-                raise csv.Error("a quote is never closed")
-            cells = _rejoined([cell.strip() for cell in row], delimiter)
-            if any(cells) and not re.match(r"#(?!\d)", cells[0]):
-                yield reader.line_num, cells
-    except csv.Error as error:
-        raise ValueError(f"line {reader.line_num} is not CSV: {error}.") from None
-
-
-def _rejoined(cells: list[str], delimiter: str) -> list[str]:
-    """People type [16, 3] without the quotes that its comma calls for."""
-    groups: list[list[str]] = []
-    unclosed = 0
-    for cell in cells:
-        if unclosed > 0:
-            groups[-1].append(cell)
-        else:
-            groups.append([cell])
-            unclosed = 0
-        if unclosed or cell.startswith(("[", "(", "torch.Size(")):
-            unclosed += sum(map(cell.count, "[(")) - sum(map(cell.count, "])"))
-    joined = [delimiter.join(group) for group in groups]
-    return joined[:-1] + groups[-1] if unclosed > 0 else joined
-
-
-def _header(text: str) -> tuple[str, int, list[str]]:
-    """The widest row of names near the top. Of those above the first row of values, it is the last."""
-    found = []
-    for delimiter in ",;\t|":
-        lines: list[_Line] = []
-        with contextlib.suppress(ValueError):  # which the right delimiter raises again, for the whole file
-            lines.extend(itertools.islice(_lines(text, delimiter), 50))
-        first = next((line for line in lines if any(map(_is_value, line[1]))), (0, []))
-        for number, cells in lines:
-            names = [cell for cell in cells if cell]
-            if all(_NAME.fullmatch(name) for name in names):
-                above = number < first[0]
-                fits = above and len(cells) >= len(first[1]) > 1
-                found.append(
-                    ((fits, len(names), above, number if above else -number), delimiter, number, cells)
-                )
-    if not found:
-        raise ValueError("it has no header. Put the keys' names above the cases, as in rows,cols,dtype.")
-    return max(found, key=lambda each: each[0])[1:]
-
-
-def _is_value(cell: str) -> bool:
-    return re.fullmatch(r"[-+\[(.]*\d[\d\s,.x×*eEL\])+-]*|\[\]", cell) is not None
-
-
-def _keys(header: list[str]) -> list[str]:
-    """In lower case, unless that alone tells two apart, as with n and N."""
-    names = [re.sub(r"[ -]+", "_", cell) for cell in header]
-    lower = [name.lower() for name in names]
-    if len(names) > 1000:
-        raise ValueError("its header has more than 1,000 columns, which is the limit.")
-    if twice := [name for name in names if name and names.count(name) > 1]:
-        raise ValueError(f"its header has the column {twice[0]!r:.80} twice. Keep one.")
-    return [name if lower.count(name.lower()) > 1 else name.lower() for name in names]
-
-
 def _row(keys: list[str], cells: list[str], delimiter: str) -> dict[str, str]:
     pairs = list(itertools.zip_longest(keys, cells, fillvalue=""))
     if stray := [cell for key, cell in pairs if cell and not key]:
         raise ValueError(
-            f"{stray[0]!r:.80} is under no name in the header. Name its column, or put brackets round a shape "
-            f"and quotes round other text that has a {delimiter!r}."
+            f"{stray[0]!r:.80} is under no name in the header. Name or delete its column, or put brackets round "
+            f"a shape and quotes round other text that has a {delimiter!r}."
         )
-    if sum(map(bool, cells)) == 1 and len(cells) < len(keys) and not _is_value("".join(cells)):
+    if sum(map(bool, cells)) == 1 and len(cells) < len(keys) and not is_value("".join(cells)):
         raise ValueError(f"{''.join(cells)!r:.80} is not a row of this table. Start a comment with #.")
     return {key: cell for key, cell in pairs if cell}
 
@@ -146,12 +107,33 @@ def _row(keys: list[str], cells: list[str], delimiter: str) -> dict[str, str]:
 def _kinds(column: list[str]) -> set[str]:
     """What a column's cells plainly are, which settles those that could be either."""
     decimals = {cell for cell in column if _DECIMAL.fullmatch(cell)}
-    shapes = any(cell[0] in "[(" or (_SHAPE.fullmatch(cell) and not _PAIR.fullmatch(cell)) for cell in column)
-    found = {"decimal": decimals, "shape": shapes, "number": any(map(_is_value, column))}
+    grouped = {cell for cell in column if _THOUSANDS.fullmatch(cell)}
+    shapes = any(
+        cell[0] in "[(" or (_SHAPE.fullmatch(cell) and not _PAIR.fullmatch(cell))
+        for cell in set(column) - grouped
+    )
+    integers = any(cell.isdecimal() for cell in column)
+    millions = [cell for cell in grouped if cell.count(",") > 1]
+    thousands = not shapes and any(",0" in cell for cell in millions)
+    found = {
+        "decimal": decimals,
+        "shape": shapes or (millions and not integers and not thousands),
+        "thousands": thousands,
+        "number": any(map(is_value, column)),
+    }
     return {kind for kind, there in found.items() if there}
 
 
 def _value(cell: str, kinds: set[str], delimiter: str) -> Any:
+    if _THOUSANDS.fullmatch(cell):
+        if "thousands" in kinds:
+            return int(cell.replace(",", ""))
+        if "shape" in kinds and "decimal" not in kinds:
+            return ShapeOrThousands(parse_shape(cell))
+        if cell.count(",") > 1:
+            raise ValueError(
+                f"{cell!r} could be a number or a shape. Write {cell.replace(',', '')} or [{cell}]."
+            )
     if _PAIR.fullmatch(cell):
         return _pair(cell, kinds, delimiter)
     if re.fullmatch(r"\d{1,3}(?:\s\d{3})+", cell) and re.search(r"\s0|[^\d ]", cell):
@@ -164,9 +146,9 @@ def _value(cell: str, kinds: set[str], delimiter: str) -> Any:
         return parse_shape(cell)
     try:
         value = parse_literal(cell)
-    except ValueError:
+    except ValueError as error:
         if re.match(r"[-+−.]?\d|[\[(=#]", cell):
-            raise
+            raise ValueError(f"{error} Correct it, or put it in 'single quotes' if it is text.") from None
         if "number" in kinds:
             raise ValueError(
                 f"{cell!r:.80} is text in a column of numbers. If that is meant, put it in 'single quotes'."
@@ -181,7 +163,7 @@ def _pair(cell: str, kinds: set[str], delimiter: str) -> Any:
     number = cell.replace(",", ".")
     if delimiter != "," and (_DECIMAL.fullmatch(cell) or kinds - {"number"} == {"decimal"}):
         return _value(number, kinds, ",")
-    thousands = re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell)
+    thousands = _THOUSANDS.fullmatch(cell)
     if not _DECIMAL.fullmatch(cell) and (
         kinds - {"number"} == {"shape"} or (delimiter == "," and not thousands)
     ):

@@ -14,6 +14,10 @@ _NUMBER = re.compile(r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf(?:inity)?|n
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
+class ShapeOrThousands(list[int]):
+    """A cell such as `1,234,567` in a column that does not show which it is. The Op's own cases settle it."""
+
+
 def parse_shape(text: str) -> list[int]:
     """A shape as people type it: `16,3`, `[16, 3]`, `16x3` or `torch.Size([16, 3])`. `[]` has no dimensions."""
     match = _SHAPE.fullmatch(text.strip())
@@ -58,6 +62,8 @@ def like(value: Any, examples: Sequence[Any]) -> Any:
             return like(parse_literal(value), examples)
         return parse_value(value, examples)
     lists = [each for each in known if isinstance(each, list | tuple)]
+    if isinstance(value, ShapeOrThousands) and not lists:
+        return int("".join(map(str, value)))
     if isinstance(value, list):
         return [like(each, [item for example in lists for item in example]) for each in value]
     if type(value) is float and value.is_integer() and not any(isinstance(each, float) for each in known):

@@ -1,0 +1,102 @@
+"""Find a CSV's delimiter and header, and make keys of the header's names."""
+
+import contextlib
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator
+
+from perfkit.cases.case import reserved_spelling
+
+Line = tuple[int, list[str]]
+_NAME = re.compile(r"[^\W\d][\w. -]*")
+
+
+def lines(text: str, delimiter: str) -> Iterator[Line]:
+    """The rows that hold something, with their line numbers."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for row in reader:
+            if any("\n" in cell and delimiter in cell and cell.endswith("\n") for cell in row[-1:]):
+                raise csv.Error("a quote is never closed")
+            if any(cells := _rejoined([cell.strip() for cell in row], delimiter)):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise ValueError(f"line {reader.line_num} is not CSV: {error}.") from None
+
+
+def _rejoined(cells: list[str], delimiter: str) -> list[str]:
+    """People type [16, 3] without the quotes that its comma calls for."""
+    groups: list[list[str]] = []
+    unclosed = 0
+    for cell in cells:
+        if unclosed > 0:
+            groups[-1].append(cell)
+        else:
+            groups.append([cell])
+            unclosed = 0
+        if unclosed or cell.startswith(("[", "(", "torch.Size(")):
+            unclosed += sum(map(cell.count, "[(")) - sum(map(cell.count, "])"))
+    joined = [delimiter.join(group) for group in groups]
+    return joined[:-1] + groups[-1] if unclosed > 0 else joined
+
+
+def is_value(cell: str) -> bool:
+    return re.fullmatch(r"[-+\[(.]*\d[\d\s,.x×*eEL\])+-]*|\[\]", cell) is not None
+
+
+def starts_like_comment(cells: list[str]) -> bool:
+    return re.match(r"#(?!\d)", cells[0]) is not None
+
+
+def find_header(text: str) -> tuple[str, int, list[str]]:
+    """The delimiter, line number and cells of the widest row of names near the top.
+
+    Of those above the first row of values, it is the last. The row right above the values may also have odd
+    names, such as `GB/s`, or start with `#`.
+    """
+    found = []
+    for delimiter in ",;\t|":
+        top: list[Line] = []
+        with contextlib.suppress(ValueError):  # which the right delimiter raises again, for the whole file
+            rows = (
+                line
+                for line in lines(text, delimiter)
+                if len(line[1]) > 1 or not starts_like_comment(line[1])
+            )
+            top.extend(itertools.islice(rows, 200))
+        plain = [line for line in top if not starts_like_comment(line[1])]
+        first, values = next((line for line in plain if any(map(is_value, line[1]))), (0, []))
+        last_above = [
+            max((number for number, _ in some if number < first), default=0) for some in (top, plain)
+        ]
+        for number, cells in top:
+            comment = starts_like_comment(cells) and cells[0] != "#"
+            filled = [cell for cell in cells if cell not in ("", "#")]
+            names = [cell for cell in filled if _NAME.fullmatch(_bare(cell))]
+            above = number < first
+            fits = above and len(cells) >= len(values) > 1
+            if names and ((names == filled and not comment) or (fits and number in last_above)):
+                rank = not comment, fits, len(names), above, number if above else -number
+                found.append((rank, delimiter, number, cells))
+    if not found:
+        raise ValueError("it has no header. Put the keys' names above the cases, as in rows,cols,dtype.")
+    return max(found, key=lambda candidate: candidate[0])[1:]
+
+
+def _bare(cell: str) -> str:
+    """A name without what people write round it: `Rows` for `# Rows`, `Rows (tokens)` and `Rows:`."""
+    name = re.split(r"[(\[]", cell)[0] if cell.endswith((")", "]")) else cell
+    return " ".join(name.lstrip("#").rstrip(":*?").split()) or cell
+
+
+def header_keys(header: list[str]) -> list[str]:
+    """In lower case, unless that alone tells two apart, as with n and N."""
+    if len(header) > 1000:
+        raise ValueError("its header has more than 1,000 columns, which is the limit.")
+    names = [reserved_spelling(re.sub(r"[ -]+", "_", _bare(cell))) for cell in header]
+    lower = [name.lower() for name in names]
+    if twice := [name for name in names if name and names.count(name) > 1]:
+        raise ValueError(f"its header has the column {twice[0]!r:.80} twice. Rename or delete one.")
+    return [name if lower.count(name.lower()) > 1 else name.lower() for name in names]
