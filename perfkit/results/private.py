@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import socket
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -27,29 +28,63 @@ _PATH = re.compile(
     """,
     re.VERBOSE,
 )
+# Results may have been measured on another machine, which has top folders that this one lacks.
+_USUAL_TOP_FOLDERS = (
+    "Users",
+    "Volumes",
+    "content",
+    "data",
+    "gpfs",
+    "lustre",
+    "mnt",
+    "nfs",
+    "scratch",
+    "srv",
+    "workspace",
+)
 
 
 def publishable(results: Results) -> Results:
     """Paths go from every field. Names go from messages, since elsewhere such a word is the author's choice."""
-    content = without_paths(results.model_dump(exclude={"limits"}))
+    original = results.model_dump(exclude={"limits"})
+    content = without_paths(original)
+    content |= without_real_paths({field: original[field] for field in ("op", "baseline", "subject")})
+    chosen = [{field: row[field] for field in ("case", "label", "variant")} for row in original["rows"]]
     names = _private_names()
-    for row in content["rows"]:
-        row["message"] = names.sub("[name]", row["message"])
+    for row, fields in zip(content["rows"], without_real_paths(chosen), strict=True):
+        row.update(fields, message=names.sub("[name]", row["message"]))
     return Results.model_validate(content | {"limits": results.limits, "origin": results.origin})
 
 
 def without_paths(value: Any) -> Any:
-    """`value`, with each absolute path in its strings cut to a file name and a tag that tells paths apart."""
+    """`value`, with all that looks like an absolute path cut to a file name and a tag that tells paths apart.
+
+    The result is the same on every machine, and for a value that either function here has already cut.
+    """
+    return _replaced(value, _shortened)
+
+
+def without_real_paths(value: Any) -> Any:
+    """The same for names that the user chose, where `/encoder/layer.0/Add` is more likely a node than a file.
+
+    Such text is a path only if its first folder exists on this machine, or is a usual one such as `/scratch`.
+    """
+    folders = "|".join(map(re.escape, {*_USUAL_TOP_FOLDERS, *(path.name for path in Path("/").glob("*"))}))
+    real = re.compile(rf"(?<![\w.])/(?:{folders})(?![\w-])|/(?:home|root|tmp)/")
+    return _replaced(value, lambda match: _shortened(match) if real.search(match[0]) else match[0])
+
+
+def _replaced(value: Any, replacement: Callable[[re.Match[str]], str]) -> Any:
     if isinstance(value, dict):
-        return {without_paths(name): without_paths(each) for name, each in value.items()}
+        return {_replaced(key, replacement): _replaced(item, replacement) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [without_paths(each) for each in value]
-    return _PATH.sub(_shortened, value) if isinstance(value, str) and "/" in value else value
+        return [_replaced(item, replacement) for item in value]
+    return _PATH.sub(replacement, value) if isinstance(value, str) and "/" in value else value
 
 
 def _shortened(match: re.Match[str]) -> str:
     path = PurePosixPath(match[0])
-    tag = f"{PATH_TAG}{hashlib.sha256(match[0].encode()).hexdigest()[:6]}]"
+    tag = f"{PATH_TAG}{hashlib.sha256(match[0].encode(errors='backslashreplace')).hexdigest()[:6]}]"
     name = path.name.rpartition(" ")[2]  # words before it may be a folder's, in a quoted command
     is_file = PurePosixPath(name).suffix and path.parent.name != "home"
     return f"{tag}/{_private_names().sub('[name]', name)}" if is_file else tag
