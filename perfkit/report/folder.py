@@ -2,21 +2,25 @@
 
 import hashlib
 import os
+import tempfile
 import warnings
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 from perfkit.device import write_atomically
-from perfkit.device.files import unused_old_name
+from perfkit.device.files import require_folder, unused_old_name, writing_to
 
 # A line for each file that an export wrote, by which a later one knows what is its own to replace or remove.
 _LEDGER = ".perfkit-export"
 
 
 def write_export(folder: str | os.PathLike[str], files: Mapping[str, bytes], kind: str) -> Path:
-    """Write `files` in place of the last export of this `kind`. Any other file in the way is renamed."""
-    folder = Path(folder).expanduser()
-    folder.mkdir(parents=True, exist_ok=True)
+    """Write `files` in place of the last export of this `kind`. Any other file in the way is renamed.
+
+    If a step fails, the folder is left as it was.
+    """
+    folder = require_folder(Path(folder).expanduser())
     ledger = folder / _LEDGER
     entries = set(ledger.read_text("utf-8", "replace").splitlines()) if ledger.exists() else set()
     earlier = {entry for entry in entries if entry.endswith(f"/{kind}")}
@@ -27,22 +31,48 @@ def write_export(folder: str | os.PathLike[str], files: Mapping[str, bytes], kin
     def is_ours(path: Path) -> bool:
         return path.is_file() and entry(path.name, path.read_bytes()) in earlier
 
-    written = set()
+    new: dict[str, bytes] = {}
+    set_aside: dict[Path, Path] = {}
     for name, content in files.items():
         path = folder / name
         if path.exists() and not is_ours(path):
             if path.is_file() and path.read_bytes() == content:
                 continue  # it stays the user's, so that no later export removes it
-            _set_aside(path)
-        write_atomically(path, content)
-        written.add(entry(name, content))
-    for name in {each.partition("/")[0] for each in earlier} - set(files):
-        if is_ours(folder / name):
-            (folder / name).unlink()
-    write_atomically(ledger, "".join(f"{each}\n" for each in sorted(entries - earlier | written)))
+            set_aside[path] = unused_old_name(path)
+        new[name] = content
+    lines = sorted(entries - earlier | {entry(name, content) for name, content in new.items()})
+    outdated = [name for name in {line.partition("/")[0] for line in earlier} if is_ours(folder / name)]
+    # The old ledger leaves last and the new one comes first, so it lists our files even if this process is killed.
+    if ledger.exists():
+        outdated.append(_LEDGER)
+    new = {_LEDGER: "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace")} | new
+    _swap(folder, set_aside, outdated, new)
+    for path, kept in set_aside.items():
+        warnings.warn(f"{path} was yours, or you had edited it. It is now {kept.name}.", stacklevel=2)
     return folder
 
 
-def _set_aside(path: Path) -> None:
-    kept = path.rename(unused_old_name(path))
-    warnings.warn(f"{path} was yours, or you had edited it. It is now {kept.name}.", stacklevel=2)
+def _swap(
+    folder: Path, set_aside: Mapping[Path, Path], outdated: list[str], new: Mapping[str, bytes]
+) -> None:
+    """Write the new files out of sight, move the old ones out and the new ones in, and undo the moves on an error."""
+    with writing_to(folder):
+        scratch = tempfile.TemporaryDirectory(dir=folder, prefix=f"{_LEDGER}-")
+    with scratch, ExitStack() as undo:
+
+        def move(source: Path, target: Path, shown: Path) -> None:
+            with writing_to(shown):
+                source.replace(target)
+            undo.callback(target.replace, source)
+
+        staged = {name: Path(scratch.name, f"new-{number}") for number, name in enumerate(new)}
+        for name, path in staged.items():
+            with writing_to(folder if name == _LEDGER else folder / name):
+                write_atomically(path, new[name])
+        for path, kept in set_aside.items():
+            move(path, kept, kept)
+        for number, name in enumerate(outdated):
+            move(folder / name, Path(scratch.name, f"old-{number}"), folder / name)
+        for name, path in staged.items():
+            move(path, folder / name, folder / name)
+        undo.pop_all()
