@@ -53,7 +53,8 @@ def test_only_a_pass_that_launches_nothing_takes_no_time():
     idle = row(timings={"forward": replace(timing([0.0]), kernels=())})
     found = [verdict(judged(*sides)) for sides in ((idle, idle), (idle, row(2)), (row(2), idle))]
     assert found == ["same", "slower", "faster"]
-    for zeros in (row(0), row([0.0]), row([2, 0, 2])):
+    assert judged(row(2), row([2, 0, 2]))  # a function may launch nothing in one repeat
+    for zeros in (row(0), row([0.0])):
         for comparison in (judged(row(2), zeros), judged(zeros, row(2)), pk.compare(results(zeros))):
             assert not comparison
             assert "damaged at rows.0.timings.forward" in comparison.headline

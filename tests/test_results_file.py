@@ -72,7 +72,7 @@ def test_a_file_that_an_editor_saved_again_reads_the_same(tmp_path, encoding):
         (lambda text: text.replace('"status":"ok"', '"status":"fine"'), r"damaged at rows\.0\.status"),
         (lambda text: text.replace('"samples":[', '"samples":[],"was":['), r"damaged at rows\.0\.timings"),
         (lambda text: text.replace('"samples":[', '"samples":[NaN,'), r"rows\.0\.timings.*not finite"),
-        (lambda text: text.replace('"samples":[', '"samples":[0,'), r"damaged at rows\.0\.timings.*zero"),
+        (lambda text: text.replace('"samples":[', '"samples":[0,0],"was":['), r"damaged at rows\.0\.timings.*zero"),
     ],
 )
 def test_any_other_file_is_named_for_what_it_is(tmp_path, damage, message):

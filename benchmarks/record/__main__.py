@@ -19,7 +19,7 @@ from benchmarks.record.scripts import SCRIPTS, record_script
 from benchmarks.record.sweeps import UNFINISHED
 from perfkit import shipped
 from perfkit.device import shipped_folder
-from perfkit.sweep.checkpoint import require_writable
+from perfkit.device.files import require_folder
 
 DATA = shipped_folder("data")
 
@@ -82,7 +82,7 @@ def _require_a_place(data: Path, executed: Path | None, rehearse: bool) -> None:
         raise typer.BadParameter("Give --executed a folder outside data/, notebooks/ and the one for --data.")
     try:
         for folder in filter(None, (data, executed)):
-            require_writable(folder)
+            require_folder(folder)
         durations.read(data)
     except (OSError, ValueError) as error:
         raise typer.BadParameter(str(error)) from None

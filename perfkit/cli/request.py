@@ -7,6 +7,7 @@ from pathlib import Path
 
 from perfkit import shipped
 from perfkit.cases import FLOAT_DTYPES, Case, read_cases
+from perfkit.cases.case import encodable
 from perfkit.cli import op_file
 from perfkit.op import Op
 from perfkit.sweep import Sweep, plan
@@ -48,7 +49,7 @@ class Request:
         for _, dtype in points:
             if dtype not in allowed:
                 raise ValueError(f"{op.name} does not run in {dtype}. Choose from: {', '.join(allowed)}.")
-        return cls(op, rebuild, listed, dtypes, isolate, timeout_s, command)
+        return cls(op, rebuild, listed, dtypes, isolate, timeout_s, encodable(command))
 
     @property
     def has_files(self) -> bool:

@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
+from perfkit.display import budgets
 from perfkit.report.style import BLUE, GREY, GRID, INK, ORANGE, RED, SKY, Plot, literal, tidy
 
 if TYPE_CHECKING:
@@ -27,14 +28,16 @@ def plot_check(check: "Check") -> Plot:
     if table.empty:
         return Plot("Failed before any value could be compared", 1.6, caption)
     worst = table.loc[table["over_budget"].idxmax()]
-    if check.passed:
-        title = f"Passed: the largest error is {check.worst:.2g} of its budget"
+    if not check.tested:
+        title = "Nothing was tested"
+    elif check.passed:
+        title = f"Passed: the largest error is {budgets(check.worst)} of its budget"
     elif worst["passed"]:
         title = "Failed: the values are within budget, but the calling convention is broken"
     elif np.isinf(worst["over_budget"]):
         title = f"Failed: {worst['tensor']} has a NaN or an inf out of place"
     else:
-        title = f"Failed: {worst['tensor']} is {worst['over_budget']:.3g}× its budget"
+        title = f"Failed: {worst['tensor']} is {budgets(worst['over_budget'])}× its budget"
     picture = next((p for p in check._pictures if p.tensor == worst["tensor"] and p.dims), None)
     heights = [0.5 + 0.3 * len(table), *([2.8] if picture else [])]
     figure = Plot(title, sum(heights) + 0.9 + 0.25 * len(remarks), caption)
@@ -49,7 +52,7 @@ def _bars(axes: Axes, names: list[str], over: np.ndarray) -> None:
     top = max(10.0, min(over[np.isfinite(over)].max(initial=0) * 2, 1e20))
     colours = [BLUE if value <= 1 else RED for value in over]
     bars = axes.barh(range(len(over)), over.clip(LOW, top) - LOW, left=LOW, height=0.6, color=colours)
-    axes.bar_label(bars, [f"{value:.3g}" for value in over], padding=3, fontsize=9)
+    axes.bar_label(bars, list(map(budgets, over)), padding=3, fontsize=9)
     axes.axvline(1, color=INK, linewidth=1, linestyle="--")
     axes.set_yticks(range(len(over)), [literal(name) for name in names])
     axes.set(xscale="log", xlim=(LOW, top * (top / LOW) ** 0.12), ylim=(len(over) - 0.5, -0.5))

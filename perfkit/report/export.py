@@ -11,7 +11,7 @@ from perfkit.report.folder import write_export
 from perfkit.report.speedups import has_errors, has_speedups
 from perfkit.report.style import images
 from perfkit.results import Results
-from perfkit.results.private import publishable, without_paths
+from perfkit.results.private import publishable, without_real_paths
 
 
 def export(comparison: Comparison, folder: str | os.PathLike[str]) -> Path:
@@ -53,7 +53,7 @@ def _published(comparison: Comparison) -> Comparison:
     return compare(
         publishable(before),
         None if after is before else publishable(after),
-        variants=without_paths(comparison.variants) if comparison.named else None,
+        variants=without_real_paths(comparison.variants) if comparison.named else None,
         float16=comparison.float16,
     )
 

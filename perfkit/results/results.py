@@ -95,7 +95,8 @@ class Results(BaseModel, frozen=True):
         for position, row in enumerate(self.rows):
             for phase, timing in row.timings.items():
                 launches_nothing = timing.samples == (0.0,) and not timing.kernels
-                if not launches_nothing and not all(0 < sample < math.inf for sample in timing.samples):
+                in_range = all(0 <= sample < math.inf for sample in timing.samples)
+                if not (in_range and (launches_nothing or any(timing.samples))):
                     return f"rows.{position}.timings.{phase}: a time is zero, negative or not finite"
         return None
 

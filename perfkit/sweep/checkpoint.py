@@ -1,13 +1,13 @@
 """A results file that is whole after each row, so that a killed sweep loses nothing and can be resumed."""
 
 import contextlib
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from perfkit.device import cache_folder, write_atomically
+from perfkit.device.files import require_folder, writing_to
 from perfkit.results import Results, Row, load
 
 # The rows come last, a line each. A new one is written over this ending, so its cost does not grow with the file.
@@ -24,11 +24,12 @@ def begin(path: Path, results: Results) -> None:
 def append(path: Path, row: Row) -> None:
     """If the row does not fit on the disk, the file is left as it was."""
     size = path.stat().st_size
-    try:
-        _write_ending(path, size, b",\n" + row.model_dump_json().encode() + _END)
-    except OSError as error:
-        _write_ending(path, size, _END)
-        raise OSError(error.errno, error.strerror, str(path)) from None
+    with writing_to(path):
+        try:
+            _write_ending(path, size, b",\n" + row.model_dump_json().encode() + _END)
+        except OSError:
+            _write_ending(path, size, _END)
+            raise
 
 
 def _write_ending(path: Path, size: int, ending: bytes) -> None:
@@ -41,7 +42,7 @@ def _write_ending(path: Path, size: int, ending: bytes) -> None:
 @contextlib.contextmanager
 def claimed(path: Path) -> Iterator[None]:
     """Refuse a second run that would write to `path`. The lock goes with its process, however that ends."""
-    require_writable(path.parent)
+    require_folder(path.parent)
     lock = FileLock(path.with_name(f".{path.name}.lock"))
     try:
         lock.acquire(blocking=False)
@@ -86,12 +87,6 @@ def difference(saved: Results, now: Results, same_gpu: bool) -> str | None:
         if old.model_copy(update={"date": now.environment.date}) != now.environment:
             return "the GPU's driver or a library's version has changed since"
     return None
-
-
-def require_writable(folder: Path) -> None:
-    """Now, so that a folder that cannot be written does not cost a sweep."""
-    folder.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=folder).close()
 
 
 def unfinished_folder() -> Path:

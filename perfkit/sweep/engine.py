@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from perfkit.cases import Case, stored
-from perfkit.cases.case import CALLS
+from perfkit.cases.case import CALLS, encodable
 from perfkit.checking.override import describe_override
 from perfkit.device import Environment, Limits, describe
 from perfkit.device.files import unused_old_name
@@ -263,7 +263,7 @@ class Sweep:
             "code_hash": self._code_hashes[name],
         }
         # An error may quote a file name that is not UTF-8, which JSON cannot hold.
-        message = found.get("message", "").encode(errors="backslashreplace").decode()
+        message = encodable(found.get("message", ""))
         return Row.model_validate(identity | found | {"message": message})
 
     def _keep(self, place: int, row: Row) -> Row:
