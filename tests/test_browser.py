@@ -17,7 +17,7 @@ from playwright.sync_api import expect, sync_playwright
 import perfkit as pk
 
 PATIENCE_MS = 90_000  # for a machine that is busy with the other tests
-CELL = """
+OP_CELL = """
 import time, torch, perfkit as pk
 
 def slow(x):
@@ -32,13 +32,16 @@ op = pk.Op(
     peers={},
     cases=[{"shape": [4, 8]}],
 )
-pk.explore(op, device="cpu")
+pk.sweep(op, device="cpu")
 """
+CELLS = [OP_CELL, 'pk.explore(op, device="cpu")']
+RERUN = "For its controls, run the cells above"
 
 
-@contextlib.contextmanager
-def jupyterlab(folder):
-    """A server on this machine alone, with settings of its own. Yields its address and token."""
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """JupyterLab on this machine alone, with settings of its own. Yields its address, token and folder."""
+    folder = tmp_path_factory.mktemp("jupyterlab")
     homes = ["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"]
     environment = os.environ | {name: str(folder / ".home" / name) for name in homes}
     environment["PYTHONPATH"] = str(Path(pk.__file__).parents[1])
@@ -58,12 +61,12 @@ def jupyterlab(folder):
     (settings / "notification.jupyterlab-settings").write_text(
         '{"fetchNews": "false"}'
     )  # or it asks, over the page
-    server = subprocess.Popen(command, cwd=folder, env=environment)
+    process = subprocess.Popen(command, cwd=folder, env=environment)
     try:
         yield wait_for(lambda: json.loads(next(folder.glob(".home/*/jpserver-*.json")).read_text()))
     finally:
-        server.kill()  # a polite end can wait for ever on the open page, and a kernel follows its server
-        server.wait()
+        process.kill()  # a polite end can wait for ever on the open page, and a kernel follows its server
+        process.wait()
 
 
 def wait_for(read):
@@ -75,99 +78,162 @@ def wait_for(read):
     return read()
 
 
-@pytest.fixture
-def page():
+@pytest.fixture(scope="module")
+def browser():
     chromium = next(filter(None, map(shutil.which, ["chromium", "google-chrome"])), None)
     if chromium is None:
         (pytest.fail if os.environ.get("PERFKIT_REQUIRE_BROWSER") else pytest.skip)(
             "needs chromium on the PATH"
         )
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page(
-            viewport={"width": 1300, "height": 1500}
-        )
-        page.set_default_timeout(PATIENCE_MS)
         expect.set_options(timeout=PATIENCE_MS)
-        yield page
+        yield playwright.chromium.launch(executable_path=chromium)
 
 
-def open_notebook(page, server, name):
-    page.goto(f"{server['url']}lab/tree/{name}?token={server['token']}")
-    page.wait_for_function(
-        "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
-    )
+class Notebook:
+    """An open notebook, on a laptop's screen."""
 
+    def __init__(self, page, server, name):
+        self.page, self.server, self.name = page, server, name
+        self.path = Path(server["root_dir"]) / f"{name}.ipynb"
+        self.panel, self.figure = page.locator(".pk-explorer"), page.locator(".jp-RenderedImage img")
+        self.text = page.locator(".jp-Notebook")
 
-def command(page, name):
-    page.evaluate("async name => { await jupyterapp.commands.execute(name) }", name)
+    def open(self):
+        """In a workspace of its own, so that no other test's notebook is opened too."""
+        url, token = self.server["url"], self.server["token"]
+        self.page.goto(f"{url}lab/workspaces/{self.name}/tree/{self.path.name}?token={token}")
+        self.page.wait_for_function(
+            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
+        )
 
+    def run_all(self, cells):
+        notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(each) for each in cells])
+        notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+        nbformat.write(notebook, self.path)
+        self.open()
+        self.command("notebook:run-all-cells")
+        expect(self.figure).to_be_visible()
+        expect(self.panel).to_be_visible()
 
-def test_change_a_shape_run_cancel_export_and_reopen(page, tmp_path):
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(CELL)])
-    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
-    nbformat.write(notebook, tmp_path / "try.ipynb")
-    panel, figure = page.locator(".pk-explorer"), page.locator(".jp-RenderedImage img")
+    def command(self, name):
+        self.page.evaluate("async name => { await jupyterapp.commands.execute(name) }", name)
 
-    def button(name):
-        return panel.get_by_role("button", name=name, exact=True)
+    def session(self, call):
+        self.page.evaluate(f"async () => {{ await jupyterapp.shell.currentWidget.sessionContext.{call} }}")
 
-    def enter(label, text):
-        field = panel.get_by_label(label, exact=True).first
+    def button(self, name):
+        return self.panel.get_by_role("button", name=name, exact=True)
+
+    def enter(self, label, text):
+        field = self.panel.get_by_label(label, exact=True).first
         field.fill(text)
         field.press("Enter")
 
     @contextlib.contextmanager
-    def redrawn(image):
+    def redrawn(self, image):
         before = image.get_attribute("src")
         yield
         expect(image).not_to_have_attribute("src", before)
-        expect(button("Cancel")).to_be_disabled()
+        expect(self.button("Cancel")).to_be_disabled()
 
-    with jupyterlab(tmp_path) as server:
-        open_notebook(page, server, "try.ipynb")
-        command(page, "notebook:run-all-cells")
-        expect(panel).to_contain_text("Measured now on CPU")
+    def expect_clean(self):
+        self.page.wait_for_timeout(2500)  # JupyterLab looks for a widget's model for 2 s before it complains
+        assert not re.search("Error displaying widget|Loading widget|VBox", self.text.inner_text())
+        expect(self.page.locator(".jupyter-widgets-disconnected:visible")).to_have_count(0)
 
-        enter("shape", "<b>3</b>")
-        expect(panel).to_contain_text("shape: '<b>3</b>' is not a shape")
-        with redrawn(figure):
-            enter("shape", "3x5")
+    def expect_at_rest(self, source):
+        """The figure and what to run, in place of the panel."""
+        expect(self.text).to_contain_text(RERUN, use_inner_text=True)
+        expect(self.panel).to_be_hidden()
+        expect(self.figure).to_be_visible()
+        expect(self.figure).to_have_attribute("src", source)
+        self.expect_clean()
+        assert self.text.inner_text().count(RERUN) == 1
 
-        # 200 points take a minute, so this sweep ends only by Cancel.
-        panel.locator("select").nth(1).select_option("shape[0]")
-        panel.locator("select").nth(2).select_option("linear")
-        enter("to", "200")
-        expect(panel).to_contain_text("of the 200 rows")
-        before = figure.get_attribute("src")
-        button("Run").click()
-        expect(panel).to_contain_text(re.compile(r"\D([4-9]|\d\d) / 200 running"))
-        expect(figure).not_to_have_attribute("src", before)
-        button("Cancel").click()
-        expect(panel).to_contain_text("Cancelled after")
-        expect(button("Cancel")).to_be_disabled()
-        kept = int(re.search(r"Cancelled after (\d+) of 200", panel.inner_text())[1])
 
-        button("Export").click()
-        expect(panel).to_contain_text(f"Exported {kept} rows")
-        exported = tmp_path / "double-report"
-        shapes = [row.case["shape"] for row in pk.load(exported / "results.json").rows]
-        assert shapes == [[rows, 5] for rows in range(1, kept + 1)]
-        assert {"report.md", "view.png", "view.svg"} <= {path.name for path in exported.iterdir()}
+@pytest.fixture
+def notebook(browser, server, request):
+    with contextlib.closing(browser.new_page(viewport={"width": 1280, "height": 720})) as page:
+        page.set_default_timeout(PATIENCE_MS)
+        yield Notebook(page, server, request.node.name[5:25])
 
-        with redrawn(figure):
-            button("error").click()
-        last = figure.get_attribute("src")
-        command(page, "docmanager:save")
 
-        # With the kernel still running, a reloaded page gets a working panel back.
-        open_notebook(page, server, "try.ipynb")
-        expect(panel.locator("img")).to_be_visible()
-        expect(figure).to_be_hidden()
-        page.wait_for_function("document.querySelector('.pk-explorer img').naturalWidth > 0")
-        with redrawn(panel.locator("img")):
-            button("time").click()
+def test_change_a_shape_run_cancel_and_export(notebook):
+    panel, figure, button = notebook.panel, notebook.figure, notebook.button
+    notebook.run_all(CELLS)
+    expect(panel).to_contain_text("Measured now on CPU")
+    preset = panel.locator("select").first
 
-        page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
-        open_notebook(page, server, "try.ipynb")
-        expect(figure).to_be_visible()
-        expect(figure).to_have_attribute("src", last)
+    notebook.enter("shape", "<b>3</b>")
+    expect(panel).to_contain_text("shape: '<b>3</b>' is not a shape")
+    button("Export").click()
+    expect(panel).to_contain_text("Nothing was exported")
+    expect(preset).to_have_value(re.compile("^edited"))
+    preset.select_option(index=0)
+    expect(panel.get_by_label("shape", exact=True)).to_have_value("[4,8]")
+    with notebook.redrawn(figure):
+        notebook.enter("shape", "3x5")
+
+    # 200 points take a minute, so this sweep ends only by Cancel.
+    panel.locator("select").nth(1).select_option("shape[0]")
+    panel.locator("select").nth(2).select_option("linear")
+    notebook.enter("to", "200")
+    expect(panel).to_contain_text("of the 200 rows")
+    before = figure.get_attribute("src")
+    button("Run").click()
+    expect(panel).to_contain_text(re.compile(r"\D([4-9]|\d\d) / 200 running"))
+    expect(figure).not_to_have_attribute("src", before)
+    button("Cancel").click()
+    expect(panel).to_contain_text("Cancelled after")
+    expect(button("Cancel")).to_be_disabled()
+    kept = int(re.search(r"Cancelled after (\d+) of 200", panel.inner_text())[1])
+
+    button("Export").click()
+    expect(panel).to_contain_text(f"Exported {kept} rows of an unfinished sweep")
+    exported = notebook.path.with_name("double-report")
+    assert [row.case["shape"] for row in pk.load(exported).rows] == [[rows, 5] for rows in range(1, kept + 1)]
+    assert {"report.md", "view.png", "view.svg"} <= {path.name for path in exported.iterdir()}
+    with notebook.redrawn(figure):
+        button("error").click()
+    expect(panel).not_to_contain_text("Exported")
+
+    top, bottom = panel.bounding_box(), figure.bounding_box()
+    assert bottom["y"] + bottom["height"] - top["y"] <= notebook.text.bounding_box()["height"]
+
+
+def test_reload_restart_and_reopen_leave_a_clean_page(notebook):
+    panel, figure = notebook.panel, notebook.figure
+    notebook.run_all(CELLS)
+    with notebook.redrawn(figure):
+        notebook.button("error").click()
+    saved = figure.get_attribute("src")
+    notebook.command("docmanager:save")
+
+    # With the kernel still running, a reloaded page gets a working panel back.
+    notebook.open()
+    expect(panel).to_contain_text("saving keeps the figure from before", use_inner_text=True)
+    expect(figure).to_be_hidden()
+    notebook.page.wait_for_function("document.querySelector('.pk-explorer img').naturalWidth > 0")
+    with notebook.redrawn(panel.locator("img")):
+        notebook.button("time").click()
+    notebook.expect_clean()
+    assert RERUN not in notebook.text.inner_text()
+
+    notebook.session("restartKernel()")
+    notebook.expect_at_rest(saved)
+    notebook.command("docmanager:save")
+    notebook.session("shutdown()")
+    notebook.open()
+    notebook.expect_at_rest(saved)
+
+    # A copy that someone else opens is not trusted, and names a kernel that is never started.
+    copy = nbformat.read(notebook.path, as_version=4)
+    copy.metadata.kernelspec.name = "absent"
+    nbformat.write(copy, notebook.path.with_name("copy.ipynb"))
+    notebook.command("application:close")
+    notebook.page.evaluate(
+        "void jupyterapp.commands.execute('docmanager:open',"
+        " {path: 'copy.ipynb', kernelPreference: {shouldStart: false, canStart: false}})"
+    )
+    notebook.expect_at_rest(saved)

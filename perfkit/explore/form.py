@@ -1,16 +1,20 @@
 """The controls that say what to measure."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from perfkit.cases import FLOAT_DTYPES, Case, arguments, as_text, parse_value
-from perfkit.explore.controls import checkbox, choice, dropdown, row, show, text, toggles
+from perfkit.explore.controls import checkbox, choice, dropdown, offer, row, show, text, toggles
 from perfkit.explore.presets import Request, presets, recorded_values
 from perfkit.explore.ranges import AxisControls
 from perfkit.sweep import Sweep
+from perfkit.sweep.axes import numbers
 from perfkit.sweep.request import TIMEOUT_S
+
+EDITED = "edited below (choose a preset to start again)"
 
 
 class Form:
@@ -24,43 +28,46 @@ class Form:
             for key, value in start.op.defaults.items()
             if isinstance(value, int | float | str | list | tuple)
         }
-        self._examples: dict[str, list[Any]] = {}
-        for case in [*(each.case for each in self._presets.values()), *start.op.cases, self._defaults]:
+        self._examples: dict[str, list[Any]] = defaultdict(list)
+        by_slot: dict[str, list[float]] = defaultdict(list)
+        offered = [case for preset in self._presets.values() for case in preset.cases]
+        for case in [*offered, *start.op.cases, self._defaults]:
             for key, value in arguments(case).items():
-                self._examples.setdefault(key, []).append(value)
+                self._examples[key].append(value)
+            for slot, value in numbers(case).items():
+                by_slot[slot].append(value)
 
         self.preset = dropdown("", self._presets).add_class("pk-wide")
         self.fields = {
-            key: text(key, min(14, 3 + 0.6 * max(len(as_text(each)) for each in examples)))
+            key: text(key, min(14, 2.4 + 0.55 * max(len(as_text(each)) for each in examples)))
             for key, examples in self._examples.items()
         }
         for key, value in self._defaults.items():
             self.fields[key].placeholder = as_text(value)
-        self.axes = [AxisControls("sweep"), AxisControls("and")]
+        self.axes = [AxisControls("sweep", by_slot), AxisControls("and", by_slot)]
         dtypes = dict.fromkeys(
             [*FLOAT_DTYPES, *(name for each in self._presets.values() for name in each.dtypes)]
         )
         self.dtype, self.more_dtypes = dropdown("", dtypes), toggles(dtypes)
         for name, toggle in self.more_dtypes.items():
             toggle.description = f"+ {name}"
-        self.variants = toggles(dict.fromkeys([*start.names, *start.op.functions]))
+        self.variants = toggles(start.op.functions)
         self.cache = choice(["cold", "warm"])
-        cache = row("L2 cache", self.cache)
-        show(cache, start.recorded is not None or start.device.type == "cuda")
-        self.isolate = checkbox("survive a crash or a hang", start.job.timeout_s is not None)
+        self._cache_row = row("L2 cache", self.cache)
+        self.isolate = checkbox("survive crashes and hangs", start.job.timeout_s is not None)
         self.time_limit = text("seconds for a call", 4, value=f"{start.job.timeout_s or TIMEOUT_S:g}")
-        isolation = row("isolate", self.isolate, self.time_limit)
-        show(isolation, start.recorded is None)
+        self._isolation_row = row("isolate", self.isolate, self.time_limit)
         self.rows = [
             row("preset", self.preset),
             row("case", *self.fields.values()),
             *(axis.row for axis in self.axes),
-            row("dtype", self.dtype, *self.more_dtypes.values(), cache),
+            row("dtype", self.dtype, *self.more_dtypes.values(), self._isolation_row, self._cache_row),
             row("variants", *self.variants.values()),
-            isolation,
         ]
 
-        self._fill(replace(self._presets[self.preset.value], variants=tuple(start.names)))
+        self._fill(self.preset.value)
+        for name, toggle in self.variants.items():
+            toggle.value = name in start.names
         self._arrange()
         ranges = [control for axis in self.axes for control in axis.controls]
         others = [*self.fields.values(), self.dtype, *self.more_dtypes.values(), *self.variants.values()]
@@ -69,14 +76,15 @@ class Form:
 
     def read(self) -> Request:
         """Raises ValueError, which names the control at fault."""
-        case = self._case()
-        axes = tuple(axis.read(self._whole(case)) for axis in self.axes if axis.active)
-        dtypes = [self.dtype.value, *(name for name, toggle in self.more_dtypes.items() if toggle.value)]
         variants = tuple(name for name, toggle in self.variants.items() if toggle.value)
         if not variants:
             raise ValueError("No variant is switched on. Choose at least one.")
-        case = self._whole(case) if axes else case
-        return Request(case, axes, tuple(dict.fromkeys(dtypes)), variants, self.cache.value)
+        return replace(self._points(), variants=variants)
+
+    def suit(self, sweep: Sweep) -> None:
+        """Show only the controls that bear on `sweep`, which may be recorded, emulated or measured."""
+        show(self._cache_row, sweep.recorded is not None or sweep.device.type == "cuda")
+        show(self._isolation_row, sweep.recorded is None)
 
     def timeout_s(self) -> float | None:
         try:
@@ -91,12 +99,35 @@ class Form:
             return
         with self._quietly():
             if change.owner is self.preset:
-                self._fill(self._presets[self.preset.value])
+                self._fill(self.preset.value)
             for axis in self.axes:
                 if change.owner is axis.slot and axis.active:
                     self._suggest(axis)
             self._arrange()
+            self._name_the_preset()
         self._on_change()
+
+    def _points(self) -> Request:
+        """All that a preset's name tells."""
+        case = self._case()
+        axes = tuple(axis.read(self._whole(case)) for axis in self.axes if axis.active)
+        dtypes = [self.dtype.value, *(name for name, toggle in self.more_dtypes.items() if toggle.value)]
+        case = self._whole(case) if axes else case
+        return Request(case, axes, tuple(dict.fromkeys(dtypes)), cache=self.cache.value)
+
+    def _name_the_preset(self) -> None:
+        """The box names a preset only while the controls hold it, so that choosing it again resets them."""
+        preset, name = self._presets[self._chosen], EDITED
+        with contextlib.suppress(ValueError):  # a field is at fault, and `read` will say so
+            now = self._points()
+            if (
+                not self._typed()
+                and (now.axes, set(now.dtypes)) == (preset.axes, set(preset.dtypes))
+                and preset.cache in (None, now.cache)
+            ):
+                name = self._chosen
+        offer(self.preset, dict.fromkeys([*self._presets, name]), name)
+        self.preset.value = name
 
     @contextlib.contextmanager
     def _quietly(self) -> Iterator[None]:
@@ -106,21 +137,22 @@ class Form:
         finally:
             self._adjusting = False
 
-    def _fill(self, preset: Request) -> None:
+    def _fill(self, name: str) -> None:
+        self._chosen, preset = name, self._presets[name]
         for key, field in self.fields.items():
             field.value = _field_text(preset.case, key)
         for place, axis in enumerate(self.axes):
             axis.fill(self._whole(preset.case), preset.axes[place] if place < len(preset.axes) else None)
         self.dtype.value = preset.dtypes[0]
-        for name, toggle in self.more_dtypes.items():
-            toggle.value = name in preset.dtypes[1:]
-        for name, toggle in self.variants.items():
-            toggle.value = name in preset.variants if preset.variants else toggle.value
+        for dtype, toggle in self.more_dtypes.items():
+            toggle.value = dtype in preset.dtypes[1:]
+        for variant, toggle in self.variants.items():
+            toggle.value = variant in preset.variants if preset.variants else toggle.value
         self.cache.value = preset.cache or self.cache.value
 
     def _suggest(self, controls: AxisControls) -> None:
         """A range for a newly chosen slot: what was recorded along it, if that is all there is to show."""
-        with contextlib.suppress(ValueError, KeyError):  # a field is at fault, and `read` will say so
+        with contextlib.suppress(ValueError, KeyError):  # likewise
             case = self._whole(self._case())
             axis = controls.suggest(case)
             if len(values := recorded_values(self._start, case, axis.slots)) > 1:
@@ -141,12 +173,16 @@ class Form:
         """With the defaults written out, so that an axis can move them."""
         return arguments(case) | {key: value for key, value in self._defaults.items() if key not in case}
 
-    def _case(self) -> Case:
-        preset = self._presets[self.preset.value].case
-        # An untouched field keeps the preset's own value, which may be of a kind that cannot be typed.
-        typed = {
-            key: field.value for key, field in self.fields.items() if field.value != _field_text(preset, key)
+    def _typed(self) -> dict[str, str]:
+        """The text of each field that differs from the preset."""
+        case = self._presets[self._chosen].case
+        return {
+            key: field.value for key, field in self.fields.items() if field.value != _field_text(case, key)
         }
+
+    def _case(self) -> Case:
+        # An untouched field keeps the preset's own value, which may be of a kind that cannot be typed.
+        preset, typed = self._presets[self._chosen].case, self._typed()
         case = arguments(preset) if typed else dict(preset)
         for key, words in typed.items():
             if not words.strip() and key in self._start.op.defaults:

@@ -7,9 +7,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from perfkit.cases import describe
+from perfkit.display import first_few, plural
 from perfkit.results import Results, Row
 
-_MOST_OPEN, _MOST_FOLDED, _LONGEST = 2, 50, 400
+_MOST_OPEN, _MOST_FOLDED, _LONGEST = 1, 50, 400
 
 
 def line(text: str, kind: str = "plain") -> str:
@@ -23,22 +24,26 @@ def failure(error: Exception) -> str:
 
 
 def account(results: Results) -> str:
-    """Where the numbers came from, and what went wrong with any row."""
+    """The verdict unless it is a pass, where the numbers came from, and what went wrong with any row."""
     parts = [line(results.provenance)]
     if absent := sum(row.status == "not recorded" for row in results.rows):
         count = "This was" if absent == len(results.rows) else f"{absent} of {len(results.rows)} rows were"
-        advice = "The presets list what was; those with a warm cache end in “warm”."
-        parts.append(line(f"{count} not recorded, and measuring needs a GPU. {advice}", "notice"))
-    problems = _problems([row for row in results.rows if row.status not in ("ok", "not recorded")])
-    parts += problems[:_MOST_OPEN]
-    if more := problems[_MOST_OPEN:]:
-        beyond = [line("The rest are in the results.")] * (len(more) > _MOST_FOLDED)
-        parts += [
-            f"<details><summary>{len(more)} more</summary>",
-            *more[:_MOST_FOLDED],
-            *beyond,
-            "</details>",
-        ]
+        parts = [line(f"{results.provenance} {count} not recorded; the presets list what was.")]
+    if not results.passed:
+        kind = "problem" if any(row.fails for row in results.rows) else "notice"
+        parts.insert(0, line(results.headline, kind))
+    faulty = [row for row in results.rows if row.status not in ("ok", "not recorded")]
+    own = _problems([row for row in faulty if row.role == "variant"])
+    of_peers = [row for row in faulty if row.role == "peer"]
+    parts += own[:_MOST_OPEN]
+    if folded := own[_MOST_OPEN:] + _problems(of_peers):
+        summary = plural(len(folded), "more problem" if own else "problem")
+        if of_peers:
+            peers = dict.fromkeys(f"{row.variant} ({row.status})" for row in of_peers)
+            summary += f", with {first_few(list(peers))}"
+        if len(folded) > _MOST_FOLDED:
+            folded[_MOST_FOLDED:] = [line("The rest are in the results.")]
+        parts += [f"<details><summary>{html.escape(summary)}</summary>", *folded, "</details>"]
     return "".join(parts)
 
 

@@ -1,25 +1,29 @@
 """The panel: a form, the sweep that it asks for, and a figure of the results so far."""
 
+import contextlib
+import dataclasses
 import re
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import ipywidgets as widgets
 import torch
-from IPython.display import DisplayHandle, display
 
 from perfkit.cases import Case
-from perfkit.display import PLAIN_TEXT
-from perfkit.explore.controls import button, row, show, text
+from perfkit.display import plural
+from perfkit.explore.controls import button, row, text
 from perfkit.explore.driver import Driver
 from perfkit.explore.form import Form
 from perfkit.explore.messages import account, failure, line
+from perfkit.explore.output import Output
+from perfkit.explore.peers import faster_peers, known_so_far
 from perfkit.explore.presets import Request
+from perfkit.kernel import emulate
+from perfkit.kernel.emulator import current as current_emulator
 from perfkit.op import Op
-from perfkit.results import Results
+from perfkit.results import Results, Row
 from perfkit.results.private import publishable
 from perfkit.sweep import Sweep, plan
 from perfkit.sweep.engine import Known
@@ -43,9 +47,9 @@ def explore(
     """A panel that checks and times `op` on a case, or over a range of one or two of its sizes.
 
     `cases` are the presets, by default the Op's, and the first is run at once. `variants` are those that are
-    switched on at the start. With no GPU the panel browses the Op's recorded results, if it has any;
-    `device="cpu"` measures on the CPU all the same. `isolate` and `timeout_s` are as in `sweep`, and have
-    controls in the panel.
+    switched on at the start. With no GPU the panel browses the Op's recorded results, and checks any other CUDA
+    code in the emulator; `device="cpu"` measures on the CPU all the same. A panel that is opened inside
+    `emulate()` keeps those settings. `isolate` and `timeout_s` are as in `sweep`, and have controls in the panel.
     """
     return Explorer(op, cases, variants, device, isolate, timeout_s)
 
@@ -73,22 +77,18 @@ class Explorer:
             raise ValueError(f"{op.name} has no cases to make controls from. Pass at least one.")
         # By its index, since the current GPU is each thread's own setting.
         self._op, self._device = op, start.device if start.device.type == "cuda" else device
-        self._driver, self._source_hash = Driver(), op.source_hash()
+        self._driver, self._emulator = Driver(), current_emulator()
         self._known: Known = {}
-        self._finished: Sweep | None = None
-        self._output: DisplayHandle | None = None
-        self._notice = self._account = ""
-        self._next_draw, self._displays = 0.0, 0
-        self._mirror = widgets.Image(layout={"display": "none"})
+        self._runs: list[object] = []  # a token for each run that has not ended, the latest last
+        self._notice = self._account = self._exported = ""
+        self._next_draw = 0.0
 
         self.form = Form(start, lambda: self._start(asked=False))
         self.preset, self.fields, self.dtype = self.form.preset, self.form.fields, self.form.dtype
         self.isolate = self.form.isolate
-        self.views = Views(op.variants, lambda: self._driver.call(self._draw))
+        self.views = Views(op.variants, self._redraw)
         self.run, self.cancel = button("Run", button_style="primary"), button("Cancel", disabled=True)
-        self.again = button(
-            "Measure again", tooltip="Forget what was measured, and run", disabled=start.recorded is not None
-        )
+        self.again = button("Measure again", tooltip="Forget what was measured, and run")
         self.progress, self.count = widgets.IntProgress(layout={"width": "9em"}), widgets.Label()
         self.folder = text(
             "", 13, value=re.sub(r"\W+", "-", f"{op.name} report").strip("-"), tooltip="A folder"
@@ -96,20 +96,14 @@ class Explorer:
         self.export = button("Export", tooltip="Write report.md, the figures, a CSV and results.json")
         self.status = widgets.HTML()
         actions = [self.run, self.cancel, self.again, self.progress, self.count]
-        style = Path(__file__).with_name("panel.css").read_text(encoding="utf-8")
-        self.panel = widgets.VBox(
-            [
-                widgets.HTML(f"<style>{style}</style>", layout={"display": "none"}),
-                *self.form.rows,
-                row("", *actions, self.folder.add_class("pk-right"), self.export).add_class("pk-rule"),
-                self.status,
-                widgets.VBox(self.views.rows).add_class("pk-rule"),
-                self._mirror,
-            ],
-            _view_count=0,
-            _dom_classes=["pk-explorer", *PLAIN_TEXT.split()],
-        )
-        self.panel.observe(self._on_view, "_view_count")
+        rows = [
+            *self.form.rows,
+            row("", *actions, self.folder.add_class("pk-right"), self.export).add_class("pk-rule"),
+            self.status,
+            widgets.VBox(self.views.rows).add_class("pk-rule"),
+        ]
+        self._output = Output(rows, self._redraw)
+        self.panel = self._output.panel
         self.run.on_click(lambda _: self._start(asked=True))
         self.cancel.on_click(lambda _: self._sweep.cancel())
         self.again.on_click(self._on_again)
@@ -127,18 +121,12 @@ class Explorer:
 
     @property
     def running(self) -> bool:
-        return self._finished is not self._sweep
+        return bool(self._runs)
 
     def _ipython_display_(self) -> None:
-        self._displays += 1
-        display(self.panel)
-        # Apart from the widgets, because their output is gone when a notebook is reopened.
-        self._output = self._output or DisplayHandle()
         self._output.display(self.figure)
 
     def _plan(self, request: Request) -> Sweep:
-        if self._source_hash != (now := self._op.source_hash()):
-            self._source_hash, self._known = now, {}
         return plan(
             self._op,
             request.cases,
@@ -157,62 +145,97 @@ class Explorer:
 
     def _start(self, asked: bool) -> None:
         """Run what the form says. Unless `asked`, only if that leaves a single case to measure."""
+        self._exported, token = "", object()
+        self._runs.append(token)
+        if asked:
+            self._sweep.cancel()
+        self._driver.drive(self._as_opened(self._run(asked, token)))
+
+    def _as_opened(self, steps: Iterator[None]) -> Iterator[None]:
+        """Take each step in the emulator that the panel was opened in, if any. Cells run between the steps."""
+        while True:
+            with (
+                emulate(**dataclasses.asdict(self._emulator)) if self._emulator else contextlib.nullcontext()
+            ):
+                if next(steps, "finished") is not None:
+                    return
+            yield
+
+    def _run(self, asked: bool, token: object) -> Iterator[None]:
+        """Planning is a step too, because beside another panel's step it would see that one's emulator."""
         try:
+            if not asked and token is not self._runs[-1]:
+                return
             request = self.form.read()
             sweep = self._plan(request)
+            missing = sweep.to_measure()
+            if not asked and len(missing) > (1 if request.axes else len(request.dtypes)):
+                rows = f"{sum(map(len, missing.values())):,} of the {len(sweep):,} rows"
+                verb = "check" if sweep.emulated else "measure"
+                self._say(line(f"Press Run to {verb} {rows} of this {request}.", "notice"))
+                return
+            superseded, self._sweep = self._sweep, sweep
+            superseded.cancel()
+            self._say("")
+            yield from self._steps(sweep, request)
         except Exception as error:  # one that leaves a widget's callback is seen nowhere
             self._say(failure(error))
-            return
-        missing = sweep.to_measure()
-        if not asked and len(missing) > (1 if request.axes else len(request.dtypes)):
-            rows = sum(map(len, missing.values()))
-            self._say(
-                line(f"Press Run to measure {rows:,} of the {len(sweep):,} rows of this {request}.", "notice")
-            )
-            return
-        superseded, self._sweep = self._sweep, sweep
-        superseded.cancel()
-        self.cancel.disabled = False
-        self._say("")
-        self._driver.drive(self._steps(sweep, request))
+        finally:
+            self._runs.remove(token)
 
     def _steps(self, sweep: Sweep, request: Request) -> Iterator[None]:
         """Yields whenever the panel may be left for a moment. Once superseded, it touches nothing."""
-        to_measure = sum(map(len, sweep.to_measure().values()))
+        known = len(sweep) - sum(map(len, sweep.to_measure().values()))
         notice, done = "", 0
-        if sweep is not self._sweep:
-            return
         try:
+            self.form.suit(sweep)
+            self.again.disabled = sweep.recorded is not None or sweep.emulated
             self.progress.max, self._next_draw, self.cancel.disabled = len(sweep), 0.0, False
             warm = sweep.cache == "warm" and sweep.device.type == "cuda"
-            self._count(len(sweep) - to_measure, "starting (20 s at first)…" if warm else "starting…")
+            self._count(known, "starting (20 s at first)…" if warm else "starting…")
+            left_out = self._peers_left_out(sweep, request)
             yield
             for done, _ in enumerate(sweep.steps(), 1):
                 if sweep is not self._sweep:
                     return
-                if done >= len(sweep) - to_measure:  # those that were known come at once
-                    self.results, self._shown = sweep.results(), request
-                    self._account = account(self.results)
+                if known <= done < len(sweep):  # those that were known come at once
+                    self._take(sweep, request, left_out)
                     self._count(done, "running…")
-                    self._say()
-                    if done < len(sweep):
-                        if time.monotonic() >= self._next_draw:
-                            self._draw()
-                        yield
+                    if time.monotonic() >= self._next_draw:
+                        self._draw()
+                    yield
+            if sweep is self._sweep:
+                self._take(sweep, request, left_out)
             if done < len(sweep):
-                kept = (
+                when = (
                     f"after {done:,} of {len(sweep):,} rows, which are kept"
                     if done
                     else "before the first row"
                 )
-                notice = line(f"Cancelled {kept}. Run goes on from there.", "notice")
+                notice = line(f"Cancelled {when}. Press Run to finish the sweep.", "notice")
         except Exception as error:
             notice = failure(error)
         if sweep is self._sweep:
             self._count(done, "")
             self._say(notice or None)
             self._draw()
-            self.cancel.disabled, self._finished = True, sweep
+            self.cancel.disabled = True
+
+    def _peers_left_out(self, sweep: Sweep, request: Request) -> list[Row]:
+        """What is known of the peers that are switched off, on the same cases."""
+        off = [name for name in self._op.functions if name not in (*sweep.names, *self._op.variants)]
+        if sweep.emulated or not off:
+            return []
+        return known_so_far(self._plan(dataclasses.replace(request, variants=tuple(off))))
+
+    def _take(self, sweep: Sweep, request: Request, left_out: Sequence[Row]) -> None:
+        results = sweep.results()
+        results = results.model_copy(
+            update={"notes": [*results.notes, *faster_peers(results.rows, left_out)]}
+        )
+        self.results, self._shown = self.views.suit(results, request), request
+        self._account, self._exported = account(results), ""
+        self._say()
 
     def _count(self, done: int, state: str) -> None:
         self.progress.value, self.count.value = done, f"{done:,} / {self.progress.max:,} {state}".strip()
@@ -221,45 +244,51 @@ class Explorer:
         """A notice stays above the account of the results until the next one."""
         if notice is not None:
             self._notice = notice
-        self.status.value = self._notice + self._account
+        self.status.value = self._exported + self._notice + self._account
 
-    def _figure_of(self, results: Results) -> "Plot":
-        return self.views.draw(results, self._shown.axes, self._shown.variants or (), self._shown.dtypes)
+    def _redraw(self) -> None:
+        self._driver.call(self._draw)
 
     def _draw(self) -> None:
-        began = time.monotonic()
+        began, self._exported = time.monotonic(), ""
         try:
-            figure = self._figure_of(self.results)
-            if self._mirror.layout.display != "none":
-                self._mirror.value = figure._repr_png_()
-            if self._output:
-                self._output.update(figure)
+            self.results = self.views.suit(self.results, self._shown)
+            figure = self.views.draw(self.results, self._shown)
+            self._output.update(figure)
             self.figure = figure  # only now, since two threads cannot render one figure
+            self._say()
         except Exception as error:
             self._say(failure(error))
         self._next_draw = time.monotonic() + _REST_PER_DRAW * (time.monotonic() - began)
 
-    def _on_view(self, change: dict[str, int]) -> None:
-        """A page that was reloaded gets the widgets back, but no longer takes updates of the figure below them."""
-        if change["new"] > self._displays:
-            show(self._mirror, True)
-            self.panel.add_class("pk-mirrored")
-            self._driver.call(self._draw)
-
     def _export(self) -> None:
         try:
-            if not self.folder.value.strip():
-                raise ValueError("Name a folder to export to.")
-            figure = self._figure_of(publishable(self.results))
+            self._require_exportable()
+            folder = self.folder.value.strip()
+            if self.running:  # the figure may lag behind the rows
+                self._draw()
+            figure = self.views.draw(publishable(self.results), self._shown)
             with warnings.catch_warnings(record=True) as caught:  # that a file of the user's was set aside
                 warnings.simplefilter("always", UserWarning)
-                folder = self.results.export(self.folder.value.strip())
-                figure.export(folder, "view")
-            done = f"Exported {len(self.results.rows):,} rows and this figure to {self.folder.value}."
-            self._say(
-                "".join(
-                    line(each, "notice") for each in dict.fromkeys([done, *(str(w.message) for w in caught)])
-                )
-            )
+                figure.export(self.results.export(folder), "view")
+            what = plural(len(self.results.rows), "row")
+            if self.results.unfinished:
+                what += " of an unfinished sweep"
+            said = [f"Exported {what} and this figure to {folder}.", *(str(each.message) for each in caught)]
+            self._exported = "".join(line(each, "notice") for each in dict.fromkeys(said))
         except Exception as error:
-            self._say(failure(error))
+            self._exported = failure(error)
+        self._say()
+
+    def _require_exportable(self) -> None:
+        if not self.folder.value.strip():
+            raise ValueError("Name a folder to export to.")
+        try:
+            request = self.form.read()
+        except ValueError:
+            raise ValueError(
+                "Nothing was exported, because the form has an error and the figure is of earlier settings."
+            ) from None
+        # By their text, since a case may hold NaN or a tensor, neither of which is simply equal to itself.
+        if repr(request) != repr(self._shown) or not self.results.rows:
+            raise ValueError("Nothing was exported, because these settings have not been run yet.")

@@ -33,14 +33,17 @@ class Request:
             f"{letter} = {axis.values[0]:.10g}…{axis.values[-1]:.10g}"
             for axis, letter in zip(self.axes, LETTERS, strict=False)
         ]
-        parts += [" + ".join(self.dtypes), *["warm"] * (self.cache == "warm")]
-        return f"{label}: " * bool(label) + ", ".join(parts)
+        parts.append(" + ".join(self.dtypes))
+        if self.cache == "warm":
+            parts.append("warm")
+        return f"{label}: {', '.join(parts)}" if label else ", ".join(parts)
 
 
 def presets(start: Sweep) -> dict[str, Request]:
     """By their text. With a GPU the recorded sweeps are offered too, to be measured anew."""
     offered = [Request(case, (), (dtype,)) for case, dtype in start.points]
-    paths = [start.op.recording(cache) for cache in ("cold", "warm")]
+    # The recorded sweeps are of sizes for a GPU, which the emulator would skip.
+    paths = [] if start.emulated else [start.op.recording(cache) for cache in ("cold", "warm")]
     found = [each for path in paths if path and path.exists() for each in _recorded(load(path), start)]
     if start.recorded is not None:
         # So that going back to a given case also goes back to what it was recorded with.
@@ -74,8 +77,10 @@ def _recorded(results: Results, start: Sweep) -> Iterator[Request]:
 
     def to_show(texts: frozenset[str], dtype: str) -> tuple[str, ...]:
         everywhere = set.intersection(*(variants[text, dtype] for text in texts))
-        wanted = [name for name in start.names if name in everywhere]
-        return tuple(wanted or [name for name in start.op.functions if name in everywhere])
+        wanted = everywhere.intersection(start.names)
+        if wanted.isdisjoint(start.op.variants):  # a peer alone shows nothing about the Op's own code
+            wanted |= everywhere.intersection(start.op.variants)
+        return tuple(name for name in start.op.functions if name in (wanted or everywhere))
 
     sweeps: dict[tuple[object, ...], Request] = {}
     singles = []

@@ -1,7 +1,7 @@
 """The controls of one axis: what moves, and over which values."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from perfkit.cases import Case, parse_value
 from perfkit.explore.controls import checkbox, dropdown, offer, row, show, text
@@ -11,7 +11,9 @@ NOTHING = "nothing"
 
 
 class AxisControls:
-    def __init__(self, label: str) -> None:
+    def __init__(self, label: str, examples: Mapping[str, Sequence[float]]) -> None:
+        """`examples` are values that each slot is known to take. They tell a size from a fraction."""
+        self._examples = examples
         self.slot = dropdown("", [NOTHING])
         self.followers = text(
             "with", 7, placeholder=NOTHING, tooltip="What takes the same values, as in y[0] y[2]"
@@ -31,8 +33,7 @@ class AxisControls:
 
     def fit(self, case: Case) -> None:
         """Offer the slots of `case`, and show the controls that apply."""
-        known = numbers(case)
-        offer(self.slot, [NOTHING, *known], NOTHING)
+        offer(self.slot, [NOTHING, *numbers(case)], NOTHING)
         if self.active and self.followers.value == self._guessed:  # and so not the user's own
             self.followers.value = self._guessed = " ".join(followers(case, self.slot.value))
         spacing = self.spacing.value if self.active else None
@@ -42,16 +43,16 @@ class AxisControls:
             show(control, spacing in ("doubling", "linear"))
         show(self.step, spacing == "linear")
         show(self.listed, spacing == "listed")
-        show(self.odd, spacing in ("doubling", "linear") and isinstance(known[self.slot.value], int))
+        show(self.odd, spacing in ("doubling", "linear") and self._whole_numbers(case))
 
     def suggest(self, case: Case) -> Axis:
         """An axis round the value that `case` has in the chosen slot."""
         value = numbers(case)[self.slot.value]
-        if isinstance(value, int) and value >= 0:
+        if self._whole_numbers(case) and value >= 0:
             values = doubling(max(1, value // 16), max(16, value))
         else:
             reach = abs(value) or 1
-            values = linear(value - reach, value + reach, reach if isinstance(value, int) else reach / 2)
+            values = linear(value - reach, value + reach, reach if self._whole_numbers(case) else reach / 2)
         return Axis((self.slot.value, *followers(case, self.slot.value)), values)
 
     def fill(self, case: Case, axis: Axis | None) -> None:
@@ -85,7 +86,7 @@ class AxisControls:
 
     def read(self, case: Case) -> Axis:
         slot = self.slot.value
-        examples = [numbers(case)[slot]]
+        examples = self._known_values(case)
         try:
             if self.spacing.value == "listed":
                 values = tuple(sorted({parse_value(each, examples) for each in _words(self.listed.value)}))
@@ -95,11 +96,17 @@ class AxisControls:
                     values = doubling(start, stop)
                 else:
                     values = linear(start, stop, parse_value(self.step.value, examples))
-            if self.odd.value and self.spacing.value != "listed" and isinstance(examples[0], int):
+            if self.odd.value and self.spacing.value != "listed" and self._whole_numbers(case):
                 values = with_odd(values)
             return Axis(tuple(dict.fromkeys([slot, *_words(self.followers.value)])), values)
         except ValueError as error:
             raise ValueError(f"The range of {slot}: {error}") from None
+
+    def _known_values(self, case: Case) -> list[float]:
+        return [numbers(case)[self.slot.value], *self._examples.get(self.slot.value, ())]
+
+    def _whole_numbers(self, case: Case) -> bool:
+        return all(isinstance(value, int) for value in self._known_values(case))
 
 
 def _words(typed: str) -> list[str]:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection, Sequence
 
 from perfkit.explore.controls import choice, dropdown, offer, row, show
+from perfkit.explore.presets import Request
+from perfkit.explore.sides import Sides
 from perfkit.report.chart import ERROR, OVER_BUDGET, SHARE, SPEEDUP, TIME, VS_PEER, Chart
 from perfkit.report.curves import plot_bars, plot_curves
 from perfkit.report.heatmap import plot_heat_map
@@ -26,28 +28,33 @@ VIEWS = {
 
 class Views:
     def __init__(self, own: Collection[str], on_change: Callable[[], None]) -> None:
-        self._own = own  # the variants that are no peers
-        self._on_change, self._adjusting, self._axis_count = on_change, False, 0
+        self._on_change, self._adjusting = on_change, False
+        self._kind = (0, False)  # of the last sweep: how many axes it had, and whether it was emulated
         self.view, self.phase = choice(VIEWS), choice(["total", "forward", "backward"])
-        self.quantity, self.variant, self.dtype = dropdown(""), dropdown("of"), dropdown("in")
+        self.sides = Sides(own)
+        self.variant, self.baseline = self.sides.subject, self.sides.baseline
+        self.quantity, self.dtype = dropdown(""), dropdown("in")
         self.at = [dropdown(""), dropdown("")]
-        details = [self.quantity, self.variant, self.dtype, *self.at]
-        self.rows = [row("view", self.view), row("", self.phase, *details)]
+        details = [self.variant, self.baseline, self.quantity, self.dtype, *self.at]
+        self.rows = [row("view", self.view, self.phase), row("", *details)]
         for control in (self.view, self.phase, *details):
             control.observe(self._changed, "value")
 
-    def draw(
-        self, results: Results, axes: Sequence[Axis], names: Sequence[str], dtypes: Sequence[str]
-    ) -> Plot:
-        """`names` and `dtypes` are those of the whole sweep, of which `results` may be the start."""
-        if not results.rows:
-            return Plot("Nothing has been measured yet.", 0.6)
+    def suit(self, results: Results, request: Request) -> Results:
+        """Offer what `request` has, and return its `results` with the chosen subject and baseline."""
         self._adjusting = True
         try:
-            self._arrange(axes, names, dtypes)
+            self.sides.arrange(request.variants or ())
+            self._arrange(request.axes, request.dtypes, results.emulated)
         finally:
             self._adjusting = False
+        return self.sides.apply(results)
 
+    def draw(self, results: Results, request: Request) -> Plot:
+        """`results` come from `suit`, and may be only the start of what `request` asks for."""
+        if not results.rows:
+            return Plot("Nothing has been measured yet.", 0.6)
+        axes = request.axes
         view, phase = self.view.value, self.phase.value
         if view == "heat map" and len(axes) < 2:
             return Plot("A heat map needs two axes. Choose them under “sweep”, or choose another view.", 0.6)
@@ -60,7 +67,7 @@ class Views:
                 for axis, at in zip(axes[free:], self.at[free:], strict=False)
             )
             and (view not in ("heat map", "kernels") or each.dtype == self.dtype.value)
-            and (view != "kernels" or each.variant == self.variant.value)
+            and (view != "kernels" or each.variant == results.subject)
         ]
         if not rows:
             return Plot("That part of the sweep has not been measured.", 0.9, results.provenance)
@@ -71,10 +78,10 @@ class Views:
             return _kernels(chart)
         quantity = next(each for each in VIEWS[view] if each.name == self.quantity.value)
         if view == "heat map":
-            return plot_heat_map(chart, quantity, self.variant.value)
+            return plot_heat_map(chart, quantity, str(results.subject))
         if axes:
             return plot_curves(chart, quantity)
-        if quantity is TIME and phase == "total" and len(dtypes) == 1:
+        if quantity is TIME and phase == "total" and len(request.dtypes) == 1 and not results.emulated:
             return plot_results(results)
         return plot_bars(chart, quantity)
 
@@ -86,19 +93,20 @@ class Views:
         """How many axes the view shows. The others are held at a chosen value."""
         return min(len(axes), {"kernels": 0, "heat map": 2, "roofline": 2}.get(self.view.value, 1))
 
-    def _arrange(self, axes: Sequence[Axis], names: Sequence[str], dtypes: Sequence[str]) -> None:
-        """Offer what this sweep has, and show the controls that this view needs."""
-        if len(axes) != self._axis_count:
-            self._axis_count = len(axes)
-            if len(axes) == 2 or self.view.value == "heat map":
-                self.view.value = "heat map" if len(axes) == 2 else "time"
+    def _arrange(self, axes: Sequence[Axis], dtypes: Sequence[str], emulated: bool) -> None:
+        """Move to a view that this kind of sweep can fill, and show the controls that the view needs."""
+        (axis_count, was_emulated), self._kind = self._kind, (len(axes), emulated)
+        if len(axes) == 2 != axis_count:
+            self.view.value = "heat map"
+        elif len(axes) < 2 and (
+            emulated != was_emulated or (axis_count == 2 and self.view.value == "heat map")
+        ):
+            self.view.value = "error" if emulated else "time"
         view = self.view.value
-        quantities = [each.name for each in VIEWS[view]]
+        quantities = [each.name for each in VIEWS["error" if emulated and view == "heat map" else view]]
         offer(self.quantity, quantities, quantities[0] if quantities else None)
-        offer(self.variant, names, ([name for name in names if name in self._own] or names)[-1])
         offer(self.dtype, dtypes, dtypes[0])
         show(self.quantity, len(quantities) > 1)
-        show(self.variant, view in ("heat map", "kernels"))
         show(self.dtype, view in ("heat map", "kernels") and len(dtypes) > 1)
         for place, at in enumerate(self.at):
             if place < len(axes):

@@ -17,9 +17,10 @@ from perfkit.display import number, ratio
 from perfkit.report.scales import plain_ticks, round_ticks
 from perfkit.report.style import BLUE, GREY, PEER_LOOKS, RED, SKY, Plot, literal
 from perfkit.results import Results, Row
-from perfkit.results.rows import POINT, last_variant
+from perfkit.results.rows import POINT
 from perfkit.sweep.axes import LETTERS, Axis, numbers, pattern
 
+HEIGHT_INCHES = 3.7  # so that a laptop's screen holds a figure and the explorer's controls
 WRONG: dict[str, Any] = {"color": RED, "marker": "x", "markersize": 10, "mew": 1.8, "ls": "", "zorder": 5}
 _BETWEEN = (SKY, "#6A51A3", "#8C6D31", "#A6A600", "#1B7F79")
 
@@ -32,6 +33,11 @@ class Quantity:
     sentence: str  # follows a variant's name, and takes a value or a range
     needs: str
     par: float | None = None  # the value to hold it against
+
+
+def _rough(value: float) -> str:
+    """Two significant digits, or a whole number where those would need an exponent, as in 580."""
+    return f"{value:,.0f}" if 10 <= value < 1e6 else f"{value:.2g}"
 
 
 TIME = Quantity("time", "device_us", number, "takes {} µs", "a variant that ran")
@@ -50,10 +56,10 @@ SHARE = Quantity(
     1,
 )
 OVER_BUDGET = Quantity(
-    "error ÷ budget", "error_over_budget", "{:.2g}".format, "uses {} of its error budget", "a check", 1
+    "error ÷ budget", "error_over_budget", _rough, "uses {} of its error budget", "a check", 1
 )
 ERROR = Quantity(
-    "relative error", "error", "{:.2g}".format, "has a relative error of {}", "results that keep each error"
+    "relative error", "error", _rough, "has a relative error of {}", "results that keep each error"
 )
 
 
@@ -77,7 +83,7 @@ class Chart:
 
     @cached_property
     def looks(self) -> dict[str, dict[str, Any]]:
-        """A colour and a marker for each variant: the first is grey, the last blue, and the peers are warm."""
+        """A colour and a marker for each variant: the baseline is grey, the subject blue, the peers warm."""
         roles = {row.variant: row.role for row in self.results.rows}
         between = itertools.cycle(zip(_BETWEEN, "<>pPh", strict=True))
         peers = itertools.cycle(PEER_LOOKS)
@@ -88,7 +94,7 @@ class Chart:
     @cached_property
     def subject(self) -> str:
         """The variant that a title is about."""
-        return last_variant(self.results.rows)
+        return self.results.subject_name
 
     @property
     def dtypes(self) -> list[str]:
@@ -97,7 +103,9 @@ class Chart:
     def label(self, quantity: Quantity) -> str:
         if quantity is TIME:
             return f"{'GPU' if self.results.environment.gpu else 'wall'} time, µs"
-        return literal(f"speed-up over {self.results.baseline}") if quantity is SPEEDUP else quantity.name
+        if quantity is SPEEDUP:
+            return literal(f"speed-up over {self.results.baseline}")
+        return literal(self._naming_the_peer(quantity.name))
 
     def axis_label(self, place: int) -> str:
         """With the letter that stands for it in the caption's shapes."""
@@ -112,29 +120,38 @@ class Chart:
         if values.empty:
             return f"{variant} is {verdict}" if wrong else f"{self.results.op}: {quantity.name}"
         ends = dict.fromkeys(map(quantity.text, (values.min(), values.max())))
-        return f"{variant} {quantity.sentence.format(' to '.join(ends))}" + (
-            f", and is {verdict}" if wrong else ""
-        )
+        title = f"{variant} {self._naming_the_peer(quantity.sentence.format(' to '.join(ends)))}"
+        return f"{title}, and is {verdict}" if wrong else title
 
     def caption(self, quantity: Quantity | None = None) -> str:
         timed = {phase for row in self.results.rows for phase in row.timings}
         whole = " plus ".join(sorted(timed, reverse=True))
         phase = whole if self.phase == "total" or quantity is OVER_BUDGET else self.phase
         case = textwrap.shorten(pattern(self.results.rows[0].case, self.axes), 300)
-        return (
-            f"{case}; {'; '.join(filter(None, [', '.join(self.dtypes), phase]))}. {self.results.provenance}"
-        )
+        peers = f"peers: {', '.join(self._peers)}" if quantity is VS_PEER and self._peers[1:] else ""
+        facts = filter(None, [case, ", ".join(self.dtypes), phase, peers])
+        return f"{'; '.join(facts)}. {self.results.provenance}"
 
     def empty(self, name: str, needs: str) -> Plot:
         """In place of a figure that has nothing to show, why."""
         rows = self.results.rows
-        if not any(row.timings for row in rows):
+        if self.results.emulated and any(row.tested for row in rows):
+            why = "Timing needs a GPU. The “error” view shows what was checked."
+        elif not any(row.timings for row in rows):
             why = f"Its rows are {' or '.join(self.table.status.unique())}."
         elif self.phase == "backward" and not any("backward" in row.timings for row in rows):
             why = "There is no backward pass, since no input requires grad."
         else:
             why = f"It needs {needs}."
         return Plot(f"{self.results.op}: no {name} to show. {why}", 1.1, self.caption())
+
+    @property
+    def _peers(self) -> list[str]:
+        return list(self.table[self.table.role == "peer"].variant.unique())
+
+    def _naming_the_peer(self, text: str) -> str:
+        """A lone peer need not be the best that there is, so it goes by its name."""
+        return text.replace("the best peer", self._peers[0]) if len(self._peers) == 1 else text
 
     def _error(self, row: Row) -> float:
         chosen = [
@@ -167,7 +184,7 @@ def fit(axes: Axes, which: str, values: pd.Series, quantity: Quantity, label: st
             getattr(axes, f"set_{which}scale")("symlog", linthresh=10 ** math.floor(math.log10(low)))
             axes.set(**{f"{which}lim": (0, high * 1.4)})
     suffix = "×" if quantity in (SPEEDUP, VS_PEER) else ""
-    plain = "{:.0%}" if quantity is SHARE else "{:.3g}" if quantity is ERROR else "{:,.10g}" + suffix
+    plain = "{:.0%}" if quantity is SHARE else "{:,.6g}" if quantity is ERROR else "{:,.10g}" + suffix
     plain_ticks(scale, plain)
 
 

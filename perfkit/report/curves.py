@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from perfkit.report.chart import SHARE, TIME, WRONG, Chart, Quantity, finite, fit, legend
+from perfkit.report.chart import HEIGHT_INCHES, SHARE, TIME, WRONG, Chart, Quantity, finite, fit, legend
 from perfkit.report.scales import mark_values
 from perfkit.report.style import BLUE, DASHES, GREEN, GREY, GRID, INK, ORANGE, PINK, RED, Plot, literal, tidy
 
@@ -19,7 +19,7 @@ def plot_curves(chart: Chart, quantity: Quantity) -> Plot:
     table, (axis,) = chart.table, chart.axes
     if table[quantity.column].isna().all():
         return chart.empty(quantity.name, quantity.needs)
-    figure = Plot(chart.title(quantity), 4.6, chart.caption(quantity))
+    figure = Plot(chart.title(quantity), HEIGHT_INCHES, chart.caption(quantity))
     axes = tidy(figure.subplots())
     places = pd.Series(np.log2(axis.values) if axis.geometric else axis.values, axis.values, float)
     dashes = dict(zip(chart.dtypes, itertools.cycle(DASHES)))
@@ -99,7 +99,13 @@ def plot_bars(chart: Chart, quantity: Quantity) -> Plot:
     for label, status in zip(axes.bar_label(bars, texts, padding=3, fontsize=9), table.status, strict=True):
         label.set_color(INK if status == "ok" else RED)
     if len(limits):
-        entries["limit"] = {"color": GREEN, "marker": "|", "ms": 14, "mew": 2, "ls": ""}
+        entries["limit"] = {
+            "mfc": "white",
+            "mec": INK,
+            "marker": "d",
+            "ms": 8,
+            "ls": "",
+        }  # legible on any bar
         axes.plot(limits, places[limits.index], **entries["limit"])
     if quantity.par:
         axes.axvline(quantity.par, color=GREEN if quantity is SHARE else INK, lw=0.8)

@@ -1,15 +1,15 @@
 """A quantity over two axes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.ticker import FuncFormatter
 
-from perfkit.report.chart import SHARE, SPEEDUP, VS_PEER, Chart, Quantity, finite
+from perfkit.report.chart import HEIGHT_INCHES, SHARE, SPEEDUP, VS_PEER, Chart, Quantity, finite
 from perfkit.report.scales import mark_values, plain_ticks, round_ticks
-from perfkit.report.style import GREY, INK, ORANGE, RED, Plot, literal, tidy
+from perfkit.report.style import INK, RED, Plot, literal, tidy
 
 _MOST_LABELLED = 14  # cells along a side that still have room for a number
 
@@ -20,7 +20,8 @@ def plot_heat_map(chart: Chart, quantity: Quantity, variant: str) -> Plot:
     values = finite(table[quantity.column])
     if values.isna().all():
         return chart.empty(f"{quantity.name} of {variant}", quantity.needs)
-    figure = Plot(chart.title(quantity, variant), 4.6, chart.caption(quantity))
+    height_inches = HEIGHT_INCHES if len(up.values) < 9 else HEIGHT_INCHES + 1
+    figure = Plot(chart.title(quantity, variant), height_inches, chart.caption(quantity))
     axes = tidy(figure.subplots())
     columns, rows = table.n.map(across.values.index), table.m.map(up.values.index)
     cells = np.full((len(up.values), len(across.values)), np.nan)
@@ -45,13 +46,13 @@ def plot_heat_map(chart: Chart, quantity: Quantity, variant: str) -> Plot:
         if not (roomy or failed):
             continue
         words = [quantity.text(value)] if roomy and not np.isnan(value) else []
-        words += [status.replace(" ", "\n") if roomy else "×"] * (status != "ok")
-        dark = not np.isnan(value) and sum(mesh.cmap(scale(value))[:3]) < 1.55
-        colour = "white" if dark else RED if failed else INK if status == "ok" else GREY
+        if status != "ok":
+            words.append(status.replace(" ", "\n") if roomy else "×")
         size = 9 if max(cells.shape) < 9 and status == "ok" else 7
-        axes.text(
-            column + 0.5, row + 0.5, "\n".join(words), ha="center", va="center", color=colour, size=size
-        ).set_in_layout(False)
+        text = axes.text(column + 0.5, row + 0.5, "\n".join(words), ha="center", va="center", size=size)
+        text.set(color="#666666" if np.isnan(value) else _ink_on(mesh.cmap(scale(value))), in_layout=False)
+        if failed:
+            text.set(color=INK, bbox={"facecolor": "white", "edgecolor": RED, "pad": 1.5})
     for scale_of, axis in ((axes.xaxis, across), (axes.yaxis, up)):
         mark_values(scale_of, axis.values, [place + 0.5 for place in range(len(axis.values))], 12)
     axes.set(xlabel=chart.axis_label(0), ylabel=chart.axis_label(1))
@@ -69,7 +70,6 @@ def plot_gain_map(
     mesh = axes.pcolormesh(xs, ys, gains, norm=scale, cmap="Blues", shading="nearest", edgecolors="white")
     for (row, column), gain in np.ndenumerate(gains.to_numpy()):
         if gain > 0:
-            colour = "white" if scale(gain) > 0.6 else INK
             text = f"{gain:,.0f}×" if gain >= 10 else f"{gain:.1f}×"
             axes.annotate(
                 text,
@@ -77,16 +77,22 @@ def plot_gain_map(
                 (0, 15),
                 textcoords="offset points",
                 ha="center",
-                color=colour,
+                color=_ink_on(mesh.cmap(scale(gain))),
                 size=9,
             )
     for (name, (x, y)), marker in zip(marks.items(), "osD^vP*X<>" * len(marks), strict=False):
         axes.scatter(
-            np.log2(x), np.log2(y), s=70, marker=marker, color=ORANGE, edgecolors=INK, label=literal(name)
+            np.log2(x), np.log2(y), s=70, marker=marker, color="white", edgecolors=INK, label=literal(name)
         )
     axes.set_xticks(xs, [f"{value:,}" for value in gains.columns])
     axes.set_yticks(ys, [f"{value:,}" for value in gains.index])
     axes.set(xlabel=literal(gains.columns.name), ylabel=literal(gains.index.name))
-    axes.legend(loc="upper right", fontsize=8, frameon=False, title="published cases", title_fontsize=8)
+    axes.legend(loc="upper right", fontsize=8, framealpha=1, title="published cases", title_fontsize=8)
     figure.colorbar(mesh, format=FuncFormatter(lambda gain, _: f"{gain:,g}×"), label="gain")
     return figure
+
+
+def _ink_on(background: Sequence[float]) -> str:
+    """Whichever of white and the usual ink has more contrast, by the background's relative luminance."""
+    luminance = np.dot([0.2126, 0.7152, 0.0722], np.power(background[:3], 2.2))
+    return "white" if luminance < 0.21 else INK

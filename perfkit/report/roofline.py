@@ -9,7 +9,7 @@ import pandas as pd
 
 from perfkit.device import Limits, Traffic
 from perfkit.display import number
-from perfkit.report.chart import WRONG, Chart, legend
+from perfkit.report.chart import HEIGHT_INCHES, WRONG, Chart, legend
 from perfkit.report.scales import round_ticks
 from perfkit.report.style import DASHES, GREEN, GRID, INK, Plot, tidy
 
@@ -39,7 +39,7 @@ def plot_roofline(chart: Chart) -> Plot:
     if len(right):
         best = right.loc[right.rate.idxmax()]
         title = f"{chart.subject} peaks at {number(best.rate)} {unit}, {best.share_of_limit:.0%} of its limit"
-    figure = Plot(title, 4.6, chart.caption())
+    figure = Plot(title, HEIGHT_INCHES, chart.caption())
     axes = tidy(figure.subplots())
 
     entries: dict[str, Any] = {name: look | {"ls": ""} for name, look in chart.looks.items()}
