@@ -223,17 +223,26 @@ def test_reload_restart_and_reopen_leave_a_clean_page(notebook):
     notebook.session("restartKernel()")
     notebook.expect_at_rest(saved)
     notebook.command("docmanager:save")
-    notebook.session("shutdown()")
     notebook.open()
     notebook.expect_at_rest(saved)
 
-    # A copy that someone else opens is not trusted, and names a kernel that is never started.
-    copy = nbformat.read(notebook.path, as_version=4)
-    copy.metadata.kernelspec.name = "absent"
-    nbformat.write(copy, notebook.path.with_name("copy.ipynb"))
-    notebook.command("application:close")
-    notebook.page.evaluate(
-        "void jupyterapp.commands.execute('docmanager:open',"
-        " {path: 'copy.ipynb', kernelPreference: {shouldStart: false, canStart: false}})"
-    )
+    notebook.command("notebook:run-all-cells")
+    expect(panel).to_be_visible()
+    expect(figure).to_be_visible()
+    saved = figure.get_attribute("src")
+    notebook.command("docmanager:save")
+    notebook.session("shutdown()")
     notebook.expect_at_rest(saved)
+
+    # Opened with no kernel: the notebook itself, and a copy that is not trusted, as someone else's is not.
+    copy = nbformat.read(notebook.path, as_version=4)
+    copy.cells[0].source += "# An edit breaks the notebook's signature."
+    nbformat.write(copy, notebook.path.with_name("copy.ipynb"))
+    for name in (notebook.path.name, "copy.ipynb"):
+        notebook.page.evaluate("jupyterapp.shell.currentWidget.dispose()")
+        notebook.page.evaluate(
+            "path => void jupyterapp.commands.execute('docmanager:open',"
+            " {path, kernelPreference: {shouldStart: false, canStart: false}})",
+            name,
+        )
+        notebook.expect_at_rest(saved)

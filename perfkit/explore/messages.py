@@ -33,14 +33,15 @@ def account(results: Results) -> str:
         kind = "problem" if any(row.fails for row in results.rows) else "notice"
         parts.insert(0, line(results.headline, kind))
     faulty = [row for row in results.rows if row.status not in ("ok", "not recorded")]
-    own = _problems([row for row in faulty if row.role == "variant"])
-    of_peers = [row for row in faulty if row.role == "peer"]
-    parts += own[:_MOST_OPEN]
-    if folded := own[_MOST_OPEN:] + _problems(of_peers):
-        summary = plural(len(folded), "more problem" if own else "problem")
-        if of_peers:
-            peers = dict.fromkeys(f"{row.variant} ({row.status})" for row in of_peers)
-            summary += f", with {first_few(list(peers))}"
+    subject = results.subject_name
+    of_others = [row for row in faulty if row.variant != subject]
+    of_subject = _problems([row for row in faulty if row.variant == subject])
+    parts += of_subject[:_MOST_OPEN]
+    if folded := of_subject[_MOST_OPEN:] + _problems(of_others):
+        summary = plural(len(folded), "more problem" if of_subject else "problem")
+        if of_others:
+            others = dict.fromkeys(f"{row.variant} ({row.status})" for row in of_others)
+            summary += f", with {first_few(list(others))}"
         if len(folded) > _MOST_FOLDED:
             folded[_MOST_FOLDED:] = [line("The rest are in the results.")]
         parts += [f"<details><summary>{html.escape(summary)}</summary>", *folded, "</details>"]

@@ -18,12 +18,11 @@ from perfkit.explore.driver import Driver
 from perfkit.explore.form import Form
 from perfkit.explore.messages import account, failure, line
 from perfkit.explore.output import Output
-from perfkit.explore.peers import faster_peers, known_so_far
 from perfkit.explore.presets import Request
 from perfkit.kernel import emulate
 from perfkit.kernel.emulator import current as current_emulator
 from perfkit.op import Op
-from perfkit.results import Results, Row
+from perfkit.results import Results
 from perfkit.results.private import publishable
 from perfkit.sweep import Sweep, plan
 from perfkit.sweep.engine import Known
@@ -127,17 +126,22 @@ class Explorer:
         self._output.display(self.figure)
 
     def _plan(self, request: Request) -> Sweep:
-        return plan(
-            self._op,
-            request.cases,
-            dtypes=request.dtypes,
-            variants=request.variants,
-            cache=request.cache or "cold",
-            device=self._device,
-            isolate=self.form.isolate.value,
-            timeout_s=self.form.timeout_s(),
-            known=self._known,
+        opened_in = (
+            emulate(**dataclasses.asdict(self._emulator)) if self._emulator else contextlib.nullcontext()
         )
+        with opened_in:  # the sweep keeps these settings, and applies them only while it runs a row
+            return plan(
+                self._op,
+                request.cases,
+                dtypes=request.dtypes,
+                variants=request.variants,
+                cache=request.cache or "cold",
+                device=self._device,
+                isolate=self.form.isolate.value,
+                timeout_s=self.form.timeout_s(),
+                known=self._known,
+                stand_ins=False,  # the rows are always of the case that the form shows
+            )
 
     def _on_again(self, _: object) -> None:
         self._known = {}
@@ -149,17 +153,7 @@ class Explorer:
         self._runs.append(token)
         if asked:
             self._sweep.cancel()
-        self._driver.drive(self._as_opened(self._run(asked, token)))
-
-    def _as_opened(self, steps: Iterator[None]) -> Iterator[None]:
-        """Take each step in the emulator that the panel was opened in, if any. Cells run between the steps."""
-        while True:
-            with (
-                emulate(**dataclasses.asdict(self._emulator)) if self._emulator else contextlib.nullcontext()
-            ):
-                if next(steps, "finished") is not None:
-                    return
-            yield
+        self._driver.drive(self._run(asked, token))
 
     def _run(self, asked: bool, token: object) -> Iterator[None]:
         """Planning is a step too, because beside another panel's step it would see that one's emulator."""
@@ -189,30 +183,31 @@ class Explorer:
         notice, done = "", 0
         try:
             self.form.suit(sweep)
-            self.again.disabled = sweep.recorded is not None or sweep.emulated
+            self.again.disabled = sweep.recorded is not None
             self.progress.max, self._next_draw, self.cancel.disabled = len(sweep), 0.0, False
             warm = sweep.cache == "warm" and sweep.device.type == "cuda"
             self._count(known, "starting (20 s at first)…" if warm else "starting…")
-            left_out = self._peers_left_out(sweep, request)
             yield
             for done, _ in enumerate(sweep.steps(), 1):
                 if sweep is not self._sweep:
                     return
                 if known <= done < len(sweep):  # those that were known come at once
-                    self._take(sweep, request, left_out)
+                    self._take(sweep, request)
                     self._count(done, "running…")
                     if time.monotonic() >= self._next_draw:
                         self._draw()
                     yield
             if sweep is self._sweep:
-                self._take(sweep, request, left_out)
-            if done < len(sweep):
-                when = (
-                    f"after {done:,} of {len(sweep):,} rows, which are kept"
-                    if done
-                    else "before the first row"
-                )
-                notice = line(f"Cancelled {when}. Press Run to finish the sweep.", "notice")
+                self._take(sweep, request)
+                if done < len(sweep):
+                    when = (
+                        f"after {done:,} of {len(sweep):,} rows, which are kept"
+                        if done
+                        else "before the first row"
+                    )
+                    self._account = (
+                        line(f"Cancelled {when}. Run goes on from there.", "notice") + self._account
+                    )
         except Exception as error:
             notice = failure(error)
         if sweep is self._sweep:
@@ -221,20 +216,10 @@ class Explorer:
             self._draw()
             self.cancel.disabled = True
 
-    def _peers_left_out(self, sweep: Sweep, request: Request) -> list[Row]:
-        """What is known of the peers that are switched off, on the same cases."""
-        off = [name for name in self._op.functions if name not in (*sweep.names, *self._op.variants)]
-        if sweep.emulated or not off:
-            return []
-        return known_so_far(self._plan(dataclasses.replace(request, variants=tuple(off))))
-
-    def _take(self, sweep: Sweep, request: Request, left_out: Sequence[Row]) -> None:
+    def _take(self, sweep: Sweep, request: Request) -> None:
         results = sweep.results()
-        results = results.model_copy(
-            update={"notes": [*results.notes, *faster_peers(results.rows, left_out)]}
-        )
         self.results, self._shown = self.views.suit(results, request), request
-        self._account, self._exported = account(results), ""
+        self._account, self._exported = account(self.results), ""
         self._say()
 
     def _count(self, done: int, state: str) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from perfkit.cases import Case, describe
 from perfkit.explore.grids import find_grids
+from perfkit.op import Op
 from perfkit.results import Results, load
 from perfkit.sweep import Sweep
 from perfkit.sweep.axes import LETTERS, Axis, grid, moved, numbers, pattern
@@ -64,13 +65,22 @@ def recorded_values(start: Sweep, case: Case, slots: Sequence[str]) -> list[floa
     return sorted(value for value in values if op.identity(moved(case, slots, value)) in known)
 
 
+def _fits(op: Op, case: Case) -> bool:
+    """An Op that was copied from another may still name that one's recording."""
+    try:
+        op.fitted(case)
+    except ValueError:
+        return False
+    return True
+
+
 def _recorded(results: Results, start: Sweep) -> Iterator[Request]:
     """The sweeps in `results`, and then each case that is labelled or in none of them."""
     by_dtype: dict[str, dict[str, Case]] = defaultdict(dict)
     variants: dict[tuple[str, str], set[str]] = defaultdict(set)
     labels: dict[str, str] = {}
     for row in results.rows:
-        if row.variant in start.op.functions:
+        if row.variant in start.op.functions and _fits(start.op, row.case):
             text = describe(row.case)
             by_dtype[row.dtype][text], labels[text] = row.case, labels.get(text) or row.label
             variants[text, row.dtype].add(row.variant)
