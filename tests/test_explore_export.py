@@ -119,6 +119,9 @@ def test_an_old_figure_is_not_exported(tmp_path):
     assert not list(tmp_path.iterdir())
 
     explorer.run.click()
+    (tmp_path / "file").write_text("mine")
+    export(explorer, tmp_path / "file")
+    assert "is a file" in explorer.status.value
     export(explorer, tmp_path)
     assert "Exported 10 rows and this figure" in explorer.status.value
     explorer.views.view.value = "error"
@@ -149,7 +152,8 @@ def test_a_cancelled_sweep_is_exported_as_unfinished(tmp_path):
     export(explorer, tmp_path)
     assert "Unfinished: it stopped after 6 rows" in explorer.status.value
     assert "6 rows of an unfinished sweep" in explorer.status.value
-    assert pk.load(tmp_path).headline.startswith("Unfinished")
+    assert pk.load(tmp_path).unfinished
+    assert "Unfinished" in (tmp_path / "report.md").read_text()
 
 
 def test_the_preset_box_names_no_edited_case_and_resets_it():

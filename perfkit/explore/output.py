@@ -42,9 +42,9 @@ class Output:
         self._set_mirrored(False)
         note = f'{_style("saved.css")}<p class="pk-rerun" hidden>{_RERUN}</p>'
         display({"text/html": note, "text/plain": ""}, raw=True)
-        # A notebook that is not trusted shows the text in place of the widgets, and drops the note's style.
+        # A notebook that is not trusted always shows the note, and this empty text in place of the widgets.
         view = {"version_major": 2, "version_minor": 0, "model_id": self.panel.model_id}
-        display({"application/vnd.jupyter.widget-view+json": view, "text/plain": _RERUN}, raw=True)
+        display({"application/vnd.jupyter.widget-view+json": view, "text/plain": ""}, raw=True)
         self._handle = self._handle or DisplayHandle()
         self._handle.display(figure)
 

@@ -87,7 +87,7 @@ def plot_gain_map(
     axes.set_xticks(xs, [f"{value:,}" for value in gains.columns])
     axes.set_yticks(ys, [f"{value:,}" for value in gains.index])
     axes.set(xlabel=literal(gains.columns.name), ylabel=literal(gains.index.name))
-    axes.legend(loc="upper right", fontsize=8, framealpha=1, title="published cases", title_fontsize=8)
+    axes.legend(loc="upper right", fontsize=8, frameon=False, title="published cases", title_fontsize=8)
     figure.colorbar(mesh, format=FuncFormatter(lambda gain, _: f"{gain:,g}×"), label="gain")
     return figure
 
