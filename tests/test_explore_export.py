@@ -121,7 +121,8 @@ def test_an_old_figure_is_not_exported(tmp_path):
     explorer.run.click()
     (tmp_path / "file").write_text("mine")
     export(explorer, tmp_path / "file")
-    assert "is a file" in explorer.status.value
+    assert "or move that file" in explorer.status.value
+    assert "Error:" not in explorer.status.value
     export(explorer, tmp_path)
     assert "Exported 10 rows and this figure" in explorer.status.value
     explorer.views.view.value = "error"

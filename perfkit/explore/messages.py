@@ -19,8 +19,9 @@ def line(text: str, kind: str = "plain") -> str:
 
 
 def failure(error: Exception) -> str:
-    """A ValueError is about the user's input, and reads as a sentence by itself."""
-    return line(str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}", "problem")
+    """These two are about the user's input, and read as a sentence by themselves."""
+    is_plain = type(error) in (ValueError, NotADirectoryError)
+    return line(str(error) if is_plain else f"{type(error).__name__}: {error}", "problem")
 
 
 def account(results: Results) -> str:
