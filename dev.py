@@ -2,7 +2,7 @@
 
 python dev.py lab     open the notebooks in JupyterLab
 python dev.py test    run the tests; other arguments go to pytest
-python dev.py lint    run ruff and mypy
+python dev.py lint    run ruff, mypy and import-linter
 """
 
 import hashlib
@@ -17,7 +17,7 @@ PYTHON = str(VENV / "bin" / "python")
 COMMANDS = {
     "lab": [["perfkit", "lab"]],
     "test": [["pytest", "-n", "auto", "--maxprocesses", "4"]],
-    "lint": [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]],
+    "lint": [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports", "--no-cache"]],
 }
 
 
@@ -47,8 +47,8 @@ def main(name: str = "", *more: str) -> int | str:
         return __doc__
     try:
         set_up()
-        for command in COMMANDS[name]:
-            subprocess.run([PYTHON, "-m", *command, *more], cwd=ROOT, check=True)
+        for program, *arguments in COMMANDS[name]:
+            subprocess.run([VENV / "bin" / program, *arguments, *more], cwd=ROOT, check=True)
     except subprocess.CalledProcessError as error:
         return error.returncode
     except KeyboardInterrupt:

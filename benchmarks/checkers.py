@@ -24,8 +24,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks import check_cases as cases
-from benchmarks import check_ops as ops
+from corpus import check_cases as cases
+from corpus import check_ops as ops
 from perfkit.checking import Check, Judge, check, gradcheck
 from perfkit.checking.tensors import dtype_name
 

@@ -23,11 +23,12 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 import perfkit as pk
-from benchmarks.known_length import spin
+from corpus.known_length import spin
 from perfkit.cases import Case, arguments, describe
-from perfkit.device import default_device, write_atomically
+from perfkit.device import default_device
 from perfkit.op import Function
 from perfkit.ops import expand_as, lerp
+from perfkit.plumbing.files import write_atomically
 
 AS_IS, SLOWED = "as is", "slowed"
 _FILE = TypeAdapter(list[list[pk.Results]])  # for each process, a sweep of each workload

@@ -5,116 +5,18 @@
 The file is written again after each run. The status is 1 if any verdict is wrong.
 """
 
-import copy
 import json
-import random
-import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import torch
 import typer
-from torch import Tensor, nn
 
-import perfkit as pk
-from perfkit.device import default_device, describe, write_atomically
-from perfkit.models import Backend
-from perfkit.models.backends_story import images, resnet50
-
-DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-
-
-class Transformer(nn.Module):
-    """A small causal language model with random weights."""
-
-    def __init__(self, depth: int = 4, width: int = 128) -> None:
-        super().__init__()
-        self.tokens, self.positions = nn.Embedding(1000, width), nn.Embedding(64, width)
-        self.blocks = nn.ModuleList(
-            nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, nn.GELU(), batch_first=True, norm_first=True)
-            for _ in range(depth)
-        )
-        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 1000)
-
-    def forward(self, ids: Tensor) -> Tensor:
-        length = ids.shape[1]
-        x = self.tokens(ids) + self.positions(torch.arange(length, device=ids.device))
-        mask = nn.Transformer.generate_square_subsequent_mask(length, x.device, x.dtype)
-        for block in self.blocks:
-            x = block(x, mask)
-        return self.head(self.norm(x))
-
-
-def one_element(y: Tensor) -> Tensor:
-    y = y.clone(memory_format=torch.contiguous_format)
-    y.view(-1)[y.numel() // 3] += y.abs().max()
-    return y
-
-
-def dropped_tail(y: Tensor) -> Tensor:
-    y = y.clone(memory_format=torch.contiguous_format)
-    y.view(-1)[-y.numel() // 64 :] = 0
-    return y
-
-
-FAULTS: dict[str, Callable[[Tensor], Tensor] | None] = {
-    "5% too large": lambda y: y * 1.05,
-    "one wrong element": one_element,
-    "last 1/64 unwritten": dropped_tail,
-    "index off by one": lambda y: y.roll(1, 1),
-    "cache keyed by address": None,
-}
-
-
-def plant(layer: nn.Module, fault: str) -> Any:
-    """Spoils the layer's first output, until the handle is removed."""
-    spoil = FAULTS[fault]
-
-    def hook(module: nn.Module, args: Any, result: Any) -> Any:
-        y = result[0] if isinstance(result, tuple) else result
-        if spoil:
-            y = spoil(y)
-        else:
-            cache = vars(module).setdefault("planted_cache", {})
-            y = cache.setdefault((args[0].data_ptr(), y.shape), y.clone()).clone()
-        return (y, *result[1:]) if isinstance(result, tuple) else y
-
-    return layer.register_forward_hook(hook)
-
-
-def trials(reference: nn.Module, x: Tensor, faults: int, seed: int) -> Iterator[dict[str, Any]]:
-    """Honest runs, and then one fault in each of some random layers, going round the faults and the dtypes."""
-    models = {name: copy.deepcopy(reference).to(dtype) for name, dtype in DTYPES.items()}
-    honest = {name: Backend(model, tf32=False) for name, model in models.items()}
-    honest |= {f"autocast {name}": Backend(reference, autocast=DTYPES[name]) for name in list(DTYPES)[1:]}
-    if x.is_cuda:
-        honest["tf32"] = Backend(reference, tf32=True)
-
-    def trial(way: str, layer: str | None, fault: str) -> tuple[pk.models.Divergence, dict[str, Any]]:
-        start = time.perf_counter()
-        found = pk.diverge(reference, honest[way], (x,))
-        worst = max(found.rows, key=lambda row: row.over_budget)
-        row: dict[str, Any] = {
-            "way": way,
-            "fault": fault,
-            "planted": layer,
-            "first": found.first,
-            "wrong": found.wrong,
-        }
-        row |= {"right": found.wrong == ([layer] if layer else []), "worst_layer": worst.layer}
-        return found, row | {"over_budget": worst.over_budget, "seconds": time.perf_counter() - start}
-
-    for way in honest:
-        found, row = trial(way, None, "none")
-        yield row
-    # A layer that is given the same values whatever the input has no stale result to give.
-    layers = sorted({row.layer for row in found.rows} - {"(model)", "positions"})
-    for number, layer in enumerate(random.Random(seed).sample(layers, faults)):
-        way, fault = list(DTYPES)[number % len(DTYPES)], list(FAULTS)[number % len(FAULTS)]
-        with plant(models[way].get_submodule(layer), fault):
-            yield trial(way, layer, fault)[1]
+from corpus.planted_faults import Transformer, trials
+from perfkit.device import default_device, describe
+from perfkit.learn.stories.backends import images, resnet50
+from perfkit.plumbing.files import write_atomically
 
 
 def main(file: Path, faults: int = 20, seed: int = 0) -> None:

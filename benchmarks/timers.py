@@ -17,7 +17,7 @@ import triton.testing
 import typer
 
 import perfkit as pk
-from benchmarks.known_length import spin, workloads
+from corpus.known_length import spin, workloads
 from perfkit.device import default_device, describe
 
 # Each with its own defaults, except that cupyx's 10,000 repeats are cut to 200.

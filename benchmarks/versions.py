@@ -3,7 +3,7 @@
     python -m benchmarks.versions BEFORE_PYTHON AFTER_PYTHON [--out FOLDER] [--rounds N]
 
 Each Python needs perfkit's dependencies. The two take turns on one thread, so that whatever else the machine is doing
-falls on both, and shows as noise. Then save the notebook: `python -m benchmarks.notebooks --only upgrade`.
+falls on both, and shows as noise. Then save the notebook: `python -m tools.notebooks --only upgrade`.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ import torch
 import typer
 
 import perfkit as pk
-from perfkit.models import upgrade_story
+from perfkit.learn.stories import upgrade as upgrade_story
 
 SIDES = ("before", "after")
 

@@ -1,18 +1,30 @@
-"""Is a GPU kernel right, how fast is it, and how far is it from the limit?"""
+"""Is a GPU kernel right, how fast is it, and how far is it from the limit?
 
-from perfkit.capture import capture
-from perfkit.cases import read_cases
-from perfkit.checking import Check, check, gradcheck, tolerance
-from perfkit.compare import Comparison, compare
-from perfkit.explore import explore
-from perfkit.kernel import CompileError, Kernel, KernelError, emulate
-from perfkit.models import diverge
-from perfkit.models.profile import Profile, profile
-from perfkit.models.snapshot import Snapshot, snapshot
-from perfkit.op import Op
-from perfkit.results import Results, load
-from perfkit.sweep import sweep
-from perfkit.timing import Timing, TimingWarning, limits, measure
+Each name is imported at its first use, so that `pk.measure` loads no plots, widgets, workers or model code.
+"""
+
+import importlib
+import importlib.util
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from perfkit._released import MovedModules
+
+if TYPE_CHECKING:
+    from perfkit.capture import capture
+    from perfkit.cases import read_cases
+    from perfkit.checking import Check, check, gradcheck, tolerance
+    from perfkit.compare import Comparison, compare
+    from perfkit.explore import explore
+    from perfkit.kernel import CompileError, Kernel, KernelError, emulate
+    from perfkit.models import diverge
+    from perfkit.models.profile import Profile, profile
+    from perfkit.models.snapshot import Snapshot, snapshot
+    from perfkit.op import Op
+    from perfkit.results import Results, load
+    from perfkit.sweep import sweep
+    from perfkit.timing import Timing, TimingWarning, limits, measure
 
 __all__ = [
     "Check",
@@ -42,3 +54,41 @@ __all__ = [
     "sweep",
     "tolerance",
 ]
+_HOMES = {
+    "capture": ["capture"],
+    "cases": ["read_cases"],
+    "checking": ["Check", "check", "gradcheck", "tolerance"],
+    "compare": ["Comparison", "compare"],
+    "explore": ["explore"],
+    "kernel": ["CompileError", "Kernel", "KernelError", "emulate"],
+    "models": ["diverge"],
+    "models.profile": ["Profile", "profile"],
+    "models.snapshot": ["Snapshot", "snapshot"],
+    "op": ["Op"],
+    "results": ["Results", "load"],
+    "sweep": ["sweep"],
+    "timing": ["Timing", "TimingWarning", "limits", "measure"],
+}
+
+
+class _Package(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        for home, names in _HOMES.items():
+            if name in names:
+                vars(self)[name] = getattr(importlib.import_module(f"perfkit.{home}"), name)
+                return vars(self)[name]
+        if not name.startswith("_") and importlib.util.find_spec(f"perfkit.{name}"):
+            return importlib.import_module(f"perfkit.{name}")
+        raise AttributeError(f"module 'perfkit' has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Python binds a package that it imports to its parent, which would hide the function `pk.sweep` and its like.
+        if not (name in __all__ and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *__all__})
+
+
+sys.modules[__name__].__class__ = _Package
+sys.meta_path.insert(0, MovedModules())

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import itertools
-import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -12,8 +11,8 @@ from typing import Any
 
 import torch
 
-from perfkit.cases import Case, arguments, describe, dtype_name, stored
-from perfkit.cases.case import CALLS, RESERVED, FileCase, call_count, encodable
+from perfkit.cases import Case, arguments, describe, dtype_name
+from perfkit.cases.case import CALLS, RESERVED, FileCase, call_count, encodable, identity
 from perfkit.cases.keys import require_known, respelled
 from perfkit.cases.tensors import altered, traits
 from perfkit.cases.typed import like
@@ -100,8 +99,7 @@ class Op:
 
     def identity(self, case: Case) -> str:
         """The same for cases that differ only in their keys' order, in omitted defaults, or as 1 and 1.0 do."""
-        plain = json.dumps(stored({**self.defaults, **case}))
-        return json.dumps(json.loads(plain, parse_float=_whole_if_possible), sort_keys=True)
+        return identity({**self.defaults, **case})
 
     def recording(self, cache: str) -> Path | None:
         """The file in which results with this cache are recorded. It need not exist."""
@@ -232,7 +230,3 @@ def _takes(signature: inspect.Signature, case: Case) -> bool:
     except TypeError:
         return False
     return True
-
-
-def _whole_if_possible(text: str) -> float:
-    return int(value) if (value := float(text)).is_integer() else value

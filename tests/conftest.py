@@ -7,7 +7,7 @@ from hypothesis import settings
 
 import perfkit as pk
 from perfkit import shipped
-from perfkit.learn.catalogue import EXERCISES
+from perfkit.learn.exercises.catalogue import EXERCISES
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -22,7 +22,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
     if item.get_closest_marker("recorded") and (stale := stale_recordings()):
-        pytest.skip(f"data/ is stale for {', '.join(stale)}. On a GPU: python -m benchmarks.record")
+        pytest.skip(f"data/ is stale for {', '.join(stale)}. On a GPU: python -m tools.record")
 
 
 @functools.cache

@@ -14,11 +14,11 @@ import typer.main
 from markdown_it import MarkdownIt
 
 import perfkit as pk
-from benchmarks import tables
 from perfkit.cli import app
 from perfkit.ops.deform_conv import DeformConv2d, deform_conv2d
 from perfkit.ops.expand_as import expand_as
 from perfkit.ops.lerp import lerp
+from tools import tables
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from perfkit.cases import dtype_name, stored
 from perfkit.cases.case import free_key
 from perfkit.cases.tensors import named_tensors
+from perfkit.plumbing import torch_internals
+from perfkit.plumbing.torch_internals import pytree
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +115,7 @@ def builtin_call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     packet = packet if hasattr(packet, "overloads") else getattr(torch.ops.aten, function.__name__, None)
     named = {"self" if name == "input" else name: each for name, each in kwargs.items() if name != "out"}
     for overload in packet.overloads() if packet is not None else ():
-        parameters = getattr(packet, overload)._schema.arguments
+        parameters = torch_internals.arguments(getattr(packet, overload))
         by_name = {"self" if each.name == "input" else each.name: each for each in parameters}
         positional = [name for name, each in by_name.items() if not each.kwarg_only]
         defaults = {name: each.default_value for name, each in by_name.items() if each.has_default_value()}

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
+
+from perfkit.plumbing.torch_internals import pytree
 
 
 @contextmanager

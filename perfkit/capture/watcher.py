@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from perfkit.capture.call import Call, after_autocast, builtin_call, call_of
 from perfkit.op import Function
+from perfkit.plumbing import torch_internals
 
 _NAMESPACES = (torch, torch.Tensor, functional, torch.special)
 
@@ -30,7 +31,7 @@ def torch_functions(name: str) -> list[Function]:
 
 def uncompiled() -> AbstractContextManager[Any]:
     """A compiled model makes no calls to see. Importing the compiler takes seconds, and then there is none."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    return torch.compiler.set_stance("force_eager") if torch_internals.has_compiled() else nullcontext()
 
 
 def _spellings(function: Function) -> list[Function]:
@@ -108,13 +109,13 @@ class Watcher(TorchFunctionMode):
     def _on_python(self, frame: types.FrameType, event: str, result: Any) -> None:
         if event == "return" and self._open and self._open[0] is frame:
             call, self._open = self._open[1], None
-            with torch._C.DisableTorchFunction():
+            with torch_internals.DisableTorchFunction():
                 self._report(after_autocast(call, result))
         elif event == "c_call" and getattr(result, "__name__", "") == "apply":
             self._grad_at_apply = torch.is_grad_enabled()
         elif event == "call" and not self._open and frame.f_code in self._python:
             recording = self._grad_at_apply if frame.f_code in self._forwards else torch.is_grad_enabled()
-            with torch._C.DisableTorchFunction(), torch.set_grad_enabled(recording):
+            with torch_internals.DisableTorchFunction(), torch.set_grad_enabled(recording):
                 calls = (_python_call(frame, *each) for each in self._python[frame.f_code])
                 self._open = next(((frame, call) for call in calls if call), None)
 

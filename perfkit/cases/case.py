@@ -99,6 +99,15 @@ def describe(case: Case) -> str:
     return " ".join(f"{key}={as_text(value)}" for key, value in arguments(case).items())
 
 
+def identity(case: Case) -> str:
+    """The same for cases that differ only in their keys' order, or as 1 and 1.0 do."""
+
+    def whole_if_possible(text: str) -> float:
+        return int(value) if (value := float(text)).is_integer() else value
+
+    return json.dumps(json.loads(json.dumps(stored(case)), parse_float=whole_if_possible), sort_keys=True)
+
+
 def dtype_name(dtype: torch.dtype | str) -> str:
     """torch's own name for a dtype, given the dtype or any usual spelling: `half`, `FP16`, `torch.float16`."""
     name = str(dtype).strip().lower().removeprefix("torch.")

@@ -8,8 +8,8 @@ from typing import Any
 import pandas as pd
 
 from perfkit.cases.case import RESERVED, as_text
-from perfkit.device import write_atomically
-from perfkit.display import PLAIN_TEXT
+from perfkit.plumbing.display import PLAIN_TEXT
+from perfkit.plumbing.files import write_atomically
 
 
 class Cases(list[dict[str, Any]]):

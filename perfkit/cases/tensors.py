@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from perfkit.cases.case import Case, dtype_name
+from perfkit.plumbing.torch_internals import pytree
 
 
 def traits(case: Case) -> dict[str, dict[str, Any]]:

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.utils import _pytree as pytree
 
 from perfkit.checking.settings import seeded
 from perfkit.checking.tensors import DTYPES, Tensors, dtype_name, replica
+from perfkit.plumbing import torch_internals
+from perfkit.plumbing.torch_internals import pytree
 
 Function = Callable[..., Any]
 
@@ -196,7 +197,7 @@ def _watched(node: Any, call: Call) -> Function:
         returned = apply(*upstream)
         gradients = dict(enumerate(returned if isinstance(returned, tuple | list) else [returned]))
         for position, (child, slot) in zip(positions, edges, strict=False):
-            raw, wanted = gradients.get(position), child._input_metadata[slot]
+            raw, wanted = gradients.get(position), torch_internals.expected_gradient(child, slot)
             if not isinstance(raw, Tensor):
                 continue
             name = leaf_names.get(id(getattr(child, "variable", None)), f"of input {position}")

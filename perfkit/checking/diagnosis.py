@@ -9,7 +9,7 @@ from torch import Tensor
 from perfkit.checking.budget import TF32_ROUNDOFF, Expected
 from perfkit.checking.scoring import in_budgets, relative_size, score, wrong_elements
 from perfkit.checking.tensors import dtype_name, finite, rms, roundoff
-from perfkit.display import cell
+from perfkit.plumbing.words import cell
 
 
 def diagnose(name: str, got: Tensor, expected: dict[str, Expected]) -> str:

@@ -41,7 +41,7 @@ from perfkit.checking.tensors import (
     roundoff,
     typical_size,
 )
-from perfkit.display import cell
+from perfkit.plumbing.words import cell
 
 DIRECTIONS = 5
 SIGMAS = 3.0

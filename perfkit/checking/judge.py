@@ -26,7 +26,7 @@ from perfkit.checking.result import Check, Picture, draw, limited_by
 from perfkit.checking.scoring import Score, in_budgets, mismatches, relative_size, score
 from perfkit.checking.settings import recording
 from perfkit.checking.tensors import Tensors, dtype_name, replicas, typical_size
-from perfkit.display import cell
+from perfkit.plumbing.words import cell
 
 COLUMNS = ["tensor", "dtype", "shape", "over_budget", "error", "budget", "worst_index", "passed"]
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 import torch
@@ -28,10 +28,8 @@ from perfkit.checking.settings import recording
 from perfkit.checking.simulated_tf32 import SimulatedTF32, to_tf32
 from perfkit.checking.tensors import Tensors, finite, replicas, roundoff, unexpanded
 from perfkit.device.tf32 import float32_as, has_tf32
-from perfkit.display import card, cell
-
-if TYPE_CHECKING:
-    from perfkit.report.style import Plot
+from perfkit.plumbing.display import Figure, call_report, card
+from perfkit.plumbing.words import cell
 
 PRECISIONS = {
     "float32": torch.float32,
@@ -63,11 +61,9 @@ class Tolerance:
     def __bool__(self) -> bool:
         return self.passed
 
-    def plot(self) -> "Plot":
+    def plot(self) -> Figure:
         """Each tensor's error in each dtype, beside the error that rounding alone must give."""
-        from perfkit.report.checks import plot_tolerance
-
-        return plot_tolerance(self)
+        return call_report("plot_tolerance", self)
 
     def _headline(self) -> str:
         for verdict, text in [("suspect", "More than rounding"), ("overflow", "Rounding, but with overflow")]:

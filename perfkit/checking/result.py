@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -10,10 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from perfkit.checking.evidence import CANNOT_PASS, LIMITS, UNTESTED, Evidence
-from perfkit.display import card, cell
-
-if TYPE_CHECKING:
-    from perfkit.report.style import Plot
+from perfkit.plumbing.display import Figure, call_report, card
+from perfkit.plumbing.words import cell
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,11 +61,9 @@ class Check:
         largest = float(max(self.df["over_budget"], default=0.0))
         return math.inf if self.failures and largest <= 1 else largest
 
-    def plot(self) -> "Plot":
+    def plot(self) -> Figure:
         """Each tensor's error against its budget, and where in the worst tensor the error lies."""
-        from perfkit.report.checks import plot_check
-
-        return plot_check(self)
+        return call_report("plot_check", self)
 
     def __bool__(self) -> bool:
         return self.passed

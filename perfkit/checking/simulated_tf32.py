@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from perfkit.plumbing.torch_internals import TorchDispatchMode
 
 # The positions of the arguments that are multiplied.
 _FACTORS = {

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from perfkit.device import shipped_folder
+from perfkit.plumbing.files import shipped_folder
 
 
 def copy_notebooks(folder: Path) -> list[Path]:

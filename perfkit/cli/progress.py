@@ -5,8 +5,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from perfkit.device.files import unused_old_name
 from perfkit.fingerprint import digest
+from perfkit.plumbing.files import unused_old_name
 from perfkit.results import load
 from perfkit.sweep.checkpoint import claimed, unfinished_folder
 

@@ -3,7 +3,7 @@
 import torch
 
 from perfkit.checking.tensors import roundoff
-from perfkit.display import budgets
+from perfkit.plumbing.words import budgets
 from perfkit.results import Row
 
 # A new order of summation moves a small share of the budget freely.

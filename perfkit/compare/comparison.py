@@ -4,12 +4,12 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from perfkit.cases import describe
 from perfkit.compare.conditions import conditions, doubts, mismatches
+from perfkit.compare.display import comparison_view
 from perfkit.compare.headline import headline, objections
 from perfkit.compare.matching import (
     Match,
@@ -22,10 +22,8 @@ from perfkit.compare.matching import (
     single_and_half,
 )
 from perfkit.compare.pairs import VERDICTS, Pair, judge, require_float16_gain
+from perfkit.plumbing.display import Figure, Verdict, View, call_report
 from perfkit.results import Results, load
-
-if TYPE_CHECKING:
-    from perfkit.report.style import Plot
 
 Source = Results | str | os.PathLike[str]
 
@@ -77,7 +75,7 @@ def compare(
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Comparison:
+class Comparison(Verdict):
     """True if the gate is passed, so `assert pk.compare(...)` works."""
 
     before: Results
@@ -91,9 +89,6 @@ class Comparison:
     @property
     def passed(self) -> bool:
         return not self.failures
-
-    def __bool__(self) -> bool:
-        return self.passed
 
     @property
     def failures(self) -> list[str]:
@@ -149,27 +144,16 @@ class Comparison:
         ]
         return pd.DataFrame(lines, columns=columns)
 
-    def plot(self) -> "Plot":
+    def plot(self) -> Figure:
         """Each case's speed-up with its noise, the worst first. Where there is none, each case's error."""
-        from perfkit.report.speedups import plot_comparison
-
-        return plot_comparison(self)
+        return call_report("plot_comparison", self)
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Write report.md, figures, CSV and the results of both sides in `folder`, and return it."""
-        from perfkit.report.export import export
+        return call_report("export_comparison", self, folder)
 
-        return export(self, folder)
-
-    def __repr__(self) -> str:
-        from perfkit.report.changes import comparison_text
-
-        return comparison_text(self)
-
-    def _repr_html_(self) -> str:
-        from perfkit.report.changes import comparison_html
-
-        return comparison_html(self)
+    def _view(self) -> View:
+        return comparison_view(self)
 
 
 def _is_left_out(match: Match, after: Results) -> bool:

@@ -2,9 +2,8 @@
 
 from collections import Counter
 
-from perfkit.cases import describe
 from perfkit.compare.noise import DRIFT, disturbances
-from perfkit.display import plural
+from perfkit.plumbing.words import plural
 from perfkit.results import Results
 
 
@@ -45,8 +44,8 @@ def mismatches(before: Results, after: Results) -> dict[str, str]:
             found.setdefault(
                 what, f"Different {what}: {name} is {old[name]} before, and {new[name]} after. {effect}"
             )
-    gpus = {(describe(row.case), row.dtype): row.gpu for row in before.rows if row.gpu}
-    if any(row.gpu and gpus.get((describe(row.case), row.dtype), row.gpu) != row.gpu for row in after.rows):
+    gpus = {row.key().point: row.gpu for row in before.rows if row.gpu}
+    if any(row.gpu and gpus.get(row.key().point, row.gpu) != row.gpu for row in after.rows):
         found.setdefault("GPUs", f"Different GPUs: some cases changed GPU. {spoilers['GPU'][1]}")
     return found
 

@@ -8,7 +8,7 @@ from perfkit.compare.conditions import mismatches
 from perfkit.compare.matching import ran
 from perfkit.compare.noise import disturbances
 from perfkit.compare.pairs import Pair
-from perfkit.display import first_few, plural
+from perfkit.plumbing.words import first_few, plural
 
 if TYPE_CHECKING:
     from perfkit.compare.comparison import Comparison

@@ -1,23 +1,23 @@
 """Which row before is held against which row after."""
 
-import json
 from collections.abc import Sequence
 
 from perfkit.cases import describe
+from perfkit.cases.case import identity
 from perfkit.results import Results, Row
 from perfkit.results.private import without_paths
+from perfkit.results.rows import RowKey
 
-Key = tuple[str, str, str]  # case, dtype, variant
 Match = tuple[Row | None, Row | None, bool]  # before, after, and whether it can fail the gate
 
 
-def key(row: Row) -> Key:
+def key(row: Row) -> RowKey:
     """An exported case, which has lost its paths, still matches the one that it was made from."""
-    return json.dumps(without_paths(row.case), sort_keys=True), row.dtype, row.variant
+    return RowKey(identity(without_paths(row.case)), row.dtype, row.variant)
 
 
-def by_key(results: Results) -> dict[Key, Row]:
-    rows: dict[Key, Row] = {}
+def by_key(results: Results) -> dict[RowKey, Row]:
+    rows: dict[RowKey, Row] = {}
     for row in results.rows:
         if rows.setdefault(key(row), row) is not row:
             raise ValueError(
@@ -27,10 +27,10 @@ def by_key(results: Results) -> dict[Key, Row]:
     return rows
 
 
-def single_and_half(rows: dict[Key, Row], row: Row) -> tuple[Row | None, Row | None]:
+def single_and_half(rows: dict[RowKey, Row], row: Row) -> tuple[Row | None, Row | None]:
     """The float32 and float16 rows of `row`'s case and variant."""
     case = key(row)[0]
-    return rows.get((case, "float32", row.variant)), rows.get((case, "float16", row.variant))
+    return rows.get(RowKey(case, "float32", row.variant)), rows.get(RowKey(case, "float16", row.variant))
 
 
 def named_variants(variants: Sequence[str], before: Results, after: Results) -> tuple[str, str]:
@@ -56,16 +56,22 @@ def ran(row: Row | None) -> bool:
     return row is not None and row.status not in ("skipped", "not recorded")
 
 
-def match_names(olds: dict[Key, Row], news: dict[Key, Row], first: str | None, second: str) -> list[Match]:
+def match_names(
+    olds: dict[RowKey, Row], news: dict[RowKey, Row], first: str | None, second: str
+) -> list[Match]:
     points = dict.fromkeys(
         each[:2] for rows, name in ((news, second), (olds, first)) for each in rows if each[2] == name
     )
     return [
-        (olds.get((*point, first)) if first is not None else None, news.get((*point, second)), True)
+        (
+            olds.get(RowKey(*point, first)) if first is not None else None,
+            news.get(RowKey(*point, second)),
+            True,
+        )
         for point in points
     ]
 
 
-def match_variants(olds: dict[Key, Row], news: dict[Key, Row]) -> list[Match]:
+def match_variants(olds: dict[RowKey, Row], news: dict[RowKey, Row]) -> list[Match]:
     ours = {row.variant for rows in (olds, news) for row in rows.values() if row.role == "variant"}
     return [(olds.get(each), news.get(each), each[2] in ours or not ours) for each in news | olds]

@@ -27,6 +27,10 @@ class Environment(BaseModel, frozen=True):
     def __str__(self) -> str:
         return f"{self.gpu or 'CPU'}, torch {self.versions.get('torch')}, {self.date}"
 
+    def provenance(self, origin: str, *details: str) -> str:
+        """The line that says where numbers came from, as in "Recorded on NVIDIA H100, torch 2.11, …; cold L2."."""
+        return "; ".join([f"{origin.capitalize()} on {self}", *filter(None, details)]) + "."
+
 
 def default_device(device: torch.device | str | None = None) -> torch.device:
     """`device` with its index filled in. By default the current GPU, or the CPU where there is none."""

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from perfkit.cases import describe
-from perfkit.display import first_few, plural
+from perfkit.plumbing.words import first_few, plural
 from perfkit.results import Results, Row
 
 _MOST_OPEN, _MOST_FOLDED, _LONGEST = 1, 50, 400

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 import ipywidgets as widgets
 from IPython.display import DisplayHandle, display
 
-from perfkit.display import PLAIN_TEXT
 from perfkit.explore.controls import show
 from perfkit.explore.messages import line
+from perfkit.plumbing.display import PLAIN_TEXT
 
 if TYPE_CHECKING:
     from perfkit.report.style import Plot

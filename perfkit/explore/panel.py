@@ -12,7 +12,6 @@ import ipywidgets as widgets
 import torch
 
 from perfkit.cases import Case
-from perfkit.display import plural
 from perfkit.explore.controls import button, row, text
 from perfkit.explore.driver import Driver
 from perfkit.explore.form import Form
@@ -22,6 +21,7 @@ from perfkit.explore.presets import Request
 from perfkit.kernel import emulate
 from perfkit.kernel.emulator import current as current_emulator
 from perfkit.op import Op
+from perfkit.plumbing.words import plural
 from perfkit.results import Results
 from perfkit.results.private import publishable
 from perfkit.sweep import Sweep, plan

@@ -21,9 +21,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from perfkit import torch_internals
 from perfkit.fingerprint import functions
 from perfkit.kernel import Kernel
+from perfkit.plumbing import torch_internals
 
 _PACKAGE = f"{Path(__file__).parents[1]}/"
 _LIBRARIES = (
@@ -34,9 +34,7 @@ _LIBRARIES = (
     "<frozen",
 )
 # The parts of perfkit that are measured, as a user's code is.
-_SUBJECTS = tuple(
-    _PACKAGE + part for part in ("ops/", "learn/", "models/backends_story/", "models/upgrade_story")
-)
+_SUBJECTS = (f"{_PACKAGE}ops/", f"{_PACKAGE}learn/")
 _CONSTANTS = (
     numbers.Number,
     str,
@@ -51,7 +49,6 @@ _CONSTANTS = (
 # Where a library's object keeps what it calls, and how. The key is the top-level package of its class.
 _MEMBERS = {
     "": ("__wrapped__", "__func__", "__self__", "fget", "func", "args", "keywords"),
-    "torch": ("_init_fn",),
     "triton": (
         "fn",
         "value",
@@ -220,6 +217,8 @@ class _Walk:
         kind = type(obj)
         if name := torch_internals.operator_name(obj):
             return name, torch_internals.custom_ops_among(set(re.findall(r"\w+", name)))
+        if isinstance(obj, torch.library.CustomOpDef):
+            return None, [("body", torch_internals.custom_op_body(obj))]
         if isinstance(obj, torch.nn.Module):
             return None, [("class", kind), *torch_internals.module_members(obj)]
         if _is_own_class(kind) or kind.__name__.endswith("Namespace"):

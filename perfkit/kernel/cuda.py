@@ -20,6 +20,7 @@ import torch
 
 from perfkit.kernel.errors import CompileError, KernelError
 from perfkit.kernel.source import INCLUDE_FOLDER
+from perfkit.plumbing import torch_internals
 
 # NVRTC has no host headers. perfkit.cuh and NVRTC itself supply what a kernel uses of these.
 _HOST_HEADERS = [b"cstdint", b"stdint.h", b"cmath", b"math.h", b"cstdio", b"stdio.h", b"cfloat", b"float.h"]
@@ -100,8 +101,8 @@ class Function:
         self, values: Sequence[Any], grid: Sequence[int], block: Sequence[int], shared_bytes: int
     ) -> None:
         driver, set_device = self._cuda.driver, self._cuda.runtime.setDevice
-        previous = torch._C._cuda_getDevice()
-        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        previous = torch_internals.current_gpu()
+        stream = torch_internals.current_raw_stream(self._index)
         # Also on the current device: a new thread, such as autograd's, has no CUDA context until this call.
         set_device(self._index)
         try:

@@ -1,10 +1,10 @@
 """For a newcomer: exercises in CUDA C that answer back, and the lessons of the first notebook."""
 
-from perfkit.learn.catalogue import exercise
-from perfkit.learn.feedback import Feedback
-from perfkit.learn.lessons import Work, against_the_limit, coalescing, occupancy, threads, tree
-from perfkit.learn.magic import answers, load_ipython_extension
-from perfkit.learn.traps import trap
+from perfkit.learn.exercises.catalogue import exercise
+from perfkit.learn.exercises.feedback import Feedback
+from perfkit.learn.exercises.magic import answers, load_ipython_extension
+from perfkit.learn.start.lessons import Work, against_the_limit, coalescing, occupancy, threads, tree
+from perfkit.learn.start.traps import trap
 
 __all__ = [
     "Feedback",

@@ -1,17 +1,33 @@
 """Figures and tables from results. The only room that imports matplotlib."""
 
+from perfkit.plumbing.tables import readable
+from perfkit.report.checks import plot_check, plot_tolerance
+from perfkit.report.depth import plot_backends, plot_divergence
+from perfkit.report.export import export_comparison, export_results
 from perfkit.report.hardware import plot_limits, plot_multiprocessors
 from perfkit.report.heatmap import plot_gain_map
-from perfkit.report.style import export_figure
-from perfkit.report.tables import readable
+from perfkit.report.profile import plot_profile
+from perfkit.report.speedups import plot_comparison
+from perfkit.report.style import Plot, export_figure
 from perfkit.report.times import plot_kernels, plot_results
+from perfkit.report.versions import plot_speed_changes
 
 __all__ = [
+    "Plot",
+    "export_comparison",
     "export_figure",
+    "export_results",
+    "plot_backends",
+    "plot_check",
+    "plot_comparison",
+    "plot_divergence",
     "plot_gain_map",
     "plot_kernels",
     "plot_limits",
     "plot_multiprocessors",
+    "plot_profile",
     "plot_results",
+    "plot_speed_changes",
+    "plot_tolerance",
     "readable",
 ]

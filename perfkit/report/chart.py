@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis as Scale
 from matplotlib.lines import Line2D
 
-from perfkit.display import number, ratio
+from perfkit.plumbing.words import number, ratio
 from perfkit.report.scales import plain_ticks, round_ticks
 from perfkit.report.style import BLUE, GREY, PEER_LOOKS, RED, SKY, Plot, literal
 from perfkit.results import Results, Row

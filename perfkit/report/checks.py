@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
-from perfkit.display import budgets
+from perfkit.plumbing.words import budgets
 from perfkit.report.style import BLUE, GREY, GRID, INK, ORANGE, RED, SKY, Plot, literal, tidy
 
 if TYPE_CHECKING:

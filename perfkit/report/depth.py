@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from perfkit.display import cell
+from perfkit.plumbing.words import cell
 from perfkit.report.style import BLUE, GREY, GRID, INK, ORANGE, RED, Plot, literal, tidy
 
 if TYPE_CHECKING:

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from perfkit.cases import describe
 from perfkit.compare import Comparison, Pair
 from perfkit.compare.conditions import conditions
+from perfkit.compare.display import further_failures, notes, origins
 from perfkit.compare.matching import by_key, key, ran, single_and_half
 from perfkit.compare.noise import THRESHOLD, Change
 from perfkit.compare.pairs import half_against_single
-from perfkit.display import budgets, number, plural, ratio
-from perfkit.report.changes import further_failures, notes, origins
+from perfkit.plumbing.words import budgets, number, plural, ratio
 from perfkit.report.markdown import Section, bullets, code, page, table, text
 from perfkit.report.rerun import rerun
 from perfkit.results import Row

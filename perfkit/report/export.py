@@ -14,7 +14,7 @@ from perfkit.results import Results
 from perfkit.results.private import publishable, without_real_paths
 
 
-def export(comparison: Comparison, folder: str | os.PathLike[str]) -> Path:
+def export_comparison(comparison: Comparison, folder: str | os.PathLike[str]) -> Path:
     """Everything is made before anything is written, so that an error leaves the folder as it was."""
     public = _published(comparison)
     files = {"results.json": public.after.as_json().encode()}
@@ -34,7 +34,7 @@ def export(comparison: Comparison, folder: str | os.PathLike[str]) -> Path:
 
 def export_results(results: Results, folder: str | os.PathLike[str]) -> Path:
     """One sweep is reported as its subject against its baseline."""
-    return export(compare(results), folder)
+    return export_comparison(compare(results), folder)
 
 
 def _about_the_pair(comparison: Comparison) -> Results:

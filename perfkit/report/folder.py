@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from perfkit.device import write_atomically
-from perfkit.device.files import require_folder, unused_old_name, writing_to
+from perfkit.plumbing.files import require_folder, unused_old_name, write_atomically, writing_to
 
 # A line for each file that an export wrote, by which a later one knows what is its own to replace or remove.
 _LEDGER = ".perfkit-export"

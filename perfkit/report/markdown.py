@@ -7,18 +7,14 @@ from dataclasses import dataclass
 
 from tabulate import tabulate
 
+from perfkit.plumbing.words import clipped, first_sentences
+
 # A description holds 65,536 characters. The rest is for its author's own words.
 LIMIT = 62_000
 _FAIR_SHARE = 2_500  # what each section gets before any gets more
 _MOST_ITEMS = 1_500  # more than can ever fit
 
 _PLAIN_WORD = re.compile(r"(?!.*(?:www\.|GH-))\(?[+-]?[^\W_]+(?:[-_.,'/+][^\W_]+)*[%×]?\)?[.,;:]?")
-
-
-def clipped(words: str, most: int) -> str:
-    """One line of printable characters. A long one loses its middle, since names often differ at the end."""
-    line = " ".join("".join(each if each.isprintable() else " " for each in words).split())
-    return line if len(line) <= most else f"{line[: most * 2 // 3]}…{line[-(most // 3 - 1) :]}"
 
 
 def text(words: str, most: int = 200) -> str:
@@ -82,12 +78,6 @@ class Section:
 def bullets(title: str, sentences: Sequence[str], rest: str) -> Section:
     items = [f"- {text(first_sentences(each, 'results.json'), 500)}" for each in sentences[:_MOST_ITEMS]]
     return Section(title, items, len(sentences), rest)
-
-
-def first_sentences(words: str, rest: str) -> str:
-    """A failure, cut short. Losing its middle would join one tensor's name to another's numbers."""
-    end = words.rfind(". ", 200, 400)
-    return clipped(f"{words[:end]}. More is in {rest}." if len(words) > 500 and end > 0 else words, 500)
 
 
 def table(

@@ -6,7 +6,7 @@ import pandas as pd
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from perfkit.display import plural
+from perfkit.plumbing.words import plural
 from perfkit.report.style import BLUE, GREY, INK, ORANGE, PINK, Plot, literal, tidy
 from perfkit.timing.by_op import BETWEEN, TO_GPU, TO_HOST
 

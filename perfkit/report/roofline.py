@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from perfkit.device import Limits, Traffic
-from perfkit.display import number
+from perfkit.plumbing.words import number
 from perfkit.report.chart import HEIGHT_INCHES, WRONG, Chart, legend
 from perfkit.report.scales import round_ticks
 from perfkit.report.style import DASHES, GREEN, GRID, INK, Plot, tidy

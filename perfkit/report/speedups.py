@@ -8,10 +8,9 @@ from matplotlib.ticker import LogLocator, MaxNLocator
 
 from perfkit.cases import describe
 from perfkit.compare import Comparison, Pair
+from perfkit.compare.display import further_failures, notes, origins, verdict_text
 from perfkit.compare.noise import THRESHOLD
-from perfkit.display import budgets, ratio
-from perfkit.report.changes import further_failures, notes, origins, verdict_text
-from perfkit.report.markdown import clipped
+from perfkit.plumbing.words import budgets, clipped, ratio
 from perfkit.report.scales import plain_ticks, right_labels
 from perfkit.report.style import BLUE, GRID, INK, RED, VERDICT_COLOURS, Plot, case_name, literal, tidy
 

@@ -7,8 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from perfkit.display import first_few, number, ratio
-from perfkit.report.markdown import clipped
+from perfkit.plumbing.words import clipped, first_few, number, ratio
 from perfkit.report.scales import plain_ticks, right_labels, round_ticks
 from perfkit.report.style import (
     BLUE,
@@ -25,8 +24,8 @@ from perfkit.report.style import (
     literal,
     tidy,
 )
-from perfkit.report.tables import chosen_cases
 from perfkit.results import Results
+from perfkit.results.display import chosen_cases
 from perfkit.results.rows import POINT
 
 _MOST_CASES = 40

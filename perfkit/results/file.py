@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from perfkit.device import read_saved
+from perfkit.plumbing.files import read_saved
 from perfkit.results.results import Results
 
 

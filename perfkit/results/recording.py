@@ -13,18 +13,11 @@ from typing import Generic, TypeVar
 import torch
 from pydantic import BaseModel, Field
 
-from perfkit.device import (
-    Environment,
-    cache_folder,
-    default_device,
-    describe,
-    read_saved,
-    shipped_folder,
-    write_atomically,
-)
+from perfkit.device import Environment, default_device, describe
 from perfkit.fingerprint import code_hash
 from perfkit.fingerprint.released import source_texts, text_hash
 from perfkit.op import Op
+from perfkit.plumbing.files import cache_folder, read_saved, shipped_folder, write_atomically
 from perfkit.results.file import load
 from perfkit.results.results import STALE as STALE
 from perfkit.results.results import Results
@@ -56,7 +49,7 @@ class Recording(BaseModel, Generic[_Value], ser_json_inf_nan="strings"):
 
     @property
     def provenance(self) -> str:
-        return f"{self.origin} on {self.environment}."
+        return self.environment.provenance(self.origin)
 
 
 def measuring() -> bool:

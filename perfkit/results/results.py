@@ -3,27 +3,27 @@
 import math
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import pandas as pd
 import torch
 from pydantic import BaseModel, Field
 
 from perfkit.cases import describe, dtype_name
-from perfkit.device import Environment, Limits, write_atomically
+from perfkit.device import Environment, Limits
+from perfkit.plumbing.display import Figure, Verdict, View, call_report
+from perfkit.plumbing.files import write_atomically
+from perfkit.results.display import results_view
 from perfkit.results.rows import POINT, Row, kernel_table, last_variant, long_table
 from perfkit.results.verdict import verdict
 from perfkit.results.weighted import weighted_table
 from perfkit.timing.result import Cache
 
-if TYPE_CHECKING:
-    from perfkit.report.style import Plot
-
 FORMAT, VERSION = "perfkit-results", 1
 STALE = "STALE: the sources have changed since."
 
 
-class Results(BaseModel, frozen=True):
+class Results(Verdict, BaseModel, frozen=True):
     """Every case, dtype and variant of one sweep. docs/results-format.md describes the fields."""
 
     format: str = FORMAT
@@ -73,9 +73,6 @@ class Results(BaseModel, frozen=True):
     def passed(self) -> bool:
         """Whether the sweep was finished, and every variant ran and was right. Peers count only if alone."""
         return verdict(self.rows, self.unfinished, self.stale, self.subject_name)[0]
-
-    def __bool__(self) -> bool:
-        return self.passed
 
     @property
     def headline(self) -> str:
@@ -163,17 +160,13 @@ class Results(BaseModel, frozen=True):
             ["label", *POINT, "status", "best_peer", *times, "speedup", "vs_best_peer", "share_of_limit"]
         ]
 
-    def plot(self) -> "Plot":
+    def plot(self) -> Figure:
         """Total time beside the limit: by variant for one case, and by case for several."""
-        from perfkit.report import plot_results
+        return call_report("plot_results", self)
 
-        return plot_results(self)
-
-    def plot_kernels(self, variant: str | None = None) -> "Plot":
+    def plot_kernels(self, variant: str | None = None) -> Figure:
         """The kernel list of one variant (by default the baseline), for results that hold one case."""
-        from perfkit.report import plot_kernels
-
-        return plot_kernels(self, variant or self.baseline)
+        return call_report("plot_kernels", self, variant or self.baseline)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write one JSON file, atomically. `load` reads it."""
@@ -190,18 +183,7 @@ class Results(BaseModel, frozen=True):
 
         The report holds `subject` against `baseline`. By default they are the ones that these results have.
         """
-        from perfkit.report.export import export_results
+        return call_report("export_results", self.about(subject, baseline=baseline), folder)
 
-        return export_results(self.about(subject, baseline=baseline), folder)
-
-    def __repr__(self) -> str:
-        from perfkit.report.tables import results_text
-
-        return results_text(self)
-
-    __str__ = __repr__
-
-    def _repr_html_(self) -> str:
-        from perfkit.report.tables import results_html
-
-        return results_html(self)
+    def _view(self) -> View:
+        return results_view(self)

@@ -3,12 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import pandas as pd
 from pydantic import BaseModel, Field
 
 from perfkit.cases import describe
+from perfkit.cases.case import Case, identity
 from perfkit.device import Traffic
 from perfkit.timing import Timing
 
@@ -34,6 +35,19 @@ Cause = Literal[
 ]
 
 
+class RowKey(NamedTuple):
+    """What tells the rows of a sweep apart."""
+
+    case: str  # its `identity`
+    dtype: str
+    variant: str
+
+    @property
+    def point(self) -> tuple[str, str]:
+        """The same for every variant on one case in one dtype."""
+        return self.case, self.dtype
+
+
 class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     case: dict[str, Any]
     label: str = ""
@@ -52,6 +66,10 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     timings: dict[str, Timing] = {}  # "forward", and "backward" where there are gradients
     limit_us: dict[str, float] = {}  # likewise
     traffic: dict[str, Traffic] = {}  # likewise: the bytes and FLOPs behind that limit
+
+    def key(self, defaults: Case | None = None) -> RowKey:
+        """With an Op's `defaults`, a case that spells one out equals a case that omits it."""
+        return RowKey(identity({**(defaults or {}), **self.case}), self.dtype, self.variant)
 
     @property
     def fails(self) -> bool:
@@ -77,7 +95,7 @@ def last_variant(rows: Sequence[Row]) -> str:
     ours = [row for row in rows if row.role == "variant"] or rows
     by_point = defaultdict(list)
     for row in ours:
-        by_point[describe(row.case), row.dtype].append(row.variant)
+        by_point[row.key().point].append(row.variant)
     followed = {name for ladder in by_point.values() for name in ladder[:-1]}
     names = list(dict.fromkeys(row.variant for row in ours))
     return ([name for name in names if name not in followed] or names)[-1]

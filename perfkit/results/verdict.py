@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from perfkit.cases import describe
-from perfkit.display import first_few, plural
+from perfkit.plumbing.words import first_few, plural
 from perfkit.results.rows import Row
 
 
@@ -51,4 +50,4 @@ def verdict(rows: Sequence[Row], unfinished: bool, stale: bool, subject: str) ->
 
 
 def _cases(rows: Sequence[Row]) -> int:
-    return len({(describe(row.case), row.dtype) for row in rows})
+    return len({row.key().point for row in rows})

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from perfkit.device import cache_folder, write_atomically
-from perfkit.device.files import require_folder, writing_to
+from perfkit.plumbing.files import cache_folder, require_folder, write_atomically, writing_to
 from perfkit.results import Results, Row, load
 
 # The rows come last, a line each. A new one is written over this ending, so its cost does not grow with the file.

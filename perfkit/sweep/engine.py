@@ -15,24 +15,22 @@ from perfkit.cases import Case, stored
 from perfkit.cases.case import CALLS, encodable
 from perfkit.checking.override import describe_override
 from perfkit.device import Environment, Limits, describe
-from perfkit.device.files import unused_old_name
-from perfkit.display import plural
 from perfkit.fingerprint import digest
 from perfkit.op import Op
+from perfkit.plumbing.files import unused_old_name
+from perfkit.plumbing.words import plural
 from perfkit.results import Results, Row
 from perfkit.results.recording import sweep_listeners
+from perfkit.results.rows import RowKey
 from perfkit.sweep import checkpoint, faults, no_gpu
-from perfkit.sweep.examiner import Examiner, Found, Site
 from perfkit.sweep.job import Cancelled, Job
-from perfkit.sweep.spread import Task, spread
-from perfkit.sweep.worker import Isolated
+from perfkit.sweep.runner import Examiner, Found, Site
+from perfkit.sweep.workers.executor import Task, spread
+from perfkit.sweep.workers.process import Isolated
 from perfkit.timing import TimingWarning
 from perfkit.timing.result import Cache
 
-Key = tuple[
-    str, str, str, Cache, str
-]  # the identity of a case, a dtype, a variant, a cache and a fingerprint
-Known = dict[Key, Row]  # rows that need no measuring
+Known = dict[tuple[RowKey, str], Row]  # rows that need no measuring, each under its variant's fingerprint
 
 
 @dataclass
@@ -61,7 +59,7 @@ class Sweep:
         if self.recorded is None:
             exact = self.op.code_hashes(portable=False)
         settings = self.job.settings.fingerprint()
-        self._fingerprints = {name: digest(code, settings) for name, code in exact.items()}
+        self._fingerprints = {name: digest(code, settings, self.cache) for name, code in exact.items()}
         self._identities = [(self.op.identity(case), dtype) for case, dtype in self.points]
         if self.recorded is not None:
             self.known = self._keyed(self.recorded)
@@ -193,7 +191,7 @@ class Sweep:
         # A case that is not whole is done again, since all of it must come from one worker.
         if self.executor:
             begun = {self._identities[place][0] for place in self.to_measure()}
-            self.known = {key: row for key, row in self.known.items() if key[0] not in begun}
+            self.known = {key: row for key, row in self.known.items() if key[0].case not in begun}
         for environment in (saved.environments or [saved.environment]) if self.known else []:
             self._note(Site(environment, limits=saved.limits))
 
@@ -270,15 +268,15 @@ class Sweep:
         self._found[place, self.names.index(row.variant)] = row
         return row
 
-    def _key(self, identity: str, dtype: str, name: str) -> Key:
-        return identity, dtype, name, self.cache, self._fingerprints.get(name, "")
+    def _key(self, identity: str, dtype: str, name: str) -> tuple[RowKey, str]:
+        return RowKey(identity, dtype, name), self._fingerprints.get(name, "")
 
-    def _keys(self, place: int) -> dict[str, Key]:
+    def _keys(self, place: int) -> dict[str, tuple[RowKey, str]]:
         return {name: self._key(*self._identities[place], name) for name in self.names}
 
     def _keyed(self, results: Results) -> Known:
         """For rows that are known to be of this code."""
-        return {self._key(self.op.identity(row.case), row.dtype, row.variant): row for row in results.rows}
+        return {self._key(*row.key(self.op.defaults)): row for row in results.rows}
 
     def _replay(self, place: int) -> Iterator[Row]:
         case, dtype = self.points[place]

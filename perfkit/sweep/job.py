@@ -3,8 +3,8 @@
 import uuid
 from dataclasses import dataclass, field
 
-from perfkit.sweep.parcel import Parcel
 from perfkit.sweep.settings import Settings
+from perfkit.sweep.workers.pickling import Parcel
 from perfkit.timing.result import Cache
 
 

@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 
 import torch
-from torch.utils import _pytree as pytree
 
 from perfkit.cases import Case
 from perfkit.checking.settings import seeded
 from perfkit.op import Op
+from perfkit.plumbing.torch_internals import pytree
 from perfkit.sweep import faults
 from perfkit.sweep.axes import followers, moved, numbers
-from perfkit.sweep.examiner import Found, crashed, not_set_up
+from perfkit.sweep.runner import Found, crashed, not_set_up
 
 Point = tuple[Case, str]
 # Elements in a case's largest tensor. A check makes 8 to 16 launches, and each takes the emulator about a second.

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode
 
 from perfkit.checking.tensors import memory, replica, same_bits, unexpanded
 from perfkit.device import Traffic
 from perfkit.op import Function, Op
+from perfkit.plumbing.torch_internals import pytree
 from perfkit.timing import Timing, measure
 from perfkit.timing.result import Cache
 

@@ -18,15 +18,15 @@ from perfkit.fingerprint import reachable
 from perfkit.kernel import Kernel
 from perfkit.kernel.emulator import Settings as EmulatorSettings
 from perfkit.op import Op
-from perfkit.progress import progress_bar
+from perfkit.plumbing.progress import progress_bar
 from perfkit.results import Results
 from perfkit.results.recording import NotRecordedError, recorded_rows
 from perfkit.sweep import no_gpu
 from perfkit.sweep.checkpoint import claimed, unfinished_folder
 from perfkit.sweep.engine import Known, Sweep
 from perfkit.sweep.job import Job
-from perfkit.sweep.parcel import Parcel
 from perfkit.sweep.settings import Settings
+from perfkit.sweep.workers.pickling import Parcel
 from perfkit.timing.result import Cache, require_cache
 
 TIMEOUT_S = 60.0

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import operator
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +12,7 @@ from perfkit.fingerprint import digest
 from perfkit.kernel import emulate
 from perfkit.kernel.emulator import Settings as Emulator
 from perfkit.kernel.emulator import current as current_emulator
+from perfkit.plumbing import torch_internals
 
 _Switch = tuple[Callable[[], Any], Callable[[Any], object]]
 
@@ -64,7 +64,7 @@ class Settings:
                 switches[name] = read()
         kinds = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
         autocast = {kind: torch.get_autocast_dtype(kind) for kind in kinds}
-        limit = torch._dynamo.config.recompile_limit if "torch._dynamo" in sys.modules else None
+        limit = torch_internals.recompile_limit()
         return cls(switches, autocast, current_emulator(), limit)
 
     @contextlib.contextmanager
@@ -74,7 +74,7 @@ class Settings:
             undo.callback(before._set_switches)
             self._set_switches()
             if self.recompile_limit not in (None, before.recompile_limit):
-                undo.enter_context(torch._dynamo.config.patch(recompile_limit=self.recompile_limit))
+                undo.enter_context(torch_internals.with_recompile_limit(self.recompile_limit))
             for kind, dtype in self.autocast.items():
                 undo.enter_context(torch.autocast(kind, dtype))
             undo.enter_context(self.emulated())

@@ -13,6 +13,7 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from perfkit.plumbing import torch_internals
 from perfkit.timing.bench import Bench
 from perfkit.timing.records import Record, is_launch, kernel_list, retried, split
 
@@ -124,7 +125,7 @@ def _trace(fn: Callable[[], object], device: torch.device, repeats: int) -> list
 @contextlib.contextmanager
 def _recording(activities: list[ProfilerActivity]) -> Iterator[list[Any]]:
     """A list, which holds the events once the block has ended."""
-    if torch.autograd.profiler._is_profiler_enabled:
+    if torch_internals.is_profiling():
         raise RuntimeError("torch's profiler is already running, and a second would empty it. Stop it first.")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or recent versions log each start and stop to stderr
     events: list[Any] = []
@@ -132,7 +133,7 @@ def _recording(activities: list[ProfilerActivity]) -> Iterator[list[Any]]:
         warnings.filterwarnings("ignore", message=".*Profiler clears events")
         with profile(activities=activities) as profiler:
             yield events
-    events += profiler.profiler.kineto_results.events()
+    events += torch_internals.raw_events(profiler)
 
 
 def _spans(events: Iterable[Any], wanted: Callable[[str], object]) -> list[_Span]:

@@ -10,11 +10,12 @@ from pathlib import Path
 import pydantic
 import torch
 
-from perfkit.device import Limits, cache_folder, default_device, describe, write_atomically
+from perfkit.device import Limits, default_device, describe
 from perfkit.device.limits import MIXES
 from perfkit.device.tf32 import float32_as
 from perfkit.kernel import Kernel, NoGPUError, target
-from perfkit.progress import progress_bar
+from perfkit.plumbing.files import cache_folder, write_atomically
+from perfkit.plumbing.progress import progress_bar
 from perfkit.timing.bench import Bench
 from perfkit.timing.result import Cache, TimingWarning
 from perfkit.timing.timer import measure

@@ -9,7 +9,8 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from perfkit.progress import progress_bar
+from perfkit.plumbing import torch_internals
+from perfkit.plumbing.progress import progress_bar
 from perfkit.timing.bench import Bench
 from perfkit.timing.records import LostRecordsError, Record, is_launch, split
 
@@ -36,7 +37,7 @@ def cupti(fn: Callable[[], object], bench: Bench, repeats: int) -> list[list[Rec
 
     records, launches = [], []
     # The raw events, since building torch's event tree takes longer than the measurement.
-    for event in profiler.profiler.kineto_results.events():
+    for event in torch_internals.raw_events(profiler):
         if event.device_type() == DeviceType.CUDA and not event.is_user_annotation():
             records.append(Record.of(event))
         elif is_launch(event.name()):
@@ -46,7 +47,7 @@ def cupti(fn: Callable[[], object], bench: Bench, repeats: int) -> list[list[Rec
 
 def require_cupti(device: torch.device) -> None:
     """Raise LostRecordsError if a profile cannot be taken now. Otherwise pay for the profiler's start."""
-    if torch.autograd.profiler._is_profiler_enabled:
+    if torch_internals.is_profiling():
         raise LostRecordsError("torch's profiler is already running, and a second would empty it")
     _start_cupti(device)
 

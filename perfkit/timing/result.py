@@ -8,7 +8,7 @@ from typing import Literal
 
 import pandas as pd
 
-from perfkit.display import card
+from perfkit.plumbing.display import card
 
 Method = Literal["cupti", "events", "wall"]
 Cache = Literal["cold", "warm"]

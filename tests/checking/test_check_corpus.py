@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from benchmarks import check_cases as cases
-from benchmarks import check_ops as ops
+from corpus import check_cases as cases
+from corpus import check_ops as ops
 from perfkit.checking import check
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

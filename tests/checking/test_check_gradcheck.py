@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from benchmarks.check_cases import ALL, by_hand, doubling, fused, resample
+from corpus.check_cases import ALL, by_hand, doubling, fused, resample
 from perfkit.checking import gradcheck
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

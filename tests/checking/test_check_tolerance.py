@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from benchmarks.check_cases import narrow_accumulator, row_sum
+from corpus.check_cases import narrow_accumulator, row_sum
 from perfkit.checking import tolerance
 
 

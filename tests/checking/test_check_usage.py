@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.check_cases import ALL, as_if_contiguous, by_hand, double, doubling, fused, serial
+from corpus.check_cases import ALL, as_if_contiguous, by_hand, double, doubling, fused, serial
 from perfkit.checking import Judge, check, gradcheck, tolerance
 
 

@@ -3,8 +3,8 @@
 import nbformat
 from nbformat.v4 import new_code_cell, new_notebook
 
-from benchmarks.notebooks import NOTEBOOKS, run
-from perfkit.learn.catalogue import EXERCISES
+from perfkit.learn.exercises.catalogue import EXERCISES
+from tools.notebooks import NOTEBOOKS, run
 
 
 def test_each_exercise_is_in_one_notebook_at_its_starting_point():

@@ -7,8 +7,8 @@ import torch
 
 import perfkit as pk
 from perfkit import learn
-from perfkit.learn.catalogue import EXERCISES
-from perfkit.learn.slips import slips
+from perfkit.learn.exercises.catalogue import EXERCISES
+from perfkit.learn.exercises.mistakes import slips
 
 EACH = pytest.mark.parametrize("name", EXERCISES)
 STARTS = {

@@ -13,8 +13,9 @@ import torchvision
 from torch import nn
 
 import perfkit as pk
-from benchmarks.planted_faults import Transformer, trials
-from perfkit.models import Backend, Divergence, backends_story, compare_backends
+from corpus.planted_faults import Transformer, trials
+from perfkit.learn.stories import backends as backends_story
+from perfkit.models import Backend, Divergence, compare_backends
 
 
 @pytest.fixture(autouse=True)

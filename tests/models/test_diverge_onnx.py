@@ -9,7 +9,7 @@ import torchvision
 from torch import nn
 
 import perfkit as pk
-from benchmarks.planted_faults import Transformer
+from corpus.planted_faults import Transformer
 from perfkit.models import Backend, compare_backends
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

@@ -10,8 +10,8 @@ from torchvision import ops
 
 import perfkit as pk
 from perfkit.kernel import emulated_launches
+from perfkit.learn.stories.deform_conv.training import train
 from perfkit.ops.deform_conv import OP, DeformConv2d, deform_conv2d
-from perfkit.ops.deform_conv.story.training import train
 
 CASE = {"x": [2, 32, 4, 5], "out_channels": 16, "offset_groups": 2, "bias": True}
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import perfkit as pk
-from benchmarks.known_length import spin, workloads
+from corpus.known_length import spin, workloads
 
 pytestmark = pytest.mark.gpu
 

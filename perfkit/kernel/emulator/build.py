@@ -9,10 +9,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from perfkit.device import cache_folder
 from perfkit.kernel.emulator.settings import Settings, Watched
 from perfkit.kernel.errors import EmulatorCompileError, NoCompilerError
 from perfkit.kernel.source import INCLUDE_FOLDER
+from perfkit.plumbing.files import cache_folder
 
 _HERE = Path(__file__).parent
 _FLAGS = ["-std=c++17", "-g1", "-w", "-fno-strict-aliasing"]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from perfkit.checking.tensors import sample
 from perfkit.models.divergence.lanes import ROOT, Lane, layers_of
+from perfkit.plumbing import torch_internals
 
 
 @dataclass
@@ -27,7 +28,7 @@ def matching_layers(model: nn.Module, wanted: dict[str, nn.Module]) -> dict[str,
         layers = {name: module for name, module in layers_of(model).items() if name in wanted}
         best = max(best, layers, key=len)
         children = dict(model.named_children())
-        if len(children) != 1 or "_orig_mod" in children:
+        if len(children) != 1 or torch_internals.COMPILED_CHILD in children:
             return best
         (model,) = children.values()
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from perfkit.checking.tensors import replica
 from perfkit.device.tf32 import float32_as
 from perfkit.models.runtime import CPU_PROVIDER
+from perfkit.plumbing.torch_internals import pytree
 
 Model = nn.Module | str | os.PathLike[str]
 

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from perfkit.checking.tensors import unexpanded
 from perfkit.models.divergence.backend import autocast_dtype
 from perfkit.models.divergence.rounding import Arithmetic, is_plain
+from perfkit.plumbing import torch_internals
 
 ROOT = "(model)"
 _here = threading.local()
@@ -61,7 +62,11 @@ def layers_of(model: nn.Module) -> dict[str, nn.Module]:
     """The submodules by name, but not those inside compiled code, which a hook would cut up."""
     found: dict[str, nn.Module] = {}
     for name, module in model.named_modules():
-        if name and "_orig_mod" not in name.split(".") and not isinstance(module, torch.jit.ScriptModule):
+        if (
+            name
+            and torch_internals.COMPILED_CHILD not in name.split(".")
+            and not isinstance(module, torch.jit.ScriptModule)
+        ):
             found[name] = module
     return found
 
@@ -77,8 +82,7 @@ def twin(module: nn.Module, made: dict[int, nn.Module] | None = None) -> nn.Modu
             if isinstance(value, types.MethodType) and value.__self__ is module:
                 value = types.MethodType(value.__func__, copy)
             vars(copy)[key] = value.copy() if isinstance(value, dict | list | set) else value
-        copy._buffers.update({k: v.clone() for k, v in module._buffers.items() if v is not None})
-        copy._modules.update({k: twin(v, made) for k, v in module._modules.items() if v is not None})
+        torch_internals.replace_members(copy, Tensor.clone, lambda child: twin(child, made))
     return made[id(module)]
 
 

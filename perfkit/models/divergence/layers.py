@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from perfkit.capture.untouched import untouched
 from perfkit.checking.tensors import replica, unexpanded
@@ -26,6 +25,7 @@ from perfkit.models.divergence.findings import Findings, Visit
 from perfkit.models.divergence.lanes import ROOT, Edge, Lane, hooked, layers_of, tensors_in, twin
 from perfkit.models.divergence.rounding import Score, coarsest, distance, fitted, is_plain, score
 from perfkit.models.divergence.suspect import Suspect
+from perfkit.plumbing.torch_internals import pytree
 
 _MATMULS = ("mm", "attention", "transformer", "linear")
 

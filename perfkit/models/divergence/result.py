@@ -2,19 +2,17 @@
 
 import math
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 from pydantic import BaseModel, PrivateAttr
 
 from perfkit.checking.evidence import CANNOT_PASS, LIMITS, UNTESTED, Evidence
 from perfkit.device import Environment
-from perfkit.display import card, cell
 from perfkit.models.divergence.lanes import ROOT
 from perfkit.models.divergence.suspect import Suspect
-
-if TYPE_CHECKING:
-    from perfkit.report.style import Plot
+from perfkit.plumbing.display import Figure, call_report, card
+from perfkit.plumbing.words import cell
 
 _SHOWN_ROWS = 8
 
@@ -42,7 +40,7 @@ class _Shown(BaseModel, ser_json_inf_nan="strings"):
 
     @property
     def provenance(self) -> str:
-        return f"{self.origin} on {self.environment}."
+        return self.environment.provenance(self.origin)
 
     @property
     def passed(self) -> bool:
@@ -140,11 +138,9 @@ class Divergence(_Shown):
             raise ValueError("Only a live comparison keeps the wrong layer, and only one that a module has.")
         return self._suspect.for_check()
 
-    def plot(self) -> "Plot":
+    def plot(self) -> Figure:
         """Both errors by depth: what has piled up, and each layer's own beside its budget."""
-        from perfkit.report.depth import plot_divergence
-
-        return plot_divergence(self)
+        return call_report("plot_divergence", self)
 
     def _parts(self) -> tuple[list[str], pd.DataFrame]:
         table = self.df
@@ -181,11 +177,9 @@ class Backends(_Shown):
         table = pd.DataFrame(rows, columns=columns)
         return table.assign(gpu_ms=table.backend.map(self.gpu_ms).astype(float))
 
-    def plot(self) -> "Plot":
+    def plot(self) -> Figure:
         """Each backend's error and time."""
-        from perfkit.report.depth import plot_backends
-
-        return plot_backends(self)
+        return call_report("plot_backends", self)
 
     @property
     def headline(self) -> str:

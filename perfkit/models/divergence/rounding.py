@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from perfkit.checking.evidence import Evidence, evidence_in
 from perfkit.checking.scoring import quotient
 from perfkit.checking.tensors import accumulator, dtype_name, finite, norm, replica, unexpanded
-from perfkit.display import cell
+from perfkit.plumbing import torch_internals
+from perfkit.plumbing.torch_internals import TorchDispatchMode, pytree
+from perfkit.plumbing.words import cell
 
 # The bits of a significand that a sound kernel keeps. Kernels add up in float32 and float64 themselves, so
 # the order of a long sum costs those two some of their 24 and 53. Tensor cores may cut TF32 without rounding.
@@ -82,7 +82,7 @@ class Arithmetic(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, precision = kwargs or {}, self.precision
-        if not hasattr(op, "_schema") or op.is_view or torch.Tag.inplace_view in op.tags:
+        if not isinstance(op, torch_internals.OpOverload) or op.is_view or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
         if precision is None:
             result = op(*args, **kwargs)
@@ -93,7 +93,9 @@ class Arithmetic(TorchDispatchMode):
         def coarse(tree: Any) -> Any:
             return pytree.tree_map(lambda each: rounded(each, precision), tree)
 
-        written = [bool(each.alias_info and each.alias_info.is_write) for each in op._schema.arguments]
+        written = [
+            bool(each.alias_info and each.alias_info.is_write) for each in torch_internals.arguments(op)
+        ]
         result = op(
             *(arg if kept else coarse(arg) for arg, kept in zip(args, written, strict=False)), **kwargs
         )

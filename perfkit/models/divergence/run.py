@@ -8,13 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from perfkit.capture.untouched import untouched
 from perfkit.checking.evidence import strongest
 from perfkit.checking.tensors import Noise
 from perfkit.device import describe
-from perfkit.display import first_few
 from perfkit.models.divergence.backend import Backend, Model, placed, weights
 from perfkit.models.divergence.findings import Findings
 from perfkit.models.divergence.lanes import tensors_in
@@ -23,6 +21,8 @@ from perfkit.models.divergence.nodes import compare_nodes
 from perfkit.models.divergence.result import Backends, Divergence, Row
 from perfkit.models.divergence.rounding import is_plain
 from perfkit.models.runtime import open_session
+from perfkit.plumbing.torch_internals import pytree
+from perfkit.plumbing.words import first_few
 from perfkit.timing import Timing, TimingWarning, measure
 
 _ONE_AT_A_TIME = threading.Lock()  # a comparison borrows torch's global settings, and three threads

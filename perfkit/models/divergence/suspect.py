@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from perfkit.models.divergence.backend import Backend
 from perfkit.models.divergence.lanes import tensors_in, twin
+from perfkit.plumbing.torch_internals import pytree
 
 
 @dataclass(frozen=True, eq=False)

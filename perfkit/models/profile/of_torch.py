@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
 from perfkit.capture.untouched import untouched
 from perfkit.capture.watcher import uncompiled
 from perfkit.device import Limits, describe
-from perfkit.display import first_few
 from perfkit.models.profile.result import Entry, Profile
 from perfkit.models.profile.work import Work, count_work
+from perfkit.plumbing.torch_internals import pytree
+from perfkit.plumbing.words import first_few
 from perfkit.timing import TimingWarning, limits, measure
 from perfkit.timing.by_op import BETWEEN, TO_GPU, TO_HOST, Run, time_by_op
 from perfkit.timing.records import LostRecordsError

@@ -3,17 +3,15 @@
 import math
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import pandas as pd
 from pydantic import BaseModel, Field
 
-from perfkit.device import Environment, read_saved, write_atomically
-from perfkit.display import card
+from perfkit.device import Environment
+from perfkit.plumbing.display import Figure, call_report, card
+from perfkit.plumbing.files import read_saved, write_atomically
 from perfkit.timing.by_op import BETWEEN, TO_GPU, TO_HOST
-
-if TYPE_CHECKING:
-    from perfkit.report.style import Plot
 
 Microseconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _SHOWN = 12
@@ -58,7 +56,7 @@ class Profile(BaseModel, frozen=True):
 
     @property
     def provenance(self) -> str:
-        return f"{self.origin.capitalize()} on {self.environment}; {self.method}."
+        return self.environment.provenance(self.origin, self.method)
 
     @property
     def headline(self) -> str:
@@ -89,11 +87,9 @@ class Profile(BaseModel, frozen=True):
             )
         return found + self.notes
 
-    def plot(self) -> "Plot":
+    def plot(self) -> Figure:
         """A bar for each of the largest entries, with its limit."""
-        from perfkit.report.profile import plot_profile
-
-        return plot_profile(self.df, self.headline, self.provenance)
+        return call_report("plot_profile", self.df, self.headline, self.provenance)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write JSON that `Profile.load` reads."""

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from perfkit.checking.tensors import dtype_name
 from perfkit.device import Traffic
+from perfkit.plumbing import torch_internals
+from perfkit.plumbing.torch_internals import TorchDispatchMode, pytree
 from perfkit.timing.by_op import tagged_by_op
 
 _MOVE_NOTHING = ("empty", "new_empty", "_unsafe_view", "_local_scalar_dense", "resize_", "set_")
@@ -73,7 +73,7 @@ class _Watcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not isinstance(func, torch._ops.OpOverload):  # torch.cond, flex_attention and their like
+        if not isinstance(func, torch_internals.OpOverload):  # torch.cond, flex_attention and their like
             return func(*args, **kwargs)
         if func.overloadpacket not in flop_registry and torch.is_inference_mode_enabled():
             with self:  # in inference mode, `linear` arrives whole, and only `addmm` has a formula
@@ -110,7 +110,9 @@ def _flops(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) 
     """By torch's formulas, except for attention: those lack some kernels, and count what a causal mask skips."""
     match func.overloadpacket.__name__:
         case name if name.startswith("_scaled_dot_product") and "backward" not in name:
-            named = {each.name: value for each, value in zip(func._schema.arguments, args, strict=False)}
+            named = {
+                each.name: value for each, value in zip(torch_internals.arguments(func), args, strict=False)
+            }
             q, k, v = args[:3]
             pairs = math.prod(q.shape[:-1]) * k.shape[-2]
             if (named | kwargs).get("is_causal"):

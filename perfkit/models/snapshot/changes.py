@@ -5,7 +5,7 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
@@ -18,14 +18,12 @@ from perfkit.checking.evidence import (
     untested_tensors,
 )
 from perfkit.compare.noise import DRIFT, Change, change
-from perfkit.display import cell, plural
 from perfkit.models.snapshot.file import Output, Run, Times
 from perfkit.models.snapshot.result import Shown, Snapshot
 from perfkit.models.snapshot.values import over_budget
+from perfkit.plumbing.display import Figure, call_report
+from perfkit.plumbing.words import cell, plural
 from perfkit.timing import Timing
-
-if TYPE_CHECKING:
-    from perfkit.report.style import Plot
 
 _COLUMNS = ["run", "values", "over_budget", "layout", "before_ms", "after_ms", "noise_ms", "speedup", "speed"]
 _FEWEST_PAIRS = 3
@@ -80,13 +78,11 @@ class Changes(Shown):
     def provenance(self) -> str:
         return f"Before: {self.before.provenance}\nAfter: {self.after.provenance}"
 
-    def plot(self) -> "Plot":
+    def plot(self) -> Figure:
         """Each run's change of speed, against its noise."""
-        from perfkit.report.versions import plot_speed_changes
-
         title = f"From {self.before.index.label} to {self.after.index.label}. {self._speed()}"
         judged = self.df.assign(after_ms=self.df.before_ms / self.df.speedup)  # by rounds, if they are paired
-        return plot_speed_changes(judged, title, self.provenance)
+        return call_report("plot_speed_changes", judged, title, self.provenance)
 
     def _speed(self) -> str:
         counts = Counter(verdict for verdict in self.df.speed if verdict)

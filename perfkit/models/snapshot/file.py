@@ -7,7 +7,8 @@ from typing import Annotated
 from pydantic import BaseModel, Field
 from torch import Tensor
 
-from perfkit.device import Environment, read_saved, write_atomically
+from perfkit.device import Environment
+from perfkit.plumbing.files import read_saved, write_atomically
 from perfkit.timing.result import Method
 
 INDEX = "snapshot.json"

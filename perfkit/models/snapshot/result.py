@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Literal
 import pandas as pd
 from torch import Tensor
 
-from perfkit.display import card, cell
 from perfkit.models.snapshot import file
 from perfkit.models.snapshot.file import Index
+from perfkit.plumbing.display import card
+from perfkit.plumbing.words import cell
 
 if TYPE_CHECKING:
     from perfkit.models.snapshot.changes import Changes

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from perfkit.capture.untouched import untouched
 from perfkit.checking.tensors import dtype_name
@@ -20,6 +19,7 @@ from perfkit.device import describe
 from perfkit.kernel import emulated_launches
 from perfkit.models.snapshot.file import Index, Output, Run, Times
 from perfkit.models.snapshot.result import Snapshot
+from perfkit.plumbing.torch_internals import pytree
 from perfkit.results.private import without_paths
 from perfkit.timing import TimingWarning, measure
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from perfkit.cases import Case
-from perfkit.device import shipped_folder
 from perfkit.op import Op
 from perfkit.ops._sources import timed_sources
 from perfkit.ops.deform_conv.dropin import deform_conv2d, pair
 from perfkit.ops.deform_conv.ladder import RUNGS
 from perfkit.ops.deform_conv.paddle import translate
 from perfkit.ops.deform_conv.peer import torchvision_deform_conv2d
+from perfkit.plumbing.files import shipped_folder
 from perfkit.sweep.axes import Axis, doubling, grid
 
 

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import torch
 
 from perfkit.cases import Case, renamed
-from perfkit.device import shipped_folder
 from perfkit.op import Op
 from perfkit.ops._peers import torch_peers
 from perfkit.ops._sources import timed_sources
 from perfkit.ops.expand_as.dropin import expand_as
 from perfkit.ops.expand_as.ladder import RUNGS
+from perfkit.plumbing.files import shipped_folder
 from perfkit.sweep.axes import Axis, doubling, grid, with_odd
 
 

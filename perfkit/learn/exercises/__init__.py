@@ -1,0 +1,1 @@
+"""Exercises in CUDA C, and the feedback on an answer."""

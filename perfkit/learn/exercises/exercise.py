@@ -1,0 +1,99 @@
+"""`Exercise`: a kernel to write, how it is launched, and what it is held to."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from perfkit.cases import Case
+from perfkit.kernel import Kernel
+from perfkit.learn.exercises.goals import Goal
+from perfkit.op import Function, Op
+from perfkit.plumbing.files import shipped_folder
+
+if TYPE_CHECKING:
+    from perfkit.learn.exercises.feedback import Feedback
+
+YOURS, SOLUTION, START = "yours", "model solution", "starting point"
+_KERNELS = Path(__file__).with_name("kernels")
+
+
+@dataclass(frozen=True, repr=False)
+class Exercise:
+    name: str
+    inputs: Function  # as an Op's
+    reference: Function
+    launch: Function  # takes the kernel, then the arguments
+    cases: Sequence[Case]  # small, from the plainest to the most awkward. Goals are judged on the last.
+    timed: Case
+    goals: Sequence[Goal]
+    hints: Sequence[str]  # code is between backquotes
+    start_is_right: bool = False  # and only slow
+    dtype: str = "float32"
+
+    def __repr__(self) -> str:
+        return f"Exercise {self.name}: edit .start, and give it to .check"
+
+    @property
+    def start(self) -> str:
+        return self._file("start").read_text(encoding="utf-8")
+
+    @property
+    def solution(self) -> str:
+        return self._file("solution").read_text(encoding="utf-8")
+
+    @property
+    def declaration(self) -> str:
+        """The part of the kernel that an answer must keep."""
+        return " ".join(re.findall(r"__global__[^{]*", self.start)[0].split())
+
+    @property
+    def kernel_name(self) -> str:
+        return self.declaration.partition("(")[0].split()[-1]
+
+    def check(self, source: str) -> "Feedback":
+        """Try an answer. A fault in it is a part of the feedback, and never an exception."""
+        from perfkit.learn.exercises.marking import mark
+
+        return mark(self, source)
+
+    def op(self, source: str | None = None) -> Op:
+        """The starting point if it is right, the solution, and then `source`, on the large case."""
+        texts = ({START: self.start} if self.start_is_right else {}) | {SOLUTION: self.solution}
+        op = Op(
+            self.name,
+            self.inputs,
+            self.reference,
+            self._variants(texts),
+            [self.timed],
+            peers={"torch": self.reference},
+            dtypes=[self.dtype],
+            small_cases=self.cases,
+            recorded=shipped_folder("data") / "learn" / f"{self.name}.json",
+        )
+        if source is None:
+            return op
+        return replace(op, variants={**op.variants, **self._variants({YOURS: source})}, recorded=None)
+
+    def _variants(self, texts: Mapping[str, str]) -> dict[str, Function]:
+        return {name: _launcher(self.launch, Kernel(text, self.kernel_name)) for name, text in texts.items()}
+
+    def _file(self, kind: str) -> Path:
+        return _KERNELS / f"{self.name}.{kind}.cu"
+
+
+def _launcher(launch: Callable[..., Any], kernel: Kernel) -> Function:
+    def run(*args: Any) -> Any:
+        return launch(kernel, *map(_plain, args))
+
+    return run
+
+
+def _plain(arg: Any) -> Any:
+    """An exercise's kernel may count on contiguous tensors that start at a multiple of 16 bytes."""
+    if not isinstance(arg, Tensor):
+        return arg
+    return arg.contiguous() if arg.data_ptr() % 16 == 0 else arg.contiguous().clone()

@@ -1,0 +1,138 @@
+"""Try a learner's kernel: first in the emulator, which can say most, and then on the GPU in a worker process.
+
+It never runs in the notebook's own process, which therefore outlives any crash or endless loop.
+"""
+
+import contextlib
+import importlib.util
+import io
+import re
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from perfkit.cases import Case
+from perfkit.checking import Judge
+from perfkit.checking.settings import seeded
+from perfkit.kernel import CompileError, Kernel, KernelError
+from perfkit.kernel.emulator import watch
+from perfkit.kernel.errors import EmulatorCompileError, NoCompilerError
+from perfkit.learn.exercises import faults
+from perfkit.learn.exercises.exercise import YOURS, Exercise
+from perfkit.learn.exercises.faults import Fault
+from perfkit.learn.exercises.feedback import Feedback
+from perfkit.learn.exercises.launch import Launch
+from perfkit.learn.exercises.mistakes import slips
+from perfkit.learn.exercises.values import wrong_values
+from perfkit.plumbing.torch_internals import pytree
+from perfkit.sweep import plan, sweep
+from perfkit.sweep.request import finish
+
+_EMULATOR_S, _GPU_S = 20.0, 5.0  # for one launch
+_CPU = torch.device("cpu")
+
+
+def mark(exercise: Exercise, source: str) -> Feedback:
+    if not isinstance(source, str):
+        raise TypeError(f"An answer is CUDA C in a string, not a {type(source).__name__}.")
+    printed = io.StringIO()
+    try:
+        with contextlib.redirect_stdout(printed):
+            feedback = replace(_emulated(exercise, source), printed=printed.getvalue())
+    except (NoCompilerError, EmulatorCompileError) as error:
+        cause = str(error) if isinstance(error, NoCompilerError) else _unknown_to_the_emulator(error, source)
+        if not torch.cuda.is_available():
+            return Feedback(exercise, source, "unchecked", "Your kernel could not be tried here.", [cause])
+        note = f"Without the emulator, stray accesses, races and the exercise's goal go unchecked. {cause}"
+        unseen = Feedback(exercise, source, "right", "Right on the GPU.", [note])
+        return _on_gpu(unseen, [*exercise.cases, exercise.timed])
+    if feedback.status == "wrong":
+        return feedback
+    if torch.cuda.is_available():
+        return _on_gpu(feedback, [exercise.timed])
+    recorded = plan(exercise.op())
+    return feedback if recorded.emulated else replace(feedback, times=finish(recorded, progress=False))
+
+
+def _emulated(exercise: Exercise, source: str) -> Feedback:
+    def wrong(fault: Fault, *more: object, **others: Any) -> Feedback:
+        found = list(slips(source))
+        details = [*(f"Line {line}: {advice}" for line, advice in found), *fault.details, *map(str, more)]
+        lines = [*fault.lines, *(line for line, _ in found)]
+        return Feedback(exercise, source, "wrong", fault.headline, details, lines, **others)
+
+    # NVRTC has the last word on what is CUDA C, wherever it is installed.
+    nvrtc = bool(torch.version.cuda and importlib.util.find_spec("cupy"))
+    names = re.findall(r"(\w+)[,)]", exercise.declaration)
+    launches: list[Launch] = []
+
+    def launch(*args: Any, grid: Any, block: int, **more: Any) -> None:
+        launches.append(Launch(dict(zip(names, args, strict=True)), pytree.tree_leaves(grid), block))
+        try:
+            Kernel(f"{source}\n", exercise.kernel_name)(*args, grid=grid, block=block, **more)
+        except (TypeError, ValueError) as error:
+            raise _DeclarationError(error) from None
+
+    op = exercise.op()
+    for case in exercise.cases:
+        with seeded(_CPU, 0):
+            args = op.make(case, exercise.dtype, _CPU)
+        with watch(nvrtc=nvrtc, timeout_s=_EMULATOR_S) as seen:
+            try:
+                outputs = exercise.launch(launch, *args)
+            except _DeclarationError as error:
+                keep = f"Keep it as `{exercise.declaration} {{ ... }}`."
+                return wrong(Fault("The kernel's declaration has changed.", [keep, str(error)]))
+            except CompileError as error:
+                if nvrtc and isinstance(error, EmulatorCompileError):
+                    raise
+                return wrong(faults.refused(str(error), source))
+            except NoCompilerError:
+                raise
+            except KernelError as error:
+                event = seen[0].fault if seen else None
+                fault = faults.caught(event, launches[-1], seen[0]) if event else faults.stopped(str(error))
+                return wrong(fault, launches[-1])
+        expected = Judge(exercise.reference, args).expected
+        results = dict(zip(expected, pytree.tree_leaves(outputs), strict=True))
+        if found := wrong_values(results, expected, launches[-1], seen[0]):
+            return wrong(found[0], launches[-1], picture=found[1])
+
+    findings = [goal(launches[-1], seen[0]) for goal in exercise.goals]
+    right = "right on every case, with no race and no access out of range"
+    if missed := next((finding for finding in findings if not finding.met), None):
+        details = [missed.text, str(launches[-1])]
+        return Feedback(
+            exercise, source, "slow", "Right, but not yet fast.", details, [missed.line], missed.picture
+        )
+    return Feedback(
+        exercise, source, "solved", f"Solved: {right}.", [each.text for each in findings if each.text]
+    )
+
+
+def _on_gpu(feedback: Feedback, cases: list[Case]) -> Feedback:
+    """Check it on `cases`, and time it on the last."""
+    op = feedback.exercise.op(feedback.source)
+    for case in cases:
+        only = None if case is cases[-1] else [YOURS]
+        times = sweep(op, [case], variants=only, isolate=True, timeout_s=_GPU_S, progress=False)
+        row = next(row for row in times.rows if row.variant == YOURS)
+        if row.status != "ok":
+            tried = ", ".join(f"{key} = {value}" for key, value in case.items())
+            headline = f"It {'is wrong' if row.status == 'wrong' else 'failed'} on the GPU, with {tried}."
+            kept = feedback.details if feedback.status == "right" else ["It was right on the small cases."]
+            return replace(
+                feedback, status="wrong", headline=headline, details=[row.message, *kept], picture=None
+            )
+    return replace(feedback, times=times)
+
+
+def _unknown_to_the_emulator(error: Exception, source: str) -> str:
+    first = next(iter(faults.refused(str(error), source).details), "").partition("; did you mean")[0]
+    what = "A function calls itself." if "always_inline" in first else first
+    return f"It is good CUDA C, but uses something that the emulator does not have. {what}"
+
+
+class _DeclarationError(Exception):
+    """The learner's kernel is not the one that the exercise launches."""

@@ -1,0 +1,56 @@
+"""Say which elements of a learner's result are wrong, and draw them."""
+
+import re
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from perfkit.checking.budget import Expected
+from perfkit.checking.diagnosis import diagnose
+from perfkit.checking.scoring import in_budgets, score, wrong_elements
+from perfkit.kernel.emulator.activity import Activity
+from perfkit.learn.exercises.faults import Fault, caught
+from perfkit.learn.exercises.launch import Launch
+from perfkit.learn.figures import RIGHT, UNWRITTEN, WRONG, plot_elements
+from perfkit.report.style import Plot
+
+
+def wrong_values(
+    results: Mapping[str, Tensor], expected: dict[str, Expected], launch: Launch, activity: Activity
+) -> tuple[Fault, Plot] | None:
+    """`results` are tensors of the launch, under the names that `expected` has."""
+    arrays = {array.name: array for array in launch.named(activity) if not array.shared}
+    states, counts, details, lines = {}, [], [], []
+    for key, got in results.items():
+        errors = in_budgets(got, expected[key])
+        if score(errors).over_budget <= 1:
+            continue
+        name = next(name for name, tensor in launch.tensors.items() if tensor is got)
+        wrong = wrong_elements(errors)
+        # The launch filled it with NaN.
+        untouched = got.isnan() & (arrays[name].unwritten_bytes > 0)
+        states[name] = torch.where(untouched, UNWRITTEN, torch.where(wrong, WRONG, RIGHT)).numpy()
+        counts.append(f"{int(wrong.sum()):,} of the {got.numel():,} elements of `{name}`")
+        if untouched.any():
+            first = untouched.nonzero()[0].tolist()
+            details.append(
+                f"No thread writes {int(untouched.sum()):,} of them. The first is `{name}{first}`."
+            )
+        if (wrong := wrong & ~untouched).any():
+            first = wrong.nonzero()[0].tolist()
+            found, truth = (tensor[tuple(first)].item() for tensor in (got, expected[key].truth))
+            details.append(f"`{name}{first}` is {found:.6g}, and should be {truth:.6g}.")
+            if got.isnan().any() and (arrays[name].atomics or arrays[name].read_bytes):
+                details.append(f"`{name}` does not start at zero, so store to it and do not add to it.")
+            elif got.isnan().any() and activity.doubts:
+                cause = caught(activity.doubts[0], launch, activity)
+                details, lines = [*details, cause.headline, *cause.details], list(cause.lines)
+            elif not untouched.any() and len(results) == 1:
+                # The picture shows where, and the size of the error says little to a newcomer.
+                details.append(
+                    re.split(r"Only |The error is spread", diagnose(key, got, expected))[0].strip()
+                )
+    if not states:
+        return None
+    return Fault(f"Wrong: {' and '.join(counts)}.", list(filter(None, details)), lines), plot_elements(states)

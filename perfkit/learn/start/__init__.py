@@ -1,0 +1,1 @@
+"""The timing traps and the lessons of the first notebook."""

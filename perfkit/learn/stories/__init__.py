@@ -1,0 +1,1 @@
+"""For each notebook, the tables and figures that only it shows."""

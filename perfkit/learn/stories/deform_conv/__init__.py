@@ -1,0 +1,20 @@
+"""The tables and figures that deform_conv's notebook shows."""
+
+from perfkit.learn.stories.deform_conv.accuracy import error_by_width, fixed_tolerance, sampling_points
+from perfkit.learn.stories.deform_conv.lessons import rungs
+from perfkit.learn.stories.deform_conv.speed import by_offset_size, float16_gain, time_by_kernel
+from perfkit.learn.stories.deform_conv.training import training
+from perfkit.learn.stories.deform_conv.verdict import by_case, targets
+
+__all__ = [
+    "by_case",
+    "by_offset_size",
+    "error_by_width",
+    "fixed_tolerance",
+    "float16_gain",
+    "rungs",
+    "sampling_points",
+    "targets",
+    "time_by_kernel",
+    "training",
+]

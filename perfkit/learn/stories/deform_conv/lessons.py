@@ -1,0 +1,139 @@
+"""What each rung changes."""
+
+from perfkit.learn.versions.assemble import ladder
+from perfkit.learn.versions.lessons import Lesson, Passage, Step, files
+from perfkit.learn.versions.view import Ladder
+from perfkit.ops.deform_conv.investigation import OP
+from perfkit.results import Results
+
+
+def rungs(case: Results) -> Ladder:
+    """For results that hold one case in one dtype: each rung's gain, kernels, diff and source."""
+    return ladder(OP, _LESSONS, case)
+
+
+def _part(file: str, start: str, end: str = "") -> Passage:
+    return Passage(f"deform_conv/{file}", start, end)
+
+
+def _files(*names: str) -> list[Passage]:
+    return files("deform_conv", *names)
+
+
+_V0, _V1, _V2 = "v0_working_precision.cu", "v1_float32_inside.cu", "v2_channels_last.cu"
+_V3, _V4, _V5 = "v3_fused_backward.cu", "v4_sorted_scatter.cu", "v5_tensor_cores.cu"
+_DIRECT = ("direct.cuh", "geometry.cuh", "direct.py")
+_CHANNELS_LAST = (
+    "gather.cu",
+    "vectors.cuh",
+    "layout.cu",
+    "geometry.cuh",
+    "scatter.py",
+    "forward.py",
+    "backward.py",
+)
+
+_LESSONS = [
+    Lesson(
+        "The float32 code with its type changed, so that coordinates, sums and atomics are all in float16.",
+        [],
+        _files(_V0, *_DIRECT),
+    ),
+    Lesson(
+        "Keep the tensors in float16, and compute in float32.",
+        [
+            Step(
+                "The speed: `widens` makes the kernels' type `Real` float32. An atomic is an addition that is safe "
+                "when many threads add to one place. In float32 it is one instruction, and in float16 it was a loop "
+                "that tries until no other thread got there first.",
+                _part("ladder.py", '"v0 working precision"'),
+                _part("ladder.py", '"v1 float32 inside"'),
+            ),
+            Step(
+                "The accuracy: v0 adds the offset to the pixel's position, which rounds away its fraction, and then "
+                "splits the sum. v1 calls `place`, which splits the offset first, and adds whole numbers.",
+                _part(_V0, "Real y = Real(", "return {"),
+                _part("geometry.cuh", "auto y = split(", "return {"),
+            ),
+        ],
+        _files(_V1, *_DIRECT),
+    ),
+    Lesson(
+        "Put each pixel's channels side by side in memory, so that a thread takes several with one access.",
+        [
+            Step(
+                "`change_layouts` first copies `x` from [channel, row, column] to [row, column, channel]. The kernels "
+                "are new, so these are the places that matter. Sampling: a thread loaded four corners of one channel. "
+                "Now, for the same work on coordinates, each load and store is a vector of channels.",
+                _part("direct.cuh", "Real value = Real(0)", "columns[column_of"),
+                _part("gather.cu", "Corners<T, PIECES> corners", "pk::store_as("),
+            ),
+            Step(
+                "Backward: one atomic added one channel. On an H100, `add_atomically` adds four with one instruction.",
+                _part("direct.cuh", "if (place >= 0) atomicAdd"),
+                _part("by_sample.cuh", "if (INPUT && g.holds"),
+            ),
+        ],
+        _files(_V2, "by_sample.cuh", *_CHANNELS_LAST),
+    ),
+    Lesson(
+        "One backward kernel does the work of three, and reads their common input once.",
+        [
+            Step(
+                "The three switches of `by_sample` are for `x`'s gradient, the offsets' and mask's, and the columns. "
+                "v2 compiles it twice, with one switch on in each. v3 turns on all that are wanted.",
+                _part(_V2, "template <", "void point_grads"),
+                _part(_V3, "template <", "void fused_atomics"),
+            ),
+            Step(
+                "So there is one launch, where there were three.",
+                _part("scatter.py", "def in_three_kernels"),
+                _part("scatter.py", "def fused"),
+            ),
+        ],
+        _files(_V3, "by_sample.cuh", *_CHANNELS_LAST),
+    ),
+    Lesson(
+        "Sort the samples by where they land, and add up neighbours in registers before any atomic.",
+        [
+            Step(
+                "The kernel is new, so these are the places that matter. A block first sorts its samples by the cell, "
+                "between four pixels, that each lands in. It counts the samples of each cell, which tells each its "
+                "place in a list. That list is the shared memory in the table above.",
+                None,
+                _part(_V4, "int places[EACH]", "count_before(sorted)"),
+            ),
+            Step(
+                "Each sample sent an atomic to each of its four corners. Now a thread walks along the list, and adds "
+                "to `grads`, which is in its own registers.",
+                _part("by_sample.cuh", "for (int c = 0; c < 4; c++) {"),
+                _part(_V4, "for (int c = 0; c < 4; c++) {"),
+            ),
+            Step(
+                "The atomics are sent only when the walk leaves a pair of pixels behind, once for many samples.",
+                None,
+                _part(_V4, "void leave("),
+            ),
+        ],
+        _files(_V4, *_CHANNELS_LAST),
+    ),
+    Lesson(
+        "Forward, multiply the samples as they are made, and never write the columns to memory.",
+        [
+            Step(
+                "`gather` wrote every sample to the GPU's main memory, and cuBLAS read them back to multiply them by "
+                "the weight. Now one kernel does both, on the shapes where that is the faster.",
+                _part("forward.py", "columns = new_columns", "torch.bmm(weight.expand"),
+                _part("forward.py", "tiling = tensor_cores.choose", "if tiling"),
+            ),
+            Step(
+                "The kernel is new, so this is the place that matters. Samples go to a `tile` in shared memory, a "
+                "stage at a time. `multiply` hands it to the tensor cores, which multiply small matrices in one "
+                "instruction.",
+                _part("gather.cu", "pk::store_as("),
+                _part(_V5, "for (unsigned stage = 0"),
+            ),
+        ],
+        _files(_V5, "mma.cuh", "tensor_cores.py", _V4, *_CHANNELS_LAST),
+    ),
+]

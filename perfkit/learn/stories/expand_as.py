@@ -1,0 +1,164 @@
+"""The tables and figures that expand_as's notebook shows."""
+
+import json
+import math
+
+import pandas as pd
+import torch
+
+from perfkit.cases import Case
+from perfkit.kernel import Target
+from perfkit.learn.stories.broadcast import BLOCK_PER_OUTPUT, LOOPS, split_sum
+from perfkit.learn.versions.assemble import ladder
+from perfkit.learn.versions.lessons import Lesson, Passage, Step, files
+from perfkit.learn.versions.view import Ladder
+from perfkit.ops._broadcast.dims import dense_strides, summed_axes
+from perfkit.ops._broadcast.plan import Input, plan_launch
+from perfkit.ops._broadcast.rule import choose
+from perfkit.ops.expand_as import steps
+from perfkit.ops.expand_as.investigation import OP
+from perfkit.ops.expand_as.ladder import RUNGS
+from perfkit.plumbing.files import shipped_folder
+from perfkit.plumbing.words import ratio
+from perfkit.report import plot_gain_map, plot_multiprocessors, readable
+from perfkit.report.style import Plot
+from perfkit.results import Results
+
+
+def beside_published(results: Results) -> pd.DataFrame:
+    """Our first and last rung, beside PaddlePaddle's times before and after its change, on its own GPU."""
+    published = _published()
+    published["case"] = "x=" + published.x + " other=" + published.other
+    both = published.merge(results.summary(), on=["case", "dtype"])
+    columns = {
+        "case": both.x + " → " + both.other,
+        "dtype": both["dtype"],
+        "published_before_us": 1000 * both.before_ms,
+        "published_after_us": 1000 * both.after_ms,
+        "published_gain": both.before_ms / both.after_ms,
+        "our_before_us": both.device_us * both.speedup,
+        "our_after_us": both.device_us,
+        "our_gain": both.speedup,
+    }
+    return readable(pd.DataFrame(columns))
+
+
+def gain_map(results: Results) -> Plot:
+    """The last rung's gain over the first, for results on `grid_cases`, with the published cases marked."""
+    cases = [row.case for row in results.rows if row.variant == results.baseline]
+    table = pd.DataFrame(
+        [_outputs_and_terms(case) for case in cases], columns=["outputs", "terms in each sum"]
+    )
+    table["gain"] = results.summary().speedup
+    best = table.loc[table.gain.idxmax()]
+    title = (
+        f"The gain runs from {ratio(table.gain.min())} to {ratio(best.gain)}.\n"
+        f"It is largest with {best.outputs:,.0f} outputs of {best['terms in each sum']:,.0f} terms each"
+    )
+    marks = {
+        f"{row.x} → {row.other}": _outputs_and_terms(
+            {"x": json.loads(row.x), "other": json.loads(row.other)}
+        )[::-1]
+        for row in _published().itertuples()
+    }
+    gains = table.pivot(index="outputs", columns="terms in each sum", values="gain")
+    return plot_gain_map(
+        gains,
+        marks,
+        title,
+        f"Last rung over first, forward plus backward, {results.rows[0].dtype}. {results.provenance}",
+    )
+
+
+def multiprocessors(results: Results) -> Plot:
+    """How much of the GPU each rung's backward launch can use, for results that hold one case."""
+    row, gpu = results.rows[0], results.environment
+    if not gpu.capability or not gpu.multiprocessors:
+        raise ValueError("These results are from a CPU, which has no multiprocessors to show.")
+    outputs, terms = _outputs_and_terms(row.case)
+    shape, order = tuple(row.case["other"]), tuple(range(len(row.case["other"])))
+    grad = Input(shape, dense_strides(shape, order), getattr(torch, row.dtype), misalignment=0)
+    target = Target(int(gpu.capability.replace(".", "")), gpu.multiprocessors)
+    split = plan_launch(shape, order, [grad], ["SUM"], summed_axes(shape, row.case["x"]), target, choose)
+    one_block_each = (outputs, steps.block_size(terms))
+    launches = [
+        (steps.blocks(outputs), min(outputs, steps.THREADS)),
+        one_block_each,
+        one_block_each,
+        (math.prod(split.grid), split.block),
+    ]
+    caption = (
+        f"The backward pass of {row.case['x']} → {list(shape)} on an {gpu.gpu}: blocks × threads at work in each. "
+        "Worked out from each launch's grid, with blocks dealt out evenly."
+    )
+    return plot_multiprocessors(dict(zip(RUNGS, launches, strict=True)), gpu.multiprocessors, caption)
+
+
+def rungs(case: Results) -> Ladder:
+    """For results that hold one case: each rung's gain, kernels, diff and source."""
+    return ladder(OP, _LESSONS, case)
+
+
+def _published() -> pd.DataFrame:
+    return pd.read_csv(shipped_folder("data") / "expand_as" / "published.csv")
+
+
+def _outputs_and_terms(case: Case) -> tuple[int, int]:
+    outputs = math.prod(case["x"])
+    return outputs, math.prod(case["other"]) // outputs
+
+
+_V0, _V1 = "expand_as/v0_original.cu", "expand_as/v1_block_per_output.cu"
+_V2, _STEPS = "expand_as/v2_warp_shuffles.cu", "expand_as/steps.py"
+_AROUND = files("expand_as", "strided.cuh", "steps.py")
+_WIDE = [*files("_broadcast", "copy.cu", "map.cuh"), *LOOPS]
+
+_LESSONS = [
+    Lesson(
+        "One thread for each element of the result, which backward means one thread for each whole sum.",
+        [],
+        [Passage(_V0), *_AROUND],
+    ),
+    Lesson(
+        "Forward, divide less often. Backward, a whole block of threads works on each sum.",
+        [
+            *BLOCK_PER_OUTPUT,
+            Step(
+                "Forward: the kernel is the same, and it divides once for each dimension but one. Neighbouring "
+                "dimensions that repeat alike are now merged first, so `[16, 807, 807]` becomes `[16, 807 × 807]`.",
+                Passage(_STEPS, "dims = [(shape[axis]"),
+                Passage(_STEPS, "dims = [(dim.size"),
+            ),
+        ],
+        [Passage(_V1), Passage(_V0), *_AROUND],
+    ),
+    Lesson(
+        "Move 16 bytes with each load and store, and let threads add their sums with less waiting.",
+        [
+            Step(
+                "Backward: a thread loads a `Vec` of 16 bytes, which is four float32s, where it loaded one term. "
+                "The old loop is left with the few terms at the two ends.",
+                Passage(_V1, "pk::Acc<T> sum = 0", "for (long long i"),
+                Passage(_V2, "pk::Acc<T> sum = 0", "i < summed.count - vectors"),
+            ),
+            Step(
+                "The 32 threads of a warp can read each other's registers, which is a shuffle. So `warp_sum` needs "
+                "no shared memory, and the block waits at `__syncthreads` once, and not at each halving.",
+                Passage(_V1, "__shared__", "if (threadIdx.x == 0)"),
+                Passage(_V2, "__shared__", "if (threadIdx.x == 0)"),
+            ),
+            Step(
+                "Forward: the kernel keeps only its formula, `out = in`. `broadcast::run` is a loop, in map.cuh, "
+                "that stores 16 bytes at a time, and finds them by a multiplication where there was a division.",
+                Passage(_V0, "long long i = pk::thread_index()", "if (i < where.count)"),
+                Passage("_broadcast/copy.cu", "Operand<0, In>", "broadcast::run("),
+            ),
+        ],
+        [Passage(_V2), *_WIDE, *_AROUND],
+    ),
+    Lesson(
+        "Several blocks share each sum, so that a few sums can keep the whole GPU busy.",
+        split_sum(Passage(_V2, "i < vectors; i +="), Passage(_V2, "if (threadIdx.x == 0)")),
+        [Passage("_broadcast/reduce.cuh"), *_WIDE, Passage(_STEPS)],
+    ),
+]

@@ -1,0 +1,243 @@
+"""The layer, the runs and the recordings of the notebook "An upgrade changes the answer"."""
+
+import base64
+import contextlib
+import copy
+import inspect
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+import torch
+import torch.nn.functional as F
+from pydantic import BaseModel
+from safetensors.torch import load, save
+from torch import Tensor, nn
+
+from perfkit.device import default_device
+from perfkit.fingerprint import code_hash
+from perfkit.fingerprint.released import text_hash
+from perfkit.kernel import emulate
+from perfkit.models.profile import Profile, profile
+from perfkit.models.snapshot import Snapshot, snapshot
+from perfkit.models.snapshot.file import Index
+from perfkit.models.snapshot.take import Call
+from perfkit.plumbing.files import shipped_folder, write_atomically
+from perfkit.results.recording import NotRecordedError, measured_or_recorded, measuring
+
+if TYPE_CHECKING:
+    from perfkit.report.style import Plot
+
+DATA = shipped_folder("data") / "upgrade"
+SHAPES = list(itertools.product((1, 8, 32), (16, 64, 128, 512)))  # batch and tokens
+_SMALL_SHAPES = [(1, 16), (3, 23)]  # for the emulator
+Project = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def normal(*shape: int, seed: int = 0) -> Tensor:
+    """From NumPy, so that every version of torch gets the same numbers."""
+    return torch.from_numpy(np.random.default_rng(seed).standard_normal(shape, dtype=np.float32))
+
+
+class Attention(nn.Module):
+    """BERT's self-attention with its output projection, residual and norm. The default sizes are BERT-base's."""
+
+    def __init__(self, width: int = 768, heads: int = 12) -> None:
+        super().__init__()
+        self.heads = heads
+        self.query, self.key, self.value, self.output = (nn.Linear(width, width) for _ in range(4))
+        for seed, weight in enumerate(self.parameters(), 1):
+            weight.data = normal(*weight.shape, seed=seed) / width**0.5
+        self.norm = nn.LayerNorm(width, eps=1e-12)
+        self.requires_grad_(False).eval()
+
+    def forward(self, x: Tensor) -> Tensor:
+        projected = (project(x) for project in (self.query, self.key, self.value))
+        q, k, v = (each.unflatten(-1, (self.heads, -1)).transpose(1, 2) for each in projected)
+        mixed = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        return self.norm(x + self.output(mixed))
+
+
+class _Projection(nn.Module):
+    def __init__(self, linear: nn.Linear, project: Project, pack: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.linear, self.project, self.packed = linear, project, pack(linear.weight.detach())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.project(x.flatten(0, -2), self.packed, self.linear.bias).view(x.shape)
+
+
+class _FirstToken(nn.Module):
+    """It is what a classifier reads, it depends on every token, and it keeps a recording small."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x[:, 0]
+
+
+def with_kernel(layer: Attention, project: Project, pack: Callable[[Tensor], Tensor]) -> Attention:
+    """A copy of `layer` whose projections are `project(x, pack(weight), bias)`. Each weight is packed once, now."""
+    engine = copy.deepcopy(layer)
+    for name in ("query", "key", "value", "output"):
+        setattr(engine, name, _Projection(getattr(engine, name), project, pack))
+    return engine
+
+
+def by_shape(layer: Attention, shapes: list[tuple[int, int]]) -> dict[str, Call]:
+    model, weight = nn.Sequential(layer, _FirstToken()), layer.norm.weight
+    return {
+        _name(batch, tokens): (model, (normal(batch, tokens, len(weight)).to(weight.device),))
+        for batch, tokens in shapes
+    }
+
+
+def across_versions() -> dict[str, Call]:
+    """What `benchmarks.versions` runs in each install, on the CPU."""
+    layer = Attention()
+    return {
+        "clone(t(w))": (lambda w: torch.clone(torch.t(w)), (normal(64, 64),)),
+        "batch 1, 16 tokens, all outputs": (layer, (normal(1, 16, 768),)),
+        **by_shape(layer, list(itertools.product((1, 4), (16, 64, 128)))),
+    }
+
+
+class NoProfile:
+    """In the place of a profile that would have needed a GPU."""
+
+    def __repr__(self) -> str:
+        return "This kernel is not the one that was recorded, and profiling it needs a GPU."
+
+    def plot(self) -> "Plot":
+        from perfkit.report.style import Plot
+
+        return Plot(repr(self), 0.6)
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """A layer as torch runs it and with the notebook's kernel. It is true if their answers agree."""
+
+    plain: Snapshot
+    ours: Snapshot
+    profile: Profile | NoProfile
+    source_hash: str
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.plain.compare(self.ours).df["values"].isin(["identical", "rounding"]).all())
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def save(self, folder: Path) -> None:
+        if isinstance(self.profile, NoProfile):
+            raise ValueError("There are no speeds to save, since this kernel ran only in the emulator.")
+        self.plain.save(folder / "plain")
+        self.ours.save(folder / "ours")
+        self.profile.save(folder / "profile.json")
+        write_atomically(folder / "source-hash.txt", self.source_hash)
+
+    @classmethod
+    def load(cls, folder: Path) -> "Speeds":
+        plain, ours = Snapshot.load(folder / "plain"), Snapshot.load(folder / "ours")
+        saved_hash = (folder / "source-hash.txt").read_text().strip()
+        return cls(plain, ours, Profile.load(folder / "profile.json"), saved_hash)
+
+    def plot(self) -> "Plot":
+        from perfkit.report.style import Plot
+        from perfkit.report.versions import plot_throughput
+
+        wrong = "Our kernel's answers are WRONG"
+        if isinstance(self.profile, NoProfile):
+            title = "Our kernel's answers are right, and timing it needs a GPU" if self else wrong
+            return Plot(title, 0.8, f"On a small layer, against torch's. {self.ours.provenance}")
+        table = pd.DataFrame(
+            {"layer": side.index.label, "batch": batch, "tokens": tokens, "per_second": 1000 * batch / ms}
+            for side in (self.plain, self.ours)
+            for (batch, tokens), ms in zip(SHAPES, side.df.wall_ms, strict=True)
+        )
+        plain, ours = table.per_second.to_numpy().reshape(2, -1)
+        shares = f"{min(ours / plain):.0%} to {max(ours / plain):.0%}"
+        title = f"Our kernel answers {shares} as many queries as torch's layer"
+        caption = f"{self.ours.provenance} One layer in float32; wall time, so the host's work counts."
+        return plot_throughput(table, title if self else wrong, caption)
+
+
+class _Side(BaseModel, frozen=True):
+    """A snapshot inside a recording, so that its values and its times are replaced together."""
+
+    index: Index
+    values: str  # its safetensors file, in base64
+
+    @classmethod
+    def take(cls, layer: Attention, label: str) -> "_Side":
+        timed = layer.norm.weight.is_cuda
+        taken = snapshot(
+            by_shape(layer, SHAPES if timed else _SMALL_SHAPES), label=label, budget_s=0.05 * timed
+        )
+        return cls(index=taken.index, values=base64.b64encode(save(taken.tensors)).decode())
+
+    def opened(self, live: bool) -> Snapshot:
+        return Snapshot(
+            self.index, load(base64.b64decode(self.values)), "measured now" if live else "recorded"
+        )
+
+
+class _Measured(BaseModel, frozen=True):
+    plain: _Side
+    ours: _Side
+    profile: Profile | None
+
+    def opened(self, source_hash: str, live: bool) -> Speeds:
+        return Speeds(
+            self.plain.opened(live), self.ours.opened(live), self.profile or NoProfile(), source_hash
+        )
+
+
+def speeds(project: Project, pack: Callable[[Tensor], Tensor], source: str = "", data: Path = DATA) -> Speeds:
+    """Measured now on a GPU. With none, as recorded in `data / "gpu"` or as shipped, or else only checked.
+
+    `source`, the kernel's text, is needed only to match a folder that was saved with a hash of that alone.
+    """
+
+    def measure() -> _Measured:
+        return _measure(project, pack)
+
+    now = code_hash(project, pack, Attention, with_kernel, by_shape, SHAPES)
+    saved = Speeds.load(data / "gpu") if (data / "gpu").exists() and not measuring() else None
+    if saved is not None and saved.source_hash == now:
+        return saved
+    if saved is None or saved.source_hash != source_hash(source):
+        with contextlib.suppress(NotRecordedError):
+            return measured_or_recorded("upgrade/speeds.json", _Measured, measure, now).value.opened(
+                now, measuring()
+            )
+        saved = None
+    checked = measure().opened(now, live=True)
+    return saved if saved is not None and checked else checked  # that hash does not cover the launcher
+
+
+def _measure(project: Project, pack: Callable[[Tensor], Tensor]) -> _Measured:
+    device = default_device()
+    on_gpu = device.type == "cuda"
+    layer = Attention().to(device) if on_gpu else Attention(width=80, heads=4)
+    engine = with_kernel(layer, project, pack)
+    with emulate():  # affects only CPU tensors
+        ours = _Side.take(engine, "with our kernel")
+    return _Measured(
+        plain=_Side.take(layer, "torch's layer"),
+        ours=ours,
+        profile=profile(engine, (normal(32, 128, 768).to(device),)) if on_gpu else None,
+    )
+
+
+def source_hash(source: str) -> str:
+    """The hash in folders that were saved before it covered the launcher."""
+    return text_hash([source, inspect.getsource(Attention), inspect.getsource(_Projection)])
+
+
+def _name(batch: int, tokens: int) -> str:
+    return f"batch {batch}, {tokens} tokens"

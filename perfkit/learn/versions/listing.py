@@ -1,0 +1,118 @@
+"""Source text and its diffs, as HTML that needs no styles to be understood, and as plain text."""
+
+import difflib
+import html
+import itertools
+import textwrap
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from pygments.lexers import CudaLexer, PythonLexer
+from pygments.token import Comment, Keyword, Operator, String
+
+from perfkit.plumbing.display import prose_html
+
+_Word = tuple[str, str]  # a CSS class, and text
+_CLASSES = [(Comment.Preproc, "k"), (Comment, "c"), (String.Doc, "c"), (Keyword, "k")]
+# Inline, since JupyterLab drops the style sheets of a notebook that it does not trust yet.
+_PRE = '<pre style="white-space: pre; overflow: auto">'
+_SPANS = {
+    "+": '<span class="new" style="background-color: rgba(0, 158, 115, 0.15)">',
+    "-": '<span class="old" style="background-color: rgba(213, 94, 0, 0.15)">',
+}
+_ALIKE = 0.7  # the share of their words that lines have in common, above which the others are marked
+
+
+@dataclass(frozen=True)
+class Code:
+    path: str  # from the repository's root
+    text: str
+    line: int | None = None  # where a passage starts; None for a whole file
+
+    @property
+    def place(self) -> str:
+        return f"{self.path}:{self.line}" if self.line else self.path
+
+
+@dataclass(frozen=True)
+class Change:
+    """Two passages that do the same job. With no `before`, all of `after` is new."""
+
+    caption: str
+    before: Code | None
+    after: Code
+
+    def __str__(self) -> str:
+        lines = [f"--- {self.before.place}"] if self.before else []
+        lines += [f"+++ {self.after.place}"]
+        lines += [f"{sign} {_text(words)}".rstrip() for sign, words, _ in _diff(self)]
+        return "\n".join([textwrap.fill(self.caption, 110), *lines])
+
+
+def code_html(code: Code) -> str:
+    return _PRE + "\n".join(map(_line_html, _lines(code))) + "</pre>"
+
+
+def change_html(change: Change) -> str:
+    places = [change.before.place] if change.before else []
+    places = list(dict.fromkeys([*places, change.after.place]))
+    lines = []
+    for sign, words, marked in _diff(change):
+        line = f"{sign} {_line_html(words, marked)}\n"
+        lines.append(f"{_SPANS[sign]}{line}</span>" if sign in _SPANS else line)
+    return (
+        f"<p>{prose_html(change.caption)}<br><small>{html.escape(' → '.join(places))}</small></p>"
+        f"{_PRE}{''.join(lines)}</pre>"
+    )
+
+
+def _lines(code: Code | None) -> list[list[_Word]]:
+    if code is None:
+        return []
+    lines: list[list[_Word]] = [[]]
+    lexer = PythonLexer() if code.path.endswith(".py") else CudaLexer()
+    for kind, tokens in itertools.groupby(lexer.get_tokens(code.text), lambda token: token[0]):
+        style = next((name for family, name in _CLASSES if kind in family), "")
+        texts = [text for _, text in tokens]
+        for text in ["".join(texts)] if kind is Operator else texts:  # the lexers cut += in two
+            first, *rest = ([(style, part)] if part else [] for part in text.split("\n"))
+            lines[-1] += first
+            lines += rest
+    return lines[:-1]
+
+
+def _diff(change: Change) -> Iterator[tuple[str, list[_Word], Collection[int]]]:
+    """Each line's sign, its words, and which of those to mark as changed."""
+    old, new = _lines(change.before), _lines(change.after)
+    matcher = difflib.SequenceMatcher(None, [*map(_text, old)], [*map(_text, new)], autojunk=False)
+    for action, old_start, old_end, new_start, new_end in matcher.get_opcodes():
+        gone, come = old[old_start:old_end], new[new_start:new_end]
+        if action == "equal":
+            yield from ((" ", words, ()) for words in come)
+        else:
+            yield from (("-", words, _changed_words(words, come)) for words in gone)
+            yield from (("+", words, _changed_words(words, gone)) for words in come)
+
+
+def _changed_words(words: list[_Word], others: list[list[_Word]]) -> set[int]:
+    """Against the most similar of the other lines, if any is much like this one."""
+    matchers = (difflib.SequenceMatcher(lambda word: word[1].isspace(), words, other) for other in others)
+    best = max(matchers, key=difflib.SequenceMatcher.ratio, default=None)
+    if best is None or best.ratio() < _ALIKE:
+        return set()
+    spans = (range(start, end) for action, start, end, *_ in best.get_opcodes() if action != "equal")
+    return {place for span in spans for place in span if _text(words[: place + 1]).strip()}
+
+
+def _line_html(words: list[_Word], marked: Collection[int] = ()) -> str:
+    parts = []
+    runs = itertools.groupby(enumerate(words), lambda each: (each[1][0], each[0] in marked))
+    for (style, bold), run in runs:
+        text = html.escape(_text([word for _, word in run]), quote=False)
+        text = f'<span class="{style}">{text}</span>' if style else text
+        parts.append(f"<b>{text}</b>" if bold else text)
+    return "".join(parts)
+
+
+def _text(words: list[_Word]) -> str:
+    return "".join(text for _, text in words)

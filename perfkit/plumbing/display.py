@@ -1,0 +1,137 @@
+"""The one way in which a result shows itself, in a terminal and in a notebook, and is true or false."""
+
+import abc
+import html
+import importlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from perfkit.plumbing.tables import table_html, table_text
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Figure = Any  # a `perfkit.report.Plot`, which the rooms below `report` cannot name
+# These classes stop Jupyter from setting the text between two dollar signs as a formula.
+PLAIN_TEXT = "tex2jax_ignore mathjax_ignore"
+_GREEN, _RED = "#009E73", "#D55E00"  # as in the figures
+
+
+@dataclass(frozen=True)
+class Table:
+    """`frame` is rounded and given its headings by `tables.readable`. One with no rows is not shown."""
+
+    frame: "pd.DataFrame"
+    title: str = ""
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class View:
+    """What a result shows, from the top down. All of it is plain text, and empty parts are left out."""
+
+    headline: str
+    notes: Sequence[str] = ()
+    body: Sequence[Table | str] = ()  # a string is preformatted, as code is
+    provenance: Sequence[str] = ()
+
+
+class Result(abc.ABC):
+    """Prints and displays as its `_view`. A dataclass needs `repr=False`, and a pydantic model lists this first."""
+
+    @abc.abstractmethod
+    def _view(self) -> View: ...
+
+    def __repr__(self) -> str:
+        return view_text(self._view())
+
+    def __str__(self) -> str:
+        return view_text(self._view())
+
+    def _repr_html_(self) -> str:
+        return view_html(self._view(), getattr(self, "passed", None))
+
+
+class Verdict(Result):
+    """A result that is false unless it passed, so that `assert` works on it."""
+
+    @property
+    @abc.abstractmethod
+    def passed(self) -> bool: ...
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+
+def view_text(view: View) -> str:
+    def text(part: Table | str) -> str:
+        if isinstance(part, str):
+            return part
+        return _lines(part.title, table_text(part.frame), *part.notes) if len(part.frame) else ""
+
+    parts = [_lines(view.headline, *view.notes), *map(text, view.body), _lines(*view.provenance)]
+    return "\n\n".join(filter(None, parts))
+
+
+def view_html(view: View, passed: bool | None = None) -> str:
+    def markup(part: Table | str) -> str:
+        if isinstance(part, str):
+            return _tag("pre", part)
+        title = f"<p>{_tag('b', part.title)}</p>" if part.title else ""
+        return title + table_html(part.frame) + _small_print(part.notes) if len(part.frame) else ""
+
+    edge = (
+        "" if passed is None else f"border-left: 4px solid {_GREEN if passed else _RED}; padding-left: 10px"
+    )
+    items = "".join(_tag("li", note) for note in view.notes)
+    parts = [f"<p>{_tag('b', view.headline)}</p>", f"<ul>{items}</ul>" if items else ""]
+    parts += [*map(markup, view.body), _small_print(view.provenance)]
+    return f'<div class="{PLAIN_TEXT}" style="{edge}">{"".join(parts)}</div>'
+
+
+def call_report(function: str, *args: Any) -> Any:
+    """Call `perfkit.report.function`, for a convenience such as `result.plot()`.
+
+    `report` reads results and loads matplotlib, so a result looks it up only when it is asked to draw.
+    """
+    return getattr(importlib.import_module("perfkit.report"), function)(*args)
+
+
+def prose_html(text: str) -> str:
+    """Escaped, with code between backquotes."""
+    return re.sub(r"`([^`]+)`", r"<code>\1</code>", html.escape(text))
+
+
+def _lines(*lines: str) -> str:
+    return "\n".join(filter(None, lines))
+
+
+def _tag(name: str, text: str) -> str:
+    return f"<{name}>{html.escape(text)}</{name}>" if text else ""
+
+
+def _small_print(lines: Sequence[str]) -> str:
+    return f"<p><small>{'<br>'.join(map(html.escape, lines))}</small></p>" if any(lines) else ""
+
+
+def card(
+    headline: str,
+    notes: Sequence[str] = (),
+    body_html: str = "",
+    small_print: Sequence[str] = (),
+    passed: bool | None = None,
+    colour: str = "",
+) -> str:
+    """A result in a notebook. All but `body_html` is plain text. Its edge is the verdict's, or `colour`."""
+    colour = colour or {True: _GREEN, False: _RED, None: ""}[passed]
+    edge = f' style="border-left: 4px solid {colour}; padding-left: 10px"' if colour else ""
+    items = "".join(f"<li>{html.escape(note)}</li>" for note in notes)
+    parts = [
+        f"<p><b>{html.escape(headline)}</b></p>",
+        f"<ul>{items}</ul>" if items else "",
+        body_html,
+        f"<p><small>{'<br>'.join(map(html.escape, small_print))}</small></p>" if small_print else "",
+    ]
+    return f'<div class="{PLAIN_TEXT}"{edge}>{"".join(parts)}</div>'

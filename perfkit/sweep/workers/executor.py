@@ -1,0 +1,93 @@
+"""Hand a sweep's cases to an executor, one task for each, and take the rows as they come back."""
+
+import contextlib
+import os
+import queue
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, Future
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+from perfkit.cases import Case
+from perfkit.device import default_device
+from perfkit.sweep import faults
+from perfkit.sweep.job import Job
+from perfkit.sweep.runner import TURN, Examiner, Found, Site, crashed, gpu_id
+from perfkit.sweep.workers.process import Isolated
+
+# For each dtype of one case: its place in the plan, the case, the dtype and the names.
+Task = list[tuple[int, Case, str, list[str]]]
+Outcome = tuple[Site | None, list[tuple[int, str, Found]]]
+
+_CPU_TURN = threading.Lock()
+
+
+def spread(executor: Executor, job: Job, tasks: Sequence[Task]) -> Iterator[Outcome]:
+    finished: queue.SimpleQueue[Future[Outcome]] = queue.SimpleQueue()
+    pending: dict[Future[Outcome], Task] = {}
+    try:
+        for task in tasks:
+            try:
+                future = executor.submit(measure_case, job, task)
+            except Exception as error:
+                if not pending:
+                    raise  # it takes no work at all, as when it was shut down
+                future = Future()
+                future.set_exception(error)
+            pending[future] = task
+            future.add_done_callback(finished.put)
+        while pending:
+            job.raise_if_cancelled()
+            with contextlib.suppress(queue.Empty):
+                future = finished.get(timeout=0.1)
+                yield _outcome(future, pending.pop(future))
+    finally:
+        job.cancelled |= bool(pending)  # which a task on a thread hears
+        for future in pending:
+            future.cancel()
+
+
+def measure_case(job: Job, task: Task) -> Outcome:
+    """Runs on the executor's worker, and by default on that worker's current GPU."""
+    device, rows = default_device(job.device), []
+    with contextlib.ExitStack() as stack:
+        examiner: Examiner | Isolated
+        if job.timeout_s is None:
+            for context in (TURN, _sole_use(device), job.settings.applied()):
+                stack.enter_context(context)
+            examiner = Examiner(job, device, job.raise_if_cancelled)
+        else:
+            stack.enter_context(_sole_use(device))
+            examiner = Isolated(job, device)
+        try:
+            for place, case, dtype, names in task:
+                for name, found in examiner.findings(case, dtype, names):
+                    rows.append((place, name, found))
+        except faults.SpoiledContextError as error:
+            rows += _lost(task, f"It was not run. {error} {faults.SPOILED}")[len(rows) :]
+    return examiner.site, rows
+
+
+def _sole_use(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Workers that share a GPU take turns, whether they are threads or processes."""
+    if device.type != "cuda":
+        return _CPU_TURN
+    return FileLock(Path(tempfile.gettempdir(), f"perfkit-{os.getuid()}-{gpu_id(device)}.lock"))
+
+
+def _outcome(future: Future[Outcome], task: Task) -> Outcome:
+    if future.cancelled():
+        return None, _lost(task, "The executor cancelled this case.")
+    if isinstance(error := future.exception(), KeyboardInterrupt):
+        raise error
+    if error:
+        return None, _lost(task, f"The executor's task for this case failed. {faults.explain(error)}")
+    return future.result()
+
+
+def _lost(task: Task, message: str) -> list[tuple[int, str, Found]]:
+    return [(place, name, crashed("executor", message)) for place, _, _, names in task for name in names]

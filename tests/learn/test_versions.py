@@ -1,0 +1,228 @@
+"""`story.rungs`: each rung's gain, launches, diff and source."""
+
+import html
+import importlib
+import importlib.util
+import re
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+import perfkit as pk
+from perfkit.kernel import cuda, noting_launches
+from perfkit.learn.versions.lessons import MOVED, Passage
+from perfkit.learn.versions.listing import Change, Code, change_html
+
+CASES = {
+    "lerp": ("the model's case", "float32"),
+    "expand_as": ("the 814× case",),
+    "deform_conv": ("case 4", "float16"),
+}
+EACH = pytest.mark.parametrize("name", CASES)
+NVRTC = pytest.mark.skipif(
+    not (torch.version.cuda and importlib.util.find_spec("cupy")), reason="needs CuPy's NVRTC"
+)
+# Two blocks of 1,024 threads leave each thread 32 registers, which cannot hold 64 values.
+CROWDED = """
+__global__ void __launch_bounds__(1024, 2) crowded(volatile float* x) {
+  __shared__ float fixed[100];
+  extern __shared__ float asked[];
+  float kept[64];
+#pragma unroll
+  for (int i = 0; i < 64; i++) kept[i] = x[i];
+  fixed[threadIdx.x] = asked[threadIdx.x] = kept[0];
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < 64; i++) x[i] = kept[63 - i] + fixed[0] + asked[0];
+}
+"""
+
+
+def op_of(name):
+    return importlib.import_module(f"perfkit.ops.{name}").OP
+
+
+def rungs(results):
+    return importlib.import_module(f"perfkit.ops.{results.op}.story").rungs(results)
+
+
+def recorded(name):
+    return pk.load(op_of(name).recorded).select(*CASES[name])
+
+
+def signed(rung, sign):
+    return "\n".join(line for line in rung.diff.splitlines() if line.startswith(f"{sign} "))
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.delenv("PERFKIT_RECORD", raising=False)
+
+
+@pytest.fixture
+def data(no_gpu, monkeypatch, tmp_path):
+    """An empty folder, in place of the recordings of launches."""
+    monkeypatch.setattr("perfkit.results.recording.shipped_folder", lambda name: tmp_path)
+    return tmp_path
+
+
+@EACH
+def test_every_rung_shows_a_diff_and_the_source_of_what_it_launched(no_gpu, name):
+    ladder = rungs(recorded(name))
+    assert [rung.name for rung in ladder] == list(op_of(name).variants)
+    for rung in ladder:
+        assert MOVED not in rung.diff + rung.source
+        assert bool(signed(rung, "-")) == (rung is not ladder[0])
+        ours = rung.df.name[rung.df.kind == "ours"]
+        assert len(ours)
+        assert all(re.search(rf"__global__[^;{{]*\b{kernel}\(", rung.source) for kernel in ours)
+    page = ladder._repr_html_()
+    assert len(page.encode()) < 250_000
+    assert page.count('<details class="rung') == len(ladder)
+    assert str(Path(pk.__file__).parent) not in page + "".join(map(repr, ladder))
+    assert "Recorded on NVIDIA" in page
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "gone", "come"),
+    [
+        ("lerp", "v1", "pk::thread_index()", "blockIdx.x"),
+        ("lerp", "v3", "grad.clone()", ""),
+        ("lerp", "v4", "x[i]", "x[x_at.offset(i)]"),
+        ("lerp", "v6", "full_size)", "ctx.wanted)"),
+        ("expand_as", "v2", "sums[1024]", "pk::warp_sum"),
+        ("expand_as", "v3", "blockDim.x", "CLUSTER * LANES"),
+        ("deform_conv", "v1", "widens=False", "widens=True"),
+        ("deform_conv", "v4", "add_atomically", "grads[c][piece]"),
+    ],
+)
+def test_the_diff_is_the_rungs_idea(no_gpu, name, key, gone, come):
+    rung = rungs(recorded(name))[key]
+    assert gone in signed(rung, "-")
+    assert come in signed(rung, "+") if come else not signed(rung, "+")
+    unstyled = html.unescape(re.sub(r"<[^>]+>", "", rung._repr_html_()))
+    assert all(line in unstyled for line in signed(rung, "-").splitlines())
+
+
+def test_gains_are_over_the_rung_before_and_a_wrong_rung_has_none(no_gpu):
+    results = recorded("lerp")
+    totals = results.df.query("phase == 'total'").device_us.tolist()
+    wrong = results.rows[2].model_copy(update={"status": "wrong", "message": "<b>far</b> off"})
+    ladder = rungs(results.model_copy(update={"rows": [*results.rows[:2], wrong, *results.rows[4:]]}))
+    gains = ladder.df.drop_duplicates("rung").gain.tolist()
+    assert gains[1] == pytest.approx(totals[0] / totals[1])
+    assert "WRONG" in repr(ladder["v2"])
+    assert "&lt;b&gt;far" in ladder._repr_html_()
+    assert "not timed" in repr(ladder["v3"])
+    # v4 follows a rung that has no time, and is not credited with that one's gain.
+    assert [gain > 0 for gain in gains] == [False, True, False, False, False, True, True]
+
+
+def test_without_a_recording_it_lists_the_kernels_and_says_what_is_missing(data):
+    ladder = rungs(recorded("deform_conv"))
+    assert "were not recorded" in ladder.provenance
+    assert ladder.df.registers.isna().all()
+    assert "library: cuBLAS" in repr(ladder["v1"])
+
+
+@NVRTC
+def test_launches_are_recorded_and_shown_for_that_case_alone(data, monkeypatch):
+    op, big = op_of("lerp"), recorded("lerp")
+    case = {"x": [2, 1], "y": [2, 101], "weight": 0.5}
+    small = big.model_copy(update={"rows": [row.model_copy(update={"case": case}) for row in big.rows[:2]]})
+    with monkeypatch.context() as recording, pk.emulate():
+        recording.setenv("PERFKIT_RECORD", str(data))
+        measured = rungs(small)
+    shown = rungs(small)
+    assert "measured now on CPU" in measured.provenance
+    assert "recorded on CPU" in shown.provenance
+    assert shown.df.equals(measured.df)
+
+    table = shown["v1"].df.set_index("name")
+    total = table.loc["sum_block_per_output"]
+    assert (total.phase, total.grid, total.block) == ("backward", (2, 1, 1), (32, 1, 1))
+    assert (total.static_shared_bytes, total.dynamic_shared_bytes) == (4096, 0)
+    assert total.device_us == big.kernels.query("name == 'sum_block_per_output'").device_us.item()
+    assert table.registers.isna().tolist() == (table.kind == "copy").tolist()
+    assert "4,096 + 0" in shown._repr_html_()
+
+    assert "were not recorded" in rungs(big).provenance
+    monkeypatch.setattr(type(op), "source_hash", lambda self: "edited")
+    assert "were not recorded" in rungs(small).provenance
+
+
+def test_mistakes_say_what_to_do(no_gpu):
+    with pytest.raises(ValueError, match=r"results\.select"):
+        rungs(pk.load(op_of("lerp").recorded))
+    ladder = rungs(recorded("lerp"))
+    assert ladder["v2"] is ladder["v2 split reduction"] is ladder[2]
+    for key in ("v", "v9"):
+        with pytest.raises(KeyError, match="v0 original"):
+            ladder[key]
+    assert Passage("lerp/lerp.cuh", "no such text").read().text == MOVED
+
+
+def test_source_is_never_taken_for_markup():
+    page = change_html(Change("`<i>`", Code("a.cu", "a < b && c;"), Code("b.cu", "// </pre><script>")))
+    assert "<script>" not in page
+    assert "<i>" not in page
+    assert "- a < b && c;" in html.unescape(re.sub(r"<[^>]+>", "", page))
+
+
+@NVRTC
+@pytest.mark.parametrize("arch", [80, 90])  # from 90 on, a cubin counts CUDA's own shared memory too
+def test_a_launch_from_any_thread_is_noted_with_its_resources(arch):
+    kernel, x = pk.Kernel(CROWDED, "crowded"), torch.zeros(64)
+    launch = {"grid": (1, 2), "block": 1, "shared_bytes": 16}
+    with pk.emulate(arch=arch):
+        with noting_launches() as noted:
+            thread = threading.Thread(target=kernel, args=(x,), kwargs=launch)
+            thread.start()
+            thread.join()
+        kernel(x, **launch)
+    (only,) = noted
+    assert (only.grid, only.dynamic_shared_bytes) == ((1, 2, 1), 16)
+    assert (only.resources.registers, only.resources.static_shared_bytes) == (32, 400)
+    assert only.resources.local_bytes >= 4 * (64 - 32)
+
+
+@pytest.fixture
+def by_driver(monkeypatch):
+    """Gains the driver's registers, static shared bytes and local bytes for each function that is launched."""
+    driver, launch, found = cuda._cupy().driver, cuda.Function.__call__, []
+    names = ("NUM_REGS", "SHARED_SIZE_BYTES", "LOCAL_SIZE_BYTES")
+
+    def spy(function, *args):
+        launch(function, *args)
+        attributes = (getattr(driver, f"CU_FUNC_ATTRIBUTE_{name}") for name in names)
+        found.append(tuple(driver.funcGetAttribute(each, function._handle) for each in attributes))
+
+    monkeypatch.setattr(cuda.Function, "__call__", spy)
+    monkeypatch.delenv("PERFKIT_RECORD", raising=False)
+    return found
+
+
+@pytest.mark.gpu
+@EACH
+def test_registers_and_shared_memory_are_the_drivers(by_driver, name):
+    results = recorded(name)
+    table = rungs(results).df.dropna(subset="registers")
+    assert set(table.rung) == set(op_of(name).variants)
+    assert set(table.phase) == {"forward", "backward"}
+    ours = table[["registers", "static_shared_bytes", "local_bytes"]].itertuples(index=False, name=None)
+    assert sorted(ours) == sorted(by_driver)
+
+
+@pytest.mark.gpu
+def test_spills_are_the_drivers_and_noting_compiles_nothing(by_driver):
+    kernel, x = pk.Kernel(CROWDED, "crowded"), torch.zeros(64, device="cuda")
+    kernel(x, grid=1, block=1, shared_bytes=16)
+    compiles = cuda.compile_cubin.cache_info().misses
+    with noting_launches() as noted:
+        kernel(x, grid=1, block=1, shared_bytes=16)
+    used = noted[0].resources
+    assert (used.registers, used.static_shared_bytes, used.local_bytes) == by_driver[-1]
+    assert cuda.compile_cubin.cache_info().misses == compiles

@@ -1,0 +1,160 @@
+"""Write the tables of docs/results.md, and the README's figure, from the files in data/.
+
+python -m tools.tables
+"""
+
+import collections
+import json
+import math
+import re
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+import perfkit as pk
+from perfkit.cases import Case
+from perfkit.learn.stories import deform_conv as story
+from perfkit.ops import deform_conv, expand_as, lerp
+from perfkit.report import readable
+from tools.record import durations
+
+ROOT = Path(__file__).parents[1]
+PAGE = ROOT / "docs" / "results.md"
+FIGURE = ROOT / "docs" / "lerp.png"
+
+
+def markdown(table: pd.DataFrame, words: int) -> str:
+    """The first `words` columns are text, and the rest numbers."""
+    align = ["left"] * words + ["right"] * (len(table.columns) - words)
+    return str(table.to_markdown(index=False, disable_numparse=True, colalign=align))
+
+
+def timers() -> str:
+    rows = pd.DataFrame(json.loads((ROOT / "data" / "timers.json").read_text(encoding="utf-8"))["rows"])
+    rows["cell"] = [f"{row.us:,.2f} ({row.cost_ms:,.0f} ms)" for row in rows.itertuples()]
+    table = rows.pivot_table("cell", "workload", "timer", aggfunc="first", sort=False)
+    return markdown(table.fillna("").reset_index(), words=1)
+
+
+def notebooks(data: Path = ROOT / "data") -> str:
+    rows = [
+        (name, str(each.environment), f"{each.seconds:.0f}" + " (over the limit)" * each.too_long)
+        for name, each in durations.read(data).items()
+    ]
+    table = pd.DataFrame(rows, columns=["notebook", "run on", "seconds"])
+    return markdown(table, words=2) if rows else "No run is recorded yet."
+
+
+def recorded(op: pk.Op, cases: Sequence[Case] | None = None) -> pk.Results:
+    """The rows of `cases`, in their order, or all that were recorded. Unlike a sweep, this never measures."""
+    assert op.recorded
+    results = pk.load(op.recorded)
+    if cases is None:
+        return results
+    by_point = collections.defaultdict(list)
+    for row in results.rows:
+        by_point[row.key(op.defaults).point].append(row)
+    rows = [row for case, dtype in op.points(cases) for row in by_point[op.identity(case), dtype]]
+    return results.model_copy(update={"rows": rows})
+
+
+def totals(op: pk.Op, cases: Sequence[Case] | None = None) -> pd.DataFrame:
+    """The last rung's summary."""
+    return recorded(op, cases).summary()
+
+
+def by_case(op: pk.Op) -> str:
+    columns = [
+        "case",
+        "dtype",
+        "device_us",
+        "peer_us",
+        "limit_us",
+        "speedup",
+        "vs_best_peer",
+        "share_of_limit",
+    ]
+    return markdown(readable(totals(op, op.cases)[columns]), words=2)
+
+
+def groups() -> str:
+    sets = {
+        "lerp, the cases above": totals(lerp.OP, lerp.OP.cases),
+        "lerp, other broadcasts": totals(lerp.OP, lerp.FURTHER[0][0]),
+        "expand_as, the cases above": totals(expand_as.OP, expand_as.OP.cases),
+        "expand_as, seeded random patterns": totals(expand_as.OP, expand_as.PATTERNS),
+    }
+    rows = [
+        (name, len(each), statistics.geometric_mean(each.vs_best_peer), each.vs_best_peer.min())
+        for name, each in sets.items()
+    ]
+    return markdown(
+        readable(pd.DataFrame(rows, columns=["set", "cases", "vs_best_peer_mean", "vs_best_peer_worst"])), 1
+    )
+
+
+def large_expansions() -> str:
+    table = totals(expand_as.OP)
+    sizes = [math.prod(json.loads(case.partition("other=")[2])) for case in table.case]
+    large = table[
+        [n * getattr(torch, dtype).itemsize >= 20e6 for n, dtype in zip(sizes, table["dtype"], strict=True)]
+    ]
+    short = large[large.share_of_limit < 0.85][
+        ["case", "dtype", "device_us", "vs_best_peer", "share_of_limit"]
+    ]
+    count = f"{len(large) - len(short)} of the {len(large)}"
+    reached = f"{count} recorded expansions of 20 MB or more reach 85% of the limit."
+    return f"{reached} The others:\n\n{markdown(readable(short), words=2)}" if len(short) else reached
+
+
+def host() -> str:
+    rows = []
+    for op in (lerp.OP, expand_as.OP, deform_conv.OP):
+        medians = recorded(op, op.cases).df.groupby(["variant", "phase"]).host_us.median()
+        for label, name in [("perfkit", list(op.variants)[-1]), *((peer, peer) for peer in op.peers or ())]:
+            rows.append((op.name, label, medians[name, "forward"], medians[name, "backward"]))
+    return markdown(readable(pd.DataFrame(rows, columns=["op", "by", "forward_us", "backward_us"])), words=2)
+
+
+def deform_tables() -> dict[str, str]:
+    op = deform_conv.OP
+    models, others = recorded(op, op.cases), recorded(op, deform_conv.OTHERS)
+    means = models.df.query("phase != 'total'").pivot_table(
+        "device_us", "variant", ["dtype", "phase"], aggfunc=statistics.geometric_mean, sort=False
+    )
+    rungs = means.set_axis([f"{dtype}_{phase}_us" for dtype, phase in means], axis="columns").reset_index()
+    return {
+        "deform_targets": markdown(story.targets(models, others), words=1),
+        "deform_float16": markdown(
+            story.by_case(models, "float16", recorded(deform_conv.PLAIN, op.cases)), words=1
+        ),
+        "deform_float32": markdown(story.by_case(models, "float32"), words=1),
+        "deform_others": markdown(story.by_case(others, "float16"), words=1),
+        "deform_rungs": markdown(readable(rungs), words=1),
+    }
+
+
+def updated_page() -> str:
+    """The page, with a new table between each `<!-- name -->` and its `<!-- end -->`."""
+    tables = {"timers": timers(), "notebooks": notebooks()}
+    tables |= {"lerp": by_case(lerp.OP), "expand_as": by_case(expand_as.OP)}
+    tables |= {"groups": groups(), "large": large_expansions(), "host": host(), **deform_tables()}
+    return re.sub(
+        r"<!-- (\w+) -->.*?<!-- end -->",
+        lambda match: f"<!-- {match[1]} -->\n\n{tables[match[1]]}\n\n<!-- end -->",
+        PAGE.read_text(encoding="utf-8"),
+        flags=re.DOTALL,
+    )
+
+
+def main() -> None:
+    PAGE.write_text(updated_page(), encoding="utf-8")
+    model = pk.load(ROOT / "data" / "lerp" / "results.json").select("the model's case", "float32")
+    model.plot().savefig(FIGURE)
+
+
+if __name__ == "__main__":
+    main()
