@@ -94,15 +94,19 @@ class Op:
     def defaults(self) -> dict[str, Any]:
         """What `inputs` takes for the keys that a case omits."""
         parameters = inspect.signature(self.inputs).parameters.values()
-        given = {each.name: each.default for each in parameters if each.default is not each.empty}
+        given = {
+            parameter.name: parameter.default
+            for parameter in parameters
+            if parameter.default is not parameter.empty
+        }
         return {key: value for key, value in arguments(given).items() if key != "device"}
 
     def identity(self, case: Case) -> str:
-        """The same for cases that differ only in their keys' order, in omitted defaults, or as 1 and 1.0 do."""
+        """Return the case's `identity`, which is the same whether or not it spells out a default."""
         return identity({**self.defaults, **case})
 
     def recording(self, cache: str) -> Path | None:
-        """The file in which results with this cache are recorded. It need not exist."""
+        """Return the file in which results with this cache are recorded. It need not exist."""
         if not self.recorded:
             return None
         path = Path(self.recorded)
@@ -128,7 +132,7 @@ class Op:
             chosen = dtypes or ([case["dtype"]] if "dtype" in case else self.dtypes)
             names = map(dtype_name, [chosen] if isinstance(chosen, str | torch.dtype) else chosen)
             for dtype in dict.fromkeys(names):
-                if (key := (describe(case), dtype)) not in points:
+                if (key := (identity(case), dtype)) not in points:
                     points[key] = case, dtype
                 elif CALLS in (first := points[key][0]) or CALLS in case:
                     points[key] = {**first, CALLS: first.get(CALLS, 1) + case.get(CALLS, 1)}, dtype
@@ -140,7 +144,7 @@ class Op:
         ]
 
     def fitted(self, case: Case) -> Case:
-        """`case` in the keys that `inputs` takes. A ValueError's text goes on from the case's name."""
+        """Return `case` in the keys that `inputs` takes. A ValueError's text is meant to follow the case's name."""
         signature = inspect.signature(self.inputs)
         from_file = isinstance(case, FileCase)
         try:
@@ -179,17 +183,17 @@ class Op:
             raise ValueError(f"in field {key!r}, {error}") from None
 
     def make(self, case: Case, dtype: str, device: torch.device) -> tuple[Any, ...]:
-        """The arguments for one of `points`, with the strides, dtypes and gradients that its dotted keys ask for."""
+        """Make the arguments for a case, with the strides, dtypes and gradients that its dotted keys ask for."""
         args = self.inputs(**_keys(case), dtype=getattr(torch, dtype), device=device)
         args = tuple(args) if isinstance(args, tuple | list) else (args,)
         return altered(args, self.argument_names(len(args)), case) if traits(case) else args
 
     def argument_names(self, count: int) -> list[str]:
-        """The reference's names for its arguments, or else arg0, arg1 and so on."""
+        """Return the reference's names for its arguments, or else arg0, arg1 and so on."""
         return parameter_names(self.reference, count, "arg{}")
 
     def code_hashes(self, portable: bool = True) -> dict[str, str]:
-        """For each variant and peer, a hash that changes when its rows might. See `fingerprint.code_hash`."""
+        """Return a hash for each variant and peer, which changes when its rows might. See `fingerprint.code_hash`."""
         shared = digest(
             code_hash(self.inputs, portable=portable, lists=False),
             code_hash(
@@ -203,15 +207,15 @@ class Op:
         }
 
     def source_hash(self) -> str:
-        """Changes when any variant's code does."""
+        """Return a hash that changes when any variant's code does."""
         return self.variants_hash(self.code_hashes())
 
     def variants_hash(self, code_hashes: Mapping[str, str]) -> str:
-        """`source_hash`, for a caller who has the `code_hashes` already."""
+        """Return `source_hash`, given the `code_hashes`."""
         return digest([code_hashes[name] for name in self.variants])
 
     def source_bytes(self) -> bytes:
-        """The contents of `sources`."""
+        """Return the contents of `sources`."""
         return b"".join(
             path.read_bytes().replace(b"\r\n", b"\n")
             for source in map(Path, self.sources)

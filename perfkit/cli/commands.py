@@ -105,13 +105,15 @@ def run(
         if kept:
             kept.unlink(missing_ok=True)
     status = _status(judged)
-    if out and not status and not (gate := compare(exported)):
-        print(f"The report holds {gate.subject}. {gate.headline} That does not set the exit status.")
+    if out and not status and not (comparison := compare(exported)):
+        print(
+            f"The report holds {comparison.subject}. {comparison.headline} That does not set the exit status."
+        )
     raise typer.Exit(status)
 
 
 def _status(results: Results) -> int:
-    """A case that could not be set up reached no variant, so it is bad input and not a variant's fault."""
+    """Return the exit status. A case that could not be set up reached no variant, so it counts as bad input."""
     if results.passed:
         return 0
     causes = {row.cause for row in results.rows if row.fails}
@@ -133,7 +135,7 @@ def compare_results(
     float16: Annotated[bool, typer.Option("--float16", help="Also require float16 to beat float32.")] = False,
     out: Annotated[Path | None, typer.Option(help=_OUT)] = None,
 ) -> None:
-    """Judge each case of AFTER against BEFORE.
+    """Check each case of AFTER for a regression against BEFORE.
 
     The status is 1 if any is over 5% slower, less accurate, wrong or missing.
     """

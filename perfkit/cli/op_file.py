@@ -11,7 +11,7 @@ from perfkit.op import Op
 
 
 def split(text: str) -> tuple[Path, str]:
-    """The file and the name in `file.py:NAME`. The name may be left out."""
+    """Return the file and the name in `file.py:NAME`. The name may be left out."""
     file, name = (text, "") if text.endswith(".py") else text.rpartition(":")[::2]
     if not file.endswith(".py"):
         raise ValueError(
@@ -32,7 +32,7 @@ def from_file(path: Path, source: bytes, name: str) -> Op:
         exec(compile(source, path, "exec"), vars(module))
     except (Exception, SystemExit) as error:
         lines = [
-            each.lineno for each in traceback.extract_tb(error.__traceback__) if each.filename == str(path)
+            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
         ]
         where = f" at line {lines[-1]}" if lines else ""
         raise ValueError(f"{path} failed{where}. {type(error).__name__}: {error}") from None

@@ -13,9 +13,9 @@ from perfkit.sweep.checkpoint import claimed, unfinished_folder
 
 @contextlib.contextmanager
 def checkpoint_for(command: Sequence[str], out: Path | None, resume: bool) -> Iterator[Path]:
-    """It is `results.json` in `out`, unless that would take the place of finished results.
+    """Yield the checkpoint's path, and refuse any other run that would write there.
 
-    Within the block, another run that would write there is refused.
+    It is `results.json` in `out`, unless that would replace finished results.
     """
     if out is None:
         results = beside = unfinished_folder() / f"{digest(Path.cwd(), command)}.json"

@@ -34,7 +34,7 @@ class Request:
         else:
             path, variable = op_file.split(name)
             rebuild = functools.partial(op_file.from_file, path.resolve(), path.read_bytes(), variable)
-            op, command = rebuild(), [_shortest(path) + f":{variable}" * bool(variable)]
+            op, command = rebuild(), [f"{_shortest(path)}:{variable}" if variable else _shortest(path)]
         command += ["--cases", _shortest(cases)] if cases else []
         command += ["--dtype", *dtypes] if dtypes else []
         command += ["--timeout", f"{timeout_s:g}"] if timeout_s else []
@@ -69,6 +69,6 @@ class Request:
 
 
 def _shortest(path: Path) -> str:
-    """From the current folder if it is below that, since an export takes absolute paths out."""
+    """Return the path from the current folder if it is below that, since an export removes absolute paths."""
     text = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
     return f"./{text}" if text.startswith(("-", "~")) else text

@@ -14,7 +14,7 @@ _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
 def bytecode(code: types.CodeType) -> tuple[Any, ...]:
-    """What really runs, without file names and line numbers. It differs between versions of Python."""
+    """Return what really runs, without file names and line numbers. It differs between versions of Python."""
 
     def plain(constant: Any) -> Any:
         if isinstance(constant, types.CodeType):
@@ -25,7 +25,7 @@ def bytecode(code: types.CodeType) -> tuple[Any, ...]:
 
 
 def syntax(code: types.CodeType) -> str | None:
-    """The function's syntax tree, which is the same in any Python and has no comments. None if it has no source."""
+    """Return the function's syntax tree as text, which is the same in any Python, or None if it has no source."""
     return _syntax(code, id(code))  # equal code objects may come from definitions with other defaults
 
 
@@ -47,7 +47,7 @@ def _syntax(code: types.CodeType, identity: int) -> str | None:
 
 @functools.lru_cache(maxsize=256)
 def _definitions(source: str) -> dict[tuple[str, int], list[_Definition]]:
-    """By name and first line, as a code object gives them."""
+    """Index the functions in `source` by name and first line, as a code object gives them."""
     found: dict[tuple[str, int], list[_Definition]] = {}
     try:
         tree = ast.parse(source)
@@ -76,12 +76,12 @@ def _has_no_effect(node: Any) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def names(code: types.CodeType) -> frozenset[str]:
-    """Every global and attribute that the code names."""
+    """Return every global and attribute that the code names."""
     return frozenset(name for part in _with_nested(code) for name in part.co_names)
 
 
 def variables(function: types.FunctionType) -> dict[str, Any]:
-    """The globals that the function reads, and the variables of its closure, with their values now."""
+    """Return the globals that the function reads, and the variables of its closure, with their values now."""
     read = {path[0] for path, _ in _accesses(function.__code__)} & names(function.__code__)
     found = {name: function.__globals__[name] for name in sorted(read) if name in function.__globals__}
     return found | closure(function)

@@ -4,65 +4,36 @@ Installed libraries count by name only, and are otherwise left to their version 
 to, such as a cache or a counter, is left out, since it differs from one call to the next.
 """
 
-import enum
+import contextlib
 import functools
 import hashlib
-import numbers
 import os
 import re
-import site
 import sys
-import sysconfig
 import types
-from collections.abc import Mapping
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 
 from perfkit.fingerprint import functions
+from perfkit.fingerprint.own_code import (
+    CONSTANTS,
+    class_members,
+    is_own_class,
+    is_own_function,
+    is_own_module,
+)
 from perfkit.kernel import Kernel
 from perfkit.plumbing import torch_internals
 
-_PACKAGE = f"{Path(__file__).parents[1]}/"
-_LIBRARIES = (
-    sysconfig.get_path("stdlib"),
-    *site.getsitepackages(),
-    site.getusersitepackages(),
-    _PACKAGE,
-    "<frozen",
-)
-# The parts of perfkit that are measured, as a user's code is.
-_SUBJECTS = (f"{_PACKAGE}ops/", f"{_PACKAGE}learn/")
-_CONSTANTS = (
-    numbers.Number,
-    str,
-    bytes,
-    type(None),
-    range,
-    slice,
-    enum.Enum,
-    torch.dtype,
-    torch.memory_format,
-)
 # Where a library's object keeps what it calls, and how. The key is the top-level package of its class.
 _MEMBERS = {
-    "": ("__wrapped__", "__func__", "__self__", "fget", "func", "args", "keywords"),
-    "triton": (
-        "fn",
-        "value",
-        "values",
-        "configs",
-        "keys",
-        "kwargs",
-        "num_warps",
-        "num_stages",
-        "num_ctas",
-        "maxnreg",
-    ),
-    "cupy": ("code", "name", "options"),
-    "numba": ("py_func",),
+    "": "__wrapped__ __func__ __self__ fget func args keywords",
+    "triton": "fn value values configs keys kwargs num_warps num_stages num_ctas maxnreg",
+    "cupy": "code name options",
+    "numba": "py_func",
 }
 _FEW_ELEMENTS = 16  # a tensor as small as this is likely to be a setting
 _Parts = list[tuple[Any, Any]]  # pairs of a key and an object
@@ -85,7 +56,7 @@ def code_hash(*roots: Any, portable: bool = True, lists: bool = True) -> str:
 
 
 def reachable(*roots: Any) -> list[Any]:
-    """The objects that `roots` depend on."""
+    """Return the objects that `roots` depend on."""
     return [obj for obj, _ in _Walk(roots, portable=True, lists=True).visited.values()]
 
 
@@ -103,9 +74,7 @@ class _Walk:
             key, obj = waiting.pop()
             if (constant := self._constant(obj)) is not None:
                 self.facts.append((key, constant))
-            elif (
-                id(obj) in self.visited and type(obj) is not tuple
-            ):  # equal tuples may or may not be one object
+            elif id(obj) in self.visited and type(obj) is not tuple:  # equal tuples may or may not be shared
                 self.facts.append((key, self.visited[id(obj)][1]))
             elif (id(obj), None) not in state:
                 self.visited[id(obj)] = obj, len(self.facts)
@@ -115,18 +84,18 @@ class _Walk:
                 waiting += reversed(parts)
 
     def state(self) -> frozenset[tuple[int, Any]]:
-        """What the code that was reached writes to. A method counts only if something calls it."""
+        """Return what the code that was reached writes to. A method counts only if something calls it."""
         objects = [obj for obj, _ in self.visited.values()]
-        own = [obj for obj in objects if _is_own_function(obj)]
+        own = [obj for obj in objects if is_own_function(obj)]
         called = {"__call__", "forward"}.union(*(functions.names(function.__code__) for function in own))
         called |= {obj.__name__ for obj in objects if isinstance(obj, types.MethodType)}
         calls = [(function, None) for function in own] + [
             (method, obj)
             for obj in objects
-            if _is_own_class(type(obj))
+            if is_own_class(type(obj))
             for kind in type(obj).__mro__
             for name, method in vars(kind).items()
-            if name in called and name != "__init__" and _is_own_function(method)
+            if name in called and name != "__init__" and is_own_function(method)
         ]
         return frozenset(slot for call in calls for slot in functions.changed_state(*call))
 
@@ -140,16 +109,16 @@ class _Walk:
             return "a device" if is_device else obj.name
         if isinstance(obj, np.generic):
             return repr(obj.item())
-        return repr(obj) if isinstance(obj, _CONSTANTS) else None
+        return repr(obj) if isinstance(obj, CONSTANTS) else None
 
     def _describe(self, obj: Any) -> tuple[Any, _Parts]:
-        """What there is to say of `obj` itself, and the objects that it leads to."""
+        """Return a fact about `obj` itself, and the objects that it leads to."""
         if isinstance(obj, Kernel):
             return (obj.name, obj.text()), []
         if isinstance(obj, torch.Tensor | np.ndarray):
             return self._tensor(obj), []
-        if isinstance(obj, Mapping):
-            return "dict", [(self._constant(key) if type(key) is not str else key, obj[key]) for key in obj]
+        if isinstance(obj, dict | types.MappingProxyType):
+            return "dict", [(key, obj[key]) if type(key) is str else ("item", (key, obj[key])) for key in obj]
         if isinstance(obj, list | tuple | set | frozenset):
             items = sorted(obj, key=repr) if isinstance(obj, set | frozenset) else obj
             if isinstance(obj, list) and not self._lists:
@@ -168,14 +137,18 @@ class _Walk:
         if isinstance(obj, types.ModuleType):
             return self._module(obj), []
         if isinstance(obj, type):
-            return (None, _class_members(obj)) if _is_own_class(obj) else (obj.__name__, [])
+            return (None, class_members(obj)) if is_own_class(obj) else (obj.__name__, [])
         return self._instance(obj)
 
     def _function(self, function: types.FunctionType) -> tuple[Any, _Parts]:
         code = function.__code__
-        if not _is_own_function(function):
-            closure = {} if self._portable else functions.closure(function)
-            settings = [(name, value) for name, value in closure.items() if isinstance(value, _CONSTANTS)]
+        if not is_own_function(function):
+            # A library's decorator may hold the user's function, and settings that differ between its versions.
+            settings = [
+                (name, value)
+                for name, value in functions.closure(function).items()
+                if is_own_function(value) or (isinstance(value, CONSTANTS) and not self._portable)
+            ]
             return function.__name__, [*_library_members(function), *settings]
 
         names = functions.names(code)
@@ -185,7 +158,7 @@ class _Walk:
             if functions.slot(function, name) not in self._state
         ]
         for _, module in parts:  # which grows, so that `package.module.helper` is followed
-            if isinstance(module, types.ModuleType) and _is_own_module(module):
+            if isinstance(module, types.ModuleType) and is_own_module(module):
                 members = {name: vars(module)[name] for name in sorted(names & vars(module).keys())}
                 parts += [
                     (name, member)
@@ -200,7 +173,7 @@ class _Walk:
 
     def _module(self, module: types.ModuleType) -> Any:
         path = str(vars(module).get("__file__"))
-        if path.endswith(".so") and _is_own_module(module) and not self._portable:
+        if path.endswith(".so") and is_own_module(module) and not self._portable:
             return os.stat(path).st_mtime_ns  # it is built again only when its source changes
         return None
 
@@ -209,8 +182,10 @@ class _Walk:
             return description
         if isinstance(tensor, torch.Tensor) and torch.nn.parameter.is_lazy(tensor):
             return None
-        has_values = not (self._portable or getattr(tensor, "is_meta", False))
-        values = tensor.tolist() if has_values and np.prod(tensor.shape) <= _FEW_ELEMENTS else None
+        values = None
+        if not self._portable and np.prod(tensor.shape) <= _FEW_ELEMENTS:
+            with contextlib.suppress(RuntimeError):  # a meta or sparse tensor
+                values = tensor.tolist()
         return list(tensor.shape), str(tensor.dtype), values
 
     def _instance(self, obj: Any) -> tuple[Any, _Parts]:
@@ -221,7 +196,7 @@ class _Walk:
             return None, [("body", torch_internals.custom_op_body(obj))]
         if isinstance(obj, torch.nn.Module):
             return None, [("class", kind), *torch_internals.module_members(obj)]
-        if _is_own_class(kind) or kind.__name__.endswith("Namespace"):
+        if is_own_class(kind) or kind.__name__.endswith("Namespace"):
             slots = [(name, getattr(obj, name, None)) for name in getattr(kind, "__slots__", ())]
             attributes = [
                 (name, value)
@@ -233,7 +208,8 @@ class _Walk:
 
 
 def _library_members(obj: Any) -> _Parts:
-    names = (*_MEMBERS[""], *_MEMBERS.get(type(obj).__module__.partition(".")[0], ()))
+    package = str(type(obj).__module__).partition(".")[0]
+    names = f"{_MEMBERS['']} {_MEMBERS.get(package, '')}".split()
     present = (name for name in names if name in getattr(obj, "__dict__", ()) or hasattr(type(obj), name))
     members = ((name, getattr(obj, name, None)) for name in present)
     # A method is no setting, and Triton's interpreter keeps some empty ones that its compiler lacks.
@@ -242,44 +218,3 @@ def _library_members(obj: Any) -> _Parts:
         for name, member in members
         if getattr(member, "__self__", None) is not obj and not (isinstance(member, dict) and not member)
     ]
-
-
-def _class_members(kind: type) -> _Parts:
-    """What its author wrote. dataclasses, namedtuple and torch add members that differ between versions."""
-
-    def is_written(name: str, member: Any) -> bool:
-        function = getattr(member, "__func__", member)
-        if name.startswith("__") and name != "__call__":
-            return _is_own_function(function) and function.__code__.co_filename != "<string>"
-        if name.startswith("_") and name != "__call__":
-            return _is_own_function(function) or isinstance(member, (*_CONSTANTS, Kernel))
-        return True
-
-    members = [(name, member) for name, member in vars(kind).items() if is_written(name, member)]
-    return [*members, *(("base", base) for base in kind.__bases__)]
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_own_file(filename: str) -> bool:
-    return filename.startswith(_SUBJECTS) or not filename.startswith(_LIBRARIES)
-
-
-def _is_own_function(obj: Any) -> bool:
-    return isinstance(obj, types.FunctionType) and _is_own_file(obj.__code__.co_filename)
-
-
-def _is_own_module(module: types.ModuleType) -> bool:
-    place = vars(module).get("__file__") or next(iter(vars(module).get("__path__") or ()), None)
-    package = module.__name__.partition(".")[0]
-    return bool(place) and package != "torch" and _is_own_file(str(place))
-
-
-def _is_own_class(kind: type) -> bool:
-    """A class from a notebook or a script has no module to look at."""
-    package = kind.__module__.partition(".")[0]
-    if package == "builtins":  # where `exec` puts its classes
-        return any(_is_own_function(getattr(member, "__func__", member)) for member in vars(kind).values())
-    module = sys.modules.get(kind.__module__ if package == "perfkit" else package)
-    if package in sys.stdlib_module_names:
-        return False
-    return module is None or "__file__" not in vars(module) or package == "__main__" or _is_own_module(module)

@@ -8,7 +8,7 @@ from perfkit.results.results import Results
 
 
 def load(path: str | os.PathLike[str]) -> Results:
-    """The results that `Results.save` wrote, or an export's folder. Any other file's error names the cause."""
+    """Read the results that `Results.save` wrote, or an export's folder. A bad file's error names the cause."""
     if Path(path).is_dir():
         path = Path(path) / "results.json"
     results = read_saved(Path(path), Results, "results file")

@@ -45,7 +45,7 @@ _USUAL_TOP_FOLDERS = (
 
 
 def publishable(results: Results) -> Results:
-    """Paths go from every field. Names go from messages, since elsewhere such a word is the author's choice."""
+    """Remove paths from every field, and the machine's and the user's names from messages."""
     original = results.model_dump(exclude={"limits"})
     content = without_paths(original)
     content |= without_real_paths({field: original[field] for field in ("op", "baseline", "subject")})

@@ -125,7 +125,7 @@ def recorded_rows(op: Op, cache: Cache = "cold", names: Sequence[str] = ()) -> R
 
 
 def recording_if_any(path: str | os.PathLike[str]) -> Path:
-    """`path`, or else a file of its name in the current folder, or else a results file with no rows."""
+    """Return `path`, or else a file of its name in the current folder, or else a results file with no rows."""
     for candidate in (Path(path), Path(Path(path).name).absolute()):
         if candidate.exists():
             return candidate

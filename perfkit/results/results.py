@@ -98,7 +98,7 @@ class Results(Verdict, BaseModel, frozen=True):
         return None
 
     def about(self, subject: str | None = None, *, baseline: str | None = None) -> "Results":
-        """The same rows, with the variant or peer to report on, and the one that speed-ups are against."""
+        """Return the same rows, with the variant or peer to report on, and the one that speed-ups are against."""
         names = list(dict.fromkeys(row.variant for row in self.rows))
         for name in (subject, baseline):
             if name not in (None, *names):
@@ -111,28 +111,32 @@ class Results(Verdict, BaseModel, frozen=True):
     @property
     def provenance(self) -> str:
         """Where these numbers came from, and any reason to doubt them."""
-        notice = f" The error budget is overridden: {self.budget_override}." if self.budget_override else ""
-        notice += " UNFINISHED: some rows were not measured." if self.unfinished else ""
-        notice += "".join(f" {note}" for note in self.notes)
-        if self.emulated:
-            return f"Checked in the emulator, on the CPU. Emulated code is never timed.{notice}"
-        if not self.source_hash and not any(row.timings for row in self.rows):
-            return f"Nothing is recorded yet, and there is no GPU to measure on.{notice}"
         timings = [timing for row in self.rows for timing in row.timings.values()]
         methods = {timing.method for timing in timings}
-        notice += "".join(sorted({f" {warning}" for timing in timings for warning in timing.warnings}))
-        how = f"{self.cache} L2" if self.environment.gpu else "wall time"
-        if self.environment.gpu and methods - {"cupti"}:
-            how += f", timed by {' and '.join(sorted(methods))}"
-        notice += f" {STALE}" if self.stale else ""
+        if self.emulated:
+            sentences = ["Checked in the emulator, on the CPU. Emulated code is never timed."]
+        elif not (self.source_hash or timings):
+            sentences = ["Nothing is recorded yet, and there is no GPU to measure on."]
+        else:
+            how = f"{self.cache} L2" if self.environment.gpu else "wall time"
+            if self.environment.gpu and methods - {"cupti"}:
+                how += f", timed by {' and '.join(sorted(methods))}"
+            others = (f"also on {environment}" for environment in self.environments[1:])
+            sentences = [self.environment.provenance(self.origin, *others, how)]
+        if self.budget_override:
+            sentences.append(f"The error budget is overridden: {self.budget_override}.")
+        if self.unfinished:
+            sentences.append("UNFINISHED: some rows were not measured.")
+        sentences += [*self.notes, *sorted({warning for timing in timings for warning in timing.warnings})]
+        if self.stale:
+            sentences.append(STALE)
         if (cards := len({row.gpu_id for row in self.rows} - {None})) > 1 or self.environments:
             which = f"{cards} GPUs" if cards > 1 else "several machines"
-            notice += f" The rows are from {which}, so times of different cases may not be comparable."
-        where = " and ".join(map(str, self.environments or [self.environment]))
-        return f"{self.origin.capitalize()} on {where}; {how}.{notice}"
+            sentences.append(f"The rows are from {which}, so times of different cases may not be comparable.")
+        return " ".join(sentences)
 
     def select(self, case: str | None = None, dtype: torch.dtype | str | None = None) -> "Results":
-        """The rows of one case (by its label or its text in `df`), of one dtype, or both."""
+        """Return the rows of one case (by its label or its text in `df`), of one dtype, or both."""
         rows = [
             row
             for row in self.rows
@@ -145,7 +149,7 @@ class Results(Verdict, BaseModel, frozen=True):
         return self.model_copy(update={"rows": rows, "command": None})
 
     def summary(self, variant: str | None = None) -> pd.DataFrame:
-        """A line for each case: one variant's total time (by default the subject's) and its three yardsticks."""
+        """Return a line for each case: one variant's total time, beside the baseline, the best peer and the limit."""
         name = self.about(variant).subject_name
         totals = self.df.query("phase == 'total'")
         peers = totals[(totals.role == "peer") & (totals.variant != name)]
@@ -161,11 +165,11 @@ class Results(Verdict, BaseModel, frozen=True):
         ]
 
     def plot(self) -> Figure:
-        """Total time beside the limit: by variant for one case, and by case for several."""
+        """Draw total time beside the limit: by variant for one case, and by case for several."""
         return call_report("plot_results", self)
 
     def plot_kernels(self, variant: str | None = None) -> Figure:
-        """The kernel list of one variant (by default the baseline), for results that hold one case."""
+        """Draw the kernels that one variant (by default the baseline) ran, for results that hold one case."""
         return call_report("plot_kernels", self, variant or self.baseline)
 
     def save(self, path: str | os.PathLike[str]) -> Path:

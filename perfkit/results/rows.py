@@ -68,7 +68,7 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     traffic: dict[str, Traffic] = {}  # likewise: the bytes and FLOPs behind that limit
 
     def key(self, defaults: Case | None = None) -> RowKey:
-        """With an Op's `defaults`, a case that spells one out equals a case that omits it."""
+        """Return the row's key. With an Op's `defaults`, a case that spells one out equals a case that omits it."""
         return RowKey(identity({**(defaults or {}), **self.case}), self.dtype, self.variant)
 
     @property
@@ -88,7 +88,7 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
 
 
 def last_variant(rows: Sequence[Row]) -> str:
-    """The top of the ladder, or the last peer where there is no variant. There must be a row.
+    """Return the last variant in the Op's order, or the last peer where there is no variant. There must be a row.
 
     A recording need not hold each variant on each case, so the one that appears last may be from the middle.
     """
@@ -102,8 +102,8 @@ def last_variant(rows: Sequence[Row]) -> str:
 
 
 def long_table(rows: Sequence[Row], baseline: str) -> pd.DataFrame:
-    """A line for each row and phase, with its three yardsticks."""
-    columns = _COLUMNS + ["calls"] * any(row.calls for row in rows)
+    """Return a line for each row and phase, with its speed-ups and its share of the limit."""
+    columns = [*_COLUMNS, "calls"] if any(row.calls for row in rows) else _COLUMNS
     table = pd.DataFrame([line for row in rows for line in _lines(row)], columns=columns)
     table = table.astype(dict.fromkeys(_NUMBERS, float))
     groups = [table[column] for column in (*POINT, "phase")]
@@ -120,21 +120,21 @@ def long_table(rows: Sequence[Row], baseline: str) -> pd.DataFrame:
 
 
 def kernel_table(rows: Sequence[Row]) -> pd.DataFrame:
-    """A line for each kernel, copy and memset."""
+    """Return a line for each kernel, copy and memset."""
     lines = [
         (
             describe(row.case),
             row.dtype,
             row.variant,
             phase,
-            each.short_name,
-            each.kind,
-            each.calls,
-            each.device_us,
+            kernel.short_name,
+            kernel.kind,
+            kernel.calls,
+            kernel.device_us,
         )
         for row in rows
         for phase, timing in row.timings.items()
-        for each in timing.kernels
+        for kernel in timing.kernels
     ]
     return pd.DataFrame(lines, columns=[*POINT, "variant", "phase", "name", "kind", "calls", "device_us"])
 
@@ -150,12 +150,12 @@ def _lines(row: Row) -> Iterator[dict[str, Any]]:
 
 def _total(row: Row) -> dict[str, Any]:
     timings = row.timings.values()
-    times = {name: sum(getattr(each, name) for each in timings) for name in _TIMES}
-    noise_us = math.hypot(*(each.noise * each.device_us for each in timings))
-    peaks = [each.peak_bytes for each in timings if each.peak_bytes is not None]
+    times = {name: sum(getattr(timing, name) for timing in timings) for name in _TIMES}
+    noise_us = math.hypot(*(timing.noise * timing.device_us for timing in timings))
+    peaks = [timing.peak_bytes for timing in timings if timing.peak_bytes is not None]
     return times | {
         "noise": noise_us / (times["device_us"] or 1),
         "peak_bytes": max(peaks, default=None),
-        "method": " and ".join(dict.fromkeys(each.method for each in timings)),
+        "method": " and ".join(dict.fromkeys(timing.method for timing in timings)),
         "limit_us": sum(row.limit_us.values()) if row.limit_us else None,
     }

@@ -7,7 +7,7 @@ from perfkit.results.rows import Row
 
 
 def verdict(rows: Sequence[Row], unfinished: bool, stale: bool, subject: str) -> tuple[bool, str]:
-    """Peers are judged only in a sweep that has no variant."""
+    """Return whether the rows pass, and a headline. Peers are judged only in a sweep that has no variant."""
     if stale:
         return False, "Not run: this is a recording of code that has changed since."
     judged = [row for row in rows if row.role == "variant"] or rows

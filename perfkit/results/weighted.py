@@ -20,7 +20,7 @@ _COLUMNS = [
 
 
 def weighted_table(table: pd.DataFrame, baseline: str) -> pd.DataFrame:
-    """A line for each variant in a long table. One that lacks a time for any case has no sum."""
+    """Return a line for each variant in a long table. One that lacks a time for any case has no sum."""
     totals = table[table.phase == "total"].set_index([*POINT, "variant"])
     for phase in ("forward", "backward", "total"):
         times = table[table.phase == phase].set_index([*POINT, "variant"]).device_us
@@ -30,7 +30,7 @@ def weighted_table(table: pd.DataFrame, baseline: str) -> pd.DataFrame:
     if totals.backward_us.notna().any():
         totals["backward_us"] = totals.backward_us.fillna(0 * totals.total_us)
     # The same calls in each of several dtypes are alternatives. Otherwise one model makes them all.
-    workloads = {frozenset(zip(each.case, each.calls, strict=True)) for _, each in totals.groupby("dtype")}
+    workloads = {frozenset(zip(lines.case, lines.calls, strict=True)) for _, lines in totals.groupby("dtype")}
     if len(workloads) > 1:
         groups = [(" and ".join(totals["dtype"].unique()), totals)]
     else:

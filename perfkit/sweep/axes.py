@@ -34,13 +34,13 @@ class Axis:
 
     @property
     def geometric(self) -> bool:
-        """Whether the values are spaced more evenly on a log scale."""
+        """Say whether the values are spaced more evenly on a log scale."""
         low, high = min(self.values), max(self.values)
         return low > 0 and statistics.median(self.values) < 0.45 * (low + high)
 
 
 def numbers(case: Case) -> dict[str, Any]:
-    """The value in each slot of `case`."""
+    """Return the value in each slot of `case`."""
     found: dict[str, Any] = {}
     for key, value in stored(case).items():
         if isinstance(value, list):
@@ -51,8 +51,8 @@ def numbers(case: Case) -> dict[str, Any]:
 
 
 def moved(case: Case, slots: Collection[str], value: Any) -> dict[str, Any]:
-    """`case` with `value` in each of `slots`, and so without its label."""
-    result = {key: each for key, each in case.items() if key != "label"}
+    """Return `case` with `value` in each of `slots`, and without its label."""
+    result = {key: item for key, item in case.items() if key != "label"}
     for slot in slots:
         key, _, dim = slot.removesuffix("]").partition("[")
         if dim:
@@ -106,20 +106,20 @@ def linear(start: float, stop: float, step: float) -> tuple[float, ...]:
     if step <= 0:
         raise ValueError(f"The step must be above 0, not {step}.")
     _require_few((stop - start) / step + 1)
-    kind = int if all(isinstance(each, int) for each in (start, stop, step)) else float
+    kind = int if all(isinstance(bound, int) for bound in (start, stop, step)) else float
     # In decimal, so that three steps of 0.1 reach the 0.3 that a person would type.
-    first, last, by = (Decimal(str(each)) for each in (start, stop, step))
+    first, last, by = (Decimal(str(bound)) for bound in (start, stop, step))
     return tuple(kind(first + place * by) for place in range(int((last - first) // by) + 1))
 
 
 def with_odd(sizes: Sequence[float]) -> tuple[float, ...]:
-    """`sizes`, and an odd one midway between each two. Those are the sizes that wide loads and tiles do not fit."""
+    """Add an odd size midway between each two. Vectorized loads and tiles do not fit those."""
     between = (int(low + high) // 2 | 1 for low, high in itertools.pairwise(sizes))
     return tuple(sorted({*sizes, *between}))
 
 
 def grid(case: Case, *axes: Axis) -> list[Case]:
-    """`case` at each combination of the axes' values. The first axis moves fastest."""
+    """Return `case` at each combination of the axes' values. The first axis moves fastest."""
     slots, known = [slot for axis in axes for slot in axis.slots], numbers(case)
     for slot in slots:
         if slot not in known:
@@ -130,12 +130,12 @@ def grid(case: Case, *axes: Axis) -> list[Case]:
         raise ValueError(f"That is {count:,} cases, and the most is {MOST_CASES:,}. Narrow an axis.")
     cases = [case]
     for axis in axes:
-        cases = [moved(each, axis.slots, value) for value in axis.values for each in cases]
+        cases = [moved(earlier, axis.slots, value) for value in axis.values for earlier in cases]
     return cases
 
 
 def pattern(case: Case, axes: Sequence[Axis]) -> str:
-    """What the cases of a grid share, as in `x=[n,1] other=[n,m]`."""
+    """Return what the cases of a grid share, as in `x=[n,1] other=[n,m]`."""
     for axis, letter in zip(axes, LETTERS, strict=False):
         case = moved(case, axis.slots, letter)
     text = describe(case)

@@ -14,14 +14,14 @@ _END = b"\n]}\n"
 
 
 def begin(path: Path, results: Results) -> None:
-    """`results` has a row or more."""
+    """Write `results`, which has at least one row, in a form that `append` can add to."""
     head = results.model_dump_json(exclude={"rows"}).removesuffix("}")
     rows = ",\n".join(row.model_dump_json() for row in results.rows)
     write_atomically(path, f'{head},"rows":[\n{rows}'.encode() + _END)
 
 
 def append(path: Path, row: Row) -> None:
-    """If the row does not fit on the disk, the file is left as it was."""
+    """Add a row. If it does not fit on the disk, the file is left as it was."""
     size = path.stat().st_size
     with writing_to(path):
         try:
@@ -57,7 +57,7 @@ def claimed(path: Path) -> Iterator[None]:
 
 
 def read(path: Path) -> Results:
-    """As `load`, but a last row that a full disk or a power cut left half written is dropped."""
+    """Load a checkpoint, without a last row that a power cut left half written."""
     try:
         return load(path)
     except ValueError:
@@ -69,7 +69,7 @@ def read(path: Path) -> Results:
 
 
 def difference(saved: Results, now: Results, same_gpu: bool) -> str | None:
-    """Why the rows of `saved` cannot stand beside those that are measured `now`."""
+    """Return the reason that the rows of `saved` cannot be mixed with those measured `now`, if there is one."""
     if saved.op != now.op:
         return f"it is of {saved.op}, not {now.op}"
     if saved.cache != now.cache:
@@ -89,5 +89,5 @@ def difference(saved: Results, now: Results, same_gpu: bool) -> str | None:
 
 
 def unfinished_folder() -> Path:
-    """For the rows of interrupted sweeps that were given no place of their own."""
+    """Return the folder for interrupted sweeps that were given no checkpoint."""
     return cache_folder() / "unfinished"

@@ -8,7 +8,7 @@ import torch
 from perfkit.kernel import NoGPUError
 
 REFUSED = "Refused before anything was allocated"
-SPOILED = (
+RESTART_ADVICE = (
     "After such an error every CUDA call in this process fails, so restart it (in a notebook, the kernel). "
     "With isolate=True, a kernel that does this costs only its own row."
 )
@@ -24,7 +24,7 @@ class TooLargeError(ValueError):
     """A case cannot fit in the memory of its device."""
 
 
-class SpoiledContextError(RuntimeError):
+class StickyCudaError(RuntimeError):
     """This process can no longer use its GPU."""
 
 
@@ -34,7 +34,7 @@ def explain(error: BaseException) -> str:
 
 
 def needs_gpu(error: BaseException) -> str | None:
-    """If this error on a CPU shows only that a GPU is lacking, a sentence that says so."""
+    """Return a sentence that says so if this error means only that there is no GPU."""
     if isinstance(error, NoGPUError):
         return "It runs a CUDA kernel, which needs a GPU or pk.emulate()."
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
@@ -50,7 +50,7 @@ def out_of_memory(error: BaseException) -> bool:
 
 
 def sticky_error(device: torch.device) -> str:
-    """The error that has spoiled this process's CUDA context, if one has. It is the kind that a wait repeats."""
+    """Return the text of this process's sticky CUDA error, or "" if it has none. Synchronizing raises it again."""
     if device.type == "cuda":
         try:
             torch.cuda.synchronize(device)
@@ -60,7 +60,7 @@ def sticky_error(device: torch.device) -> str:
 
 
 def death(report: str, stack: str) -> str:
-    """From loky's report of a worker that ended, and the Python stack that the worker wrote as it did."""
+    """Describe how a worker died, from loky's report and the Python stack that the worker wrote."""
     name, number = found.groups() if (found := re.search(r"\{(\w+)\((-?\d+)\)", report)) else ("", "")
     what = _SIGNALS.get(name, "exited" if name == "EXIT" else "ended")
     how = f" [status {number}]" if name == "EXIT" else f" [{name}]" if name else ""

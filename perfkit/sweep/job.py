@@ -4,17 +4,17 @@ import uuid
 from dataclasses import dataclass, field
 
 from perfkit.sweep.settings import Settings
-from perfkit.sweep.workers.pickling import Parcel
+from perfkit.sweep.workers.pickling import PickledOp
 from perfkit.timing.result import Cache
 
 
 class Cancelled(BaseException):
-    """Not an Exception, so that nothing on its way out takes it for a variant's crash."""
+    """Ends a cancelled sweep. It is no Exception, so that it is never taken for a variant's crash."""
 
 
 @dataclass
 class Job:
-    parcel: Parcel
+    op_pickle: PickledOp
     cache: Cache
     device: str | None  # None leaves it to the worker
     timeout_s: float | None  # None where there is no isolation

@@ -11,14 +11,14 @@ from perfkit.op import Op
 from perfkit.plumbing.torch_internals import pytree
 from perfkit.sweep import faults
 from perfkit.sweep.axes import followers, moved, numbers
-from perfkit.sweep.runner import Found, crashed, not_set_up
+from perfkit.sweep.runner import Outcome, crashed, not_set_up
 
 Point = tuple[Case, str]
 # Elements in a case's largest tensor. A check makes 8 to 16 launches, and each takes the emulator about a second.
 _MOST_ELEMENTS, _SHRUNK_ELEMENTS = 2**16, 2**14
 _TILE = 64  # many kernels need a size to be a multiple of their tile, so sizes stay this large if they can
 
-TOO_LARGE: Found = {
+TOO_LARGE: Outcome = {
     "status": "skipped",
     "cause": "needs gpu",
     "message": f"It is too large for the emulator. Give it tensors of up to {_MOST_ELEMENTS:,} elements.",
@@ -30,7 +30,7 @@ def is_too_large(op: Op, case: Case, dtype: str) -> bool:
 
 
 def with_stand_ins(op: Op, points: Sequence[Point]) -> tuple[list[Point], list[str]]:
-    """`points`, with small cases in the place of those that the emulator would take minutes over, and a note."""
+    """Replace the cases that the emulator would take minutes over with small ones, and return a note on that."""
     cases: list[Case] = []
     replaced = 0
     for case, dtype in points:
@@ -48,8 +48,8 @@ def with_stand_ins(op: Op, points: Sequence[Point]) -> tuple[list[Point], list[s
     return op.points(cases), [f"{replaced:,} of {len(points):,} cases are too large for it, so {which}."]
 
 
-def unrecorded(op: Op, case: Case, dtype: str) -> Found:
-    """The row of a case that is not in the recording. If the case itself is at fault, the row says so."""
+def unrecorded(op: Op, case: Case, dtype: str) -> Outcome:
+    """Return the outcome for a case that is not in the recording. If the case itself is at fault, it says so."""
     # Some functions cannot run on the meta device at all, and then an error there says nothing about the case.
     error = _error(op, case, dtype)
     if error and op.cases and not _error(op, *op.points(op.cases[:1])[0]):
@@ -73,7 +73,7 @@ def _shrunk(op: Op, case: Case, dtype: str) -> Case:
 
 
 def _elements(op: Op, case: Case, dtype: str) -> float:
-    """In the largest argument, or inf if the arguments cannot be made."""
+    """Count the elements of the largest argument. The count is inf if the arguments cannot be made."""
     try:
         args = _on_meta(op, case, dtype)
     except Exception:

@@ -26,7 +26,7 @@ from perfkit.sweep.checkpoint import claimed, unfinished_folder
 from perfkit.sweep.engine import Known, Sweep
 from perfkit.sweep.job import Job
 from perfkit.sweep.settings import Settings
-from perfkit.sweep.workers.pickling import Parcel
+from perfkit.sweep.workers.pickling import PickledOp
 from perfkit.timing.result import Cache, require_cache
 
 TIMEOUT_S = 60.0
@@ -167,13 +167,15 @@ def plan(
     elif unasked:
         too_large = {index for index, point in enumerate(points) if no_gpu.is_too_large(op, *point)}
 
-    job = Job(Parcel(op, rebuild), cache, str(torch.device(device)) if device else None, timeout_s, settings)
+    job = Job(
+        PickledOp(op, rebuild), cache, str(torch.device(device)) if device else None, timeout_s, settings
+    )
     known = {} if known is None else known
     return Sweep(op, points, names, place, job, recorded, executor, known, notes=notes, too_large=too_large)
 
 
 def _names_a_kernel(op: Op, names: Sequence[str]) -> bool:
-    """A Kernel that is not found this way is still emulated, when its launch asks for a GPU."""
+    """Say whether the variants refer to a Kernel. One that this misses is emulated when it is launched."""
     objects = reachable(*(op.functions[name] for name in names or op.variants))
     return any(obj is Kernel or isinstance(obj, Kernel) for obj in objects)
 

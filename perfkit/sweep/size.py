@@ -18,7 +18,7 @@ _FACTORIES = {
 
 
 class SizeGuard(TorchFunctionMode):
-    """Within it, each new tensor is first made on the meta device, which gives its size and allocates nothing."""
+    """Makes each new tensor on the meta device first, to learn its size, and refuses one that cannot fit."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -30,7 +30,7 @@ class SizeGuard(TorchFunctionMode):
         kwargs = kwargs or {}
         device = torch.device(kwargs.get("device") or "cpu") if func in _FACTORIES else None
         if device and device.type != "meta" and "out" not in kwargs:
-            options = {key: each for key, each in kwargs.items() if key not in ("generator", "pin_memory")}
+            options = {key: value for key, value in kwargs.items() if key not in ("generator", "pin_memory")}
             try:
                 planned = func(*args, **options | {"device": "meta"})
             except (RuntimeError, TypeError) as error:

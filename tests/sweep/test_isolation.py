@@ -206,7 +206,7 @@ def test_a_bad_request_starts_no_worker(options, message):
         run(make_op({"locked": lambda x: lock and x * 2}), **options)
 
 
-def test_without_isolation_a_spoiled_context_is_explained_once(monkeypatch):
+def test_without_isolation_a_sticky_cuda_error_is_explained_once(monkeypatch):
     error = []
     monkeypatch.setattr(faults, "sticky_error", lambda device: "".join(error[:1]))  # a CPU has no context
 
@@ -215,12 +215,14 @@ def test_without_isolation_a_spoiled_context_is_explained_once(monkeypatch):
         return x * 2
 
     op = make_op({"first": double, "stray": stray, "last": double}, (8, 16))
-    with pytest.warns(RuntimeWarning, match="stray spoiled.*restart.*isolate=True") as caught:
+    with pytest.warns(
+        RuntimeWarning, match="stray caused a sticky CUDA error.*restart.*isolate=True"
+    ) as caught:
         results = run(op)
     assert len(caught) == 1
     assert [row.status for row in results.rows] == ["ok", "crashed", *["skipped"] * 4]
     assert ["illegal memory access" in row.message for row in results.rows].count(True) == 1
-    with pytest.raises(RuntimeError, match="An earlier kernel spoiled"):
+    with pytest.raises(RuntimeError, match="An earlier kernel left a sticky"):
         run(op)
 
 

@@ -1,4 +1,4 @@
-"""What runs inside the worker process: the steps of a sweep, and a pulse by which its parent sees progress."""
+"""What runs inside the worker process: the steps of a sweep, and a heartbeat by which its parent sees progress."""
 
 import contextlib
 import ctypes
@@ -18,12 +18,12 @@ from tqdm import tqdm
 from perfkit.cases import Case
 from perfkit.checking import check
 from perfkit.sweep.job import Cancelled, Job
-from perfkit.sweep.runner import Examiner, Found, Site
+from perfkit.sweep.runner import Machine, Outcome, Runner
 from perfkit.sweep.workers.edited_modules import note_modules
 from perfkit.timing import measure
 
 TICK_S = 0.05
-_KEPT_BYTES = 2**28  # that a crashed row may leave allocated, before the worker is replaced
+_MOST_LEAKED_BYTES = 2**28  # that a crashed row may leave allocated, before the worker is replaced
 # Frames, as file:function, that are on a stack while code is compiled or imported, and never while it is run.
 _COMPILERS = re.compile(
     r"""<frozen\ importlib | torch/_dynamo/convert_frame | torch/_inductor/(compile_fx|async_compile)
@@ -33,31 +33,31 @@ _COMPILERS = re.compile(
 )
 
 
-class Pulse(ctypes.Structure):
-    """In memory that both processes share."""
+class Heartbeat(ctypes.Structure):
+    """Counters in shared memory, by which the parent sees progress and asks to cancel."""
 
     _fields_ = [("calls", ctypes.c_uint64), ("compiling", ctypes.c_bool), ("cancelled", ctypes.c_bool)]
 
     @classmethod
-    def in_file(cls, descriptor: int) -> "Pulse":
+    def in_file(cls, descriptor: int) -> "Heartbeat":
         return cls.from_buffer(mmap.mmap(descriptor, 0))
 
 
-_pulse = Pulse()
-_examiner: Examiner
+_heartbeat = Heartbeat()
+_runner: Runner
 _settings = contextlib.ExitStack()
 
 
-def move_in(descriptor: int) -> None:
-    global _pulse
-    _pulse = Pulse.in_file(descriptor)
+def initialize(descriptor: int) -> None:
+    global _heartbeat
+    _heartbeat = Heartbeat.in_file(descriptor)
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed process would leak
     threading.Thread(target=_watch_for_compilers, daemon=True).start()
 
 
-def start(job: Job, place: str, environment: dict[str, str]) -> Site:
-    """Everything that is slow only once, and so must not count against a time limit."""
-    global _examiner
+def start(job: Job, place: str, environment: dict[str, str]) -> Machine:
+    """Take on a job, and do all that is slow only once, so that it counts against no time limit."""
+    global _runner
     os.environ.update(environment)
     importlib.invalidate_caches()  # a module may have been written since the last sweep
     _settings.close()
@@ -69,43 +69,43 @@ def start(job: Job, place: str, environment: dict[str, str]) -> Site:
             measure(torch.ones(1, device=device).neg, device=device, budget_s=0.01)  # starts the profiler
             x = torch.ones(8, device=device, requires_grad=True)
             check(torch.neg, torch.neg, (x,))  # loads its kernels
-    _examiner = Examiner(job, device, _beat)
-    return _examiner.site
+    _runner = Runner(job, device, _on_call)
+    return _runner.machine
 
 
-def prepare(case: Case, dtype: str) -> tuple[Found, bool]:
-    """As `Examiner.prepare`, and whether this process is still fit to use."""
-    return _examiner.prepare(case, dtype), not _examiner.spoiled
+def prepare(case: Case, dtype: str) -> tuple[Outcome, bool]:
+    """Return `Runner.prepare`'s outcome, and whether this process can still be used."""
+    return _runner.prepare(case, dtype), not _runner.has_sticky_error
 
 
-def examine(name: str) -> tuple[Found, bool]:
+def run_row(name: str) -> tuple[Outcome, bool]:
     before = torch.cuda.memory_allocated()
-    found = _examiner.examine(name)
-    hoards = found["status"] == "crashed" and torch.cuda.memory_allocated() - before > _KEPT_BYTES
-    return found, not (_examiner.spoiled or hoards)
+    outcome = _runner.run_row(name)
+    leaked = outcome["status"] == "crashed" and torch.cuda.memory_allocated() - before > _MOST_LEAKED_BYTES
+    return outcome, not (_runner.has_sticky_error or leaked)
 
 
 def release() -> None:
-    _examiner.release()
+    _runner.release()
     note_modules()  # which a variant may have imported
 
 
-def _beat() -> None:
-    _pulse.calls += 1
-    _pulse.compiling = False
-    if _pulse.cancelled:
+def _on_call() -> None:
+    _heartbeat.calls += 1
+    _heartbeat.compiling = False
+    if _heartbeat.cancelled:
         raise Cancelled
 
 
 def _watch_for_compilers() -> None:
-    """Stacks are read only while one call goes on, so that this hardly touches a timing."""
+    """Tell the parent when a long call is compiling. Short calls are not looked at, so timings are not disturbed."""
     parent = os.getppid()
     while os.getppid() == parent:
-        calls = _pulse.calls
+        calls = _heartbeat.calls
         time.sleep(TICK_S)
-        if calls == _pulse.calls:
-            _pulse.compiling = _compiling()
-    os._exit(1)  # on macOS, where the lifeline's signal is ignored
+        if calls == _heartbeat.calls:
+            _heartbeat.compiling = _compiling()
+    os._exit(1)  # on macOS, where the pipe's signal is ignored
 
 
 def _compiling() -> bool:

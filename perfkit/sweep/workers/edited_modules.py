@@ -18,11 +18,10 @@ def note_modules() -> None:
 
 
 def edited_module() -> str | None:
-    """The file of a module that has changed since this process imported it."""
+    """Return the file of a module that has changed since this process imported it, if there is one."""
     note_modules()
-    return next(
-        (each[0] for each in list(_imported.values()) if each and _changed_ns(each[0]) != each[1]), None
-    )
+    files = filter(None, list(_imported.values()))
+    return next((path for path, changed_ns in files if _changed_ns(path) != changed_ns), None)
 
 
 def _changed_ns(path: str) -> int | None:

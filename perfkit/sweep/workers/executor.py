@@ -16,19 +16,19 @@ from perfkit.cases import Case
 from perfkit.device import default_device
 from perfkit.sweep import faults
 from perfkit.sweep.job import Job
-from perfkit.sweep.runner import TURN, Examiner, Found, Site, crashed, gpu_id
-from perfkit.sweep.workers.process import Isolated
+from perfkit.sweep.runner import PROCESS_LOCK, Machine, Outcome, Runner, crashed, gpu_id
+from perfkit.sweep.workers.process import IsolatedRunner
 
-# For each dtype of one case: its place in the plan, the case, the dtype and the names.
+# For each dtype of one case: its index in the plan, the case, the dtype and the names.
 Task = list[tuple[int, Case, str, list[str]]]
-Outcome = tuple[Site | None, list[tuple[int, str, Found]]]
+TaskResult = tuple[Machine | None, list[tuple[int, str, Outcome]]]
 
-_CPU_TURN = threading.Lock()
+_CPU_LOCK = threading.Lock()
 
 
-def spread(executor: Executor, job: Job, tasks: Sequence[Task]) -> Iterator[Outcome]:
-    finished: queue.SimpleQueue[Future[Outcome]] = queue.SimpleQueue()
-    pending: dict[Future[Outcome], Task] = {}
+def run_on_executor(executor: Executor, job: Job, tasks: Sequence[Task]) -> Iterator[TaskResult]:
+    finished: queue.SimpleQueue[Future[TaskResult]] = queue.SimpleQueue()
+    pending: dict[Future[TaskResult], Task] = {}
     try:
         for task in tasks:
             try:
@@ -51,35 +51,35 @@ def spread(executor: Executor, job: Job, tasks: Sequence[Task]) -> Iterator[Outc
             future.cancel()
 
 
-def measure_case(job: Job, task: Task) -> Outcome:
-    """Runs on the executor's worker, and by default on that worker's current GPU."""
+def measure_case(job: Job, task: Task) -> TaskResult:
+    """Run one task on the executor's worker, by default on that worker's current GPU."""
     device, rows = default_device(job.device), []
     with contextlib.ExitStack() as stack:
-        examiner: Examiner | Isolated
+        runner: Runner | IsolatedRunner
         if job.timeout_s is None:
-            for context in (TURN, _sole_use(device), job.settings.applied()):
+            for context in (PROCESS_LOCK, _exclusive(device), job.settings.applied()):
                 stack.enter_context(context)
-            examiner = Examiner(job, device, job.raise_if_cancelled)
+            runner = Runner(job, device, job.raise_if_cancelled)
         else:
-            stack.enter_context(_sole_use(device))
-            examiner = Isolated(job, device)
+            stack.enter_context(_exclusive(device))
+            runner = IsolatedRunner(job, device)
         try:
-            for place, case, dtype, names in task:
-                for name, found in examiner.findings(case, dtype, names):
-                    rows.append((place, name, found))
-        except faults.SpoiledContextError as error:
-            rows += _lost(task, f"It was not run. {error} {faults.SPOILED}")[len(rows) :]
-    return examiner.site, rows
+            for index, case, dtype, names in task:
+                for name, outcome in runner.run_case(case, dtype, names):
+                    rows.append((index, name, outcome))
+        except faults.StickyCudaError as error:
+            rows += _lost(task, f"It was not run. {error} {faults.RESTART_ADVICE}")[len(rows) :]
+    return runner.machine, rows
 
 
-def _sole_use(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Workers that share a GPU take turns, whether they are threads or processes."""
+def _exclusive(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Return the lock by which workers that share a GPU take turns, whether they are threads or processes."""
     if device.type != "cuda":
-        return _CPU_TURN
+        return _CPU_LOCK
     return FileLock(Path(tempfile.gettempdir(), f"perfkit-{os.getuid()}-{gpu_id(device)}.lock"))
 
 
-def _outcome(future: Future[Outcome], task: Task) -> Outcome:
+def _outcome(future: Future[TaskResult], task: Task) -> TaskResult:
     if future.cancelled():
         return None, _lost(task, "The executor cancelled this case.")
     if isinstance(error := future.exception(), KeyboardInterrupt):
@@ -89,5 +89,5 @@ def _outcome(future: Future[Outcome], task: Task) -> Outcome:
     return future.result()
 
 
-def _lost(task: Task, message: str) -> list[tuple[int, str, Found]]:
-    return [(place, name, crashed("executor", message)) for place, _, _, names in task for name in names]
+def _lost(task: Task, message: str) -> list[tuple[int, str, Outcome]]:
+    return [(index, name, crashed("executor", message)) for index, _, _, names in task for name in names]

@@ -26,8 +26,8 @@ from perfkit.sweep.workers.edited_modules import edited_module, note_modules
 _ADVICE = "Make that object inside the variant, or define it in a module that can be imported."
 
 
-class Parcel:
-    """An Op that is packed only when it leaves this process. With `rebuild`, that is sent and called instead."""
+class PickledOp:
+    """Holds an Op, and pickles it only when it leaves this process. `rebuild`, if given, is sent and called instead."""
 
     def __init__(self, op: Op, rebuild: Callable[[], Op] | None = None) -> None:
         self._op: Op | None = op
@@ -103,7 +103,7 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def _wrapper(obj: Any) -> tuple[Any, ...] | None:
-    """How to wrap a function again, for the wrappers that hold locks, caches and compiled code."""
+    """Return how to wrap a function again, for wrappers that hold locks, caches or compiled code."""
     kind = type(obj)
     if kind.__module__.startswith("triton.") and kind.__name__ == "JITFunction":
         names = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
@@ -138,11 +138,13 @@ def _is_extension(module: types.ModuleType) -> bool:
 
 
 def _library_of(fn: types.BuiltinFunctionType) -> types.ModuleType | None:
-    """The extension that `fn` is of, if that was loaded from a path, as cpp_extension does, and not imported."""
+    """Return the extension that defines `fn`, if it was loaded from a path, as cpp_extension does."""
     if not fn.__module__ or fn.__module__ in sys.modules:
         return None
-    modules = (each for each in gc.get_objects() if type(each) is types.ModuleType)
-    return next((each for each in modules if vars(each).get(fn.__name__) is fn and _is_extension(each)), None)
+    modules = (obj for obj in gc.get_objects() if type(obj) is types.ModuleType)
+    return next(
+        (module for module in modules if vars(module).get(fn.__name__) is fn and _is_extension(module)), None
+    )
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""A reusable process that may crash or hang in the caller's place. `resident` is what runs inside it."""
+"""A reusable process that may crash or hang in the caller's place. `child` is what runs inside it."""
 
 import contextlib
 import ctypes
@@ -19,21 +19,21 @@ from perfkit.cases import Case
 from perfkit.results.rows import Cause
 from perfkit.sweep import faults
 from perfkit.sweep.job import Cancelled, Job
-from perfkit.sweep.runner import Found, Site, crashed, not_set_up
-from perfkit.sweep.workers import child as resident
+from perfkit.sweep.runner import Machine, Outcome, crashed, not_set_up
+from perfkit.sweep.workers import child
 from perfkit.sweep.workers.edited_modules import edited_module
 
 _COMPILE_S = 900.0  # for one call's compiling, and for a worker's start
-_GRACE_S = 2.0  # in which a cancelled call may end by itself, and so spare its worker
+_GRACE_S = 2.0  # how long a cancelled call may take to end, before its worker is killed
 _READ_AT_IMPORT = ("CUDA", "CUBLAS", "CUPY", "NVIDIA", "PYTORCH", "TORCH_", "TRITON_INTERPRET", "OMP_")
 _Result = TypeVar("_Result")
 
 _workers: dict[torch.device, "_Worker"] = {}
-_turns: dict[torch.device, threading.RLock] = {}
-os.register_at_fork(after_in_child=_workers.clear)  # they answer to the parent
+_worker_locks: dict[torch.device, threading.RLock] = {}
+os.register_at_fork(after_in_child=_workers.clear)  # the workers belong to the parent
 
 
-class _LostError(Exception):
+class _WorkerLostError(Exception):
     """The worker is gone. The text says what happened."""
 
     def __init__(self, cause: Cause, message: str) -> None:
@@ -41,46 +41,46 @@ class _LostError(Exception):
         self.cause = cause
 
 
-class Isolated:
-    """Does what an `Examiner` does, in the device's worker, which is replaced whenever it is lost.
+class IsolatedRunner:
+    """Does what a `Runner` does, in the device's worker process, which is replaced whenever it dies or hangs.
 
-    Sweeps may take turns at one worker between rows, so each row first makes sure of the worker's job and point.
+    Several sweeps may share a worker, so each row first checks that the worker has its job and its case.
     """
 
     def __init__(self, job: Job, device: torch.device) -> None:
         self._job, self._device = job, device
-        self._turn = _turns.setdefault(device, threading.RLock())
-        job.parcel.pack()  # so that an Op which cannot be sent is refused before a process is started
-        with self._turn:
-            self.site: Site = self._ready().site
+        self._lock = _worker_locks.setdefault(device, threading.RLock())
+        job.op_pickle.pack()  # so that an Op which cannot be sent is refused before a process is started
+        with self._lock:
+            self.machine: Machine = self._ready().machine
 
-    def findings(self, case: Case, dtype: str, names: Sequence[str]) -> Iterator[tuple[str, Found]]:
-        point, failure = object(), Found()
+    def run_case(self, case: Case, dtype: str, names: Sequence[str]) -> Iterator[tuple[str, Outcome]]:
+        point, failure = object(), Outcome()
         try:
             for name in names:
                 if not failure:
-                    with self._turn:
+                    with self._lock:
                         worker = self._ready()
                         if worker.point is not point:
                             worker.point = None
-                            failure = self._step(worker, resident.prepare, case, dtype)
+                            failure = self._step(worker, child.prepare, case, dtype)
                             worker.point = point
-                        found = failure or self._step(worker, resident.examine, name)
-                yield name, found
+                        outcome = failure or self._step(worker, child.run_row, name)
+                yield name, outcome
         finally:
-            with self._turn:
+            with self._lock:
                 if (last := _workers.get(self._device)) and last.point is point:
                     last.release()
 
-    def _step(self, worker: "_Worker", step: Callable[..., tuple[Found, bool]], *args: Any) -> Found:
+    def _step(self, worker: "_Worker", step: Callable[..., tuple[Outcome, bool]], *args: Any) -> Outcome:
         try:
-            found, fit = worker.call(self._job, self._job.timeout_s, step, *args)
-        except _LostError as error:
+            outcome, fit = worker.call(self._job, self._job.timeout_s, step, *args)
+        except _WorkerLostError as error:
             failure = crashed(error.cause, str(error))
-            return not_set_up(failure) if step is resident.prepare else failure
+            return not_set_up(failure) if step is child.prepare else failure
         if not fit:
             worker.kill()
-        return found
+        return outcome
 
     def _ready(self) -> "_Worker":
         job, worker = self._job, _workers.get(self._device)
@@ -94,30 +94,33 @@ class Isolated:
         worker.token = worker.point = None
         environment = {name: value for name, value in os.environ.items() if name != "TQDM_DISABLE"}
         try:
-            worker.site = worker.call(job, None, resident.start, job, str(self._device), environment)
-        except _LostError as error:
+            worker.machine = worker.call(job, None, child.start, job, str(self._device), environment)
+        except _WorkerLostError as error:
             raise RuntimeError(f"The worker process did not start. {error}") from None
         worker.token = job.token
         return worker
 
 
 class _Worker:
-    site: Site
+    machine: Machine
 
     def __init__(self) -> None:
-        self.alive, self._surroundings = True, _surroundings()
+        self.alive, self._import_settings = True, _import_settings()
         self.token: str | None = None  # of the job that it has started
         self.point: object = None
         with tempfile.TemporaryFile() as file:
-            file.truncate(ctypes.sizeof(resident.Pulse))
+            file.truncate(ctypes.sizeof(child.Heartbeat))
             memory = Connection(os.dup(file.fileno()))  # the form in which loky hands on a descriptor
-        self._pulse = resident.Pulse.in_file(memory.fileno())
-        watched, self._lifeline = multiprocessing.Pipe(duplex=False)
-        self._last_words, spoken = multiprocessing.Pipe(duplex=False)
+        self._heartbeat = child.Heartbeat.in_file(memory.fileno())
+        watched, self._parent_pipe = multiprocessing.Pipe(duplex=False)
+        self._crash_log, crash_log_writer = multiprocessing.Pipe(duplex=False)
         self._pool = loky.ProcessPoolExecutor(
-            1, initializer=_initializer(), initargs=(memory, watched, spoken), env={"TQDM_DISABLE": "1"}
+            1,
+            initializer=_initializer(),
+            initargs=(memory, watched, crash_log_writer),
+            env={"TQDM_DISABLE": "1"},
         )
-        # A daemon, as Dask's workers are, may start no process lest it leave an orphan. The lifeline sees to that.
+        # A daemon, as Dask's workers are, may not start a process, which could be orphaned. The pipe prevents that.
         process = multiprocessing.current_process()
         daemon, process.daemon = process.daemon, False
         try:
@@ -128,44 +131,46 @@ class _Worker:
         threading._register_atexit(self.kill)  # type: ignore[attr-defined]
 
     def is_current(self, job: Job) -> bool:
-        """Whether it is alive, and would import what a new process would."""
+        """Say whether the worker is alive, and would import what a new process would."""
         try:
             return (
                 self.alive
-                and self._surroundings == _surroundings()
+                and self._import_settings == _import_settings()
                 and not self.call(job, None, edited_module)
             )
-        except _LostError:
+        except _WorkerLostError:
             return False
 
     def call(self, job: Job, timeout_s: float | None, step: Callable[..., _Result], *args: Any) -> _Result:
-        """`timeout_s` is for each call of the user's code. A step that makes none has None."""
-        self._pulse.cancelled = False
+        """Run `step` in the worker. `timeout_s` limits each call of the user's code, and is None if there is none."""
+        self._heartbeat.cancelled = False
         try:
             future = self._pool.submit(step, *args)
             calls, spent_s, cancelled_s = -1, {False: 0.0, True: 0.0}, 0.0
             # Ticks are counted, and not the clock, so that time in which this process was suspended is left out.
-            while not wait([future], resident.TICK_S).done:
-                if calls != self._pulse.calls:
-                    calls, spent_s = self._pulse.calls, {False: 0.0, True: 0.0}
-                compiling = timeout_s is None or self._pulse.compiling
-                spent_s[compiling] += resident.TICK_S
+            while not wait([future], child.TICK_S).done:
+                if calls != self._heartbeat.calls:
+                    calls, spent_s = self._heartbeat.calls, {False: 0.0, True: 0.0}
+                compiling = timeout_s is None or self._heartbeat.compiling
+                spent_s[compiling] += child.TICK_S
                 limit_s = _COMPILE_S if compiling or timeout_s is None else timeout_s
                 if spent_s[compiling] > limit_s:
                     self.kill()
-                    raise _LostError("hang", faults.hang(limit_s, compiling))
+                    raise _WorkerLostError("hang", faults.hang(limit_s, compiling))
                 if job.cancelled:
-                    self._pulse.cancelled, cancelled_s = True, cancelled_s + resident.TICK_S
+                    self._heartbeat.cancelled, cancelled_s = True, cancelled_s + child.TICK_S
                     if timeout_s is not None and cancelled_s > _GRACE_S:
                         self.kill()
-                    if timeout_s is None or not self.alive:  # a start goes on, for the next sweep's sake
+                    if (
+                        timeout_s is None or not self.alive
+                    ):  # a worker that is starting is kept for the next sweep
                         raise Cancelled
             result: _Result = future.result()
         except BrokenExecutor as error:
-            spoke = self._last_words.poll()
-            stack = os.read(self._last_words.fileno(), 2**16).decode(errors="replace") if spoke else ""
+            has_log = self._crash_log.poll()
+            stack = os.read(self._crash_log.fileno(), 2**16).decode(errors="replace") if has_log else ""
             self.kill()
-            raise _LostError("process died", faults.death(str(error), stack)) from None
+            raise _WorkerLostError("process died", faults.death(str(error), stack)) from None
         except KeyboardInterrupt:
             self.kill()
             raise
@@ -174,27 +179,27 @@ class _Worker:
     def release(self) -> None:
         self.point = None
         with contextlib.suppress(RuntimeError):  # it is gone, and its memory with it
-            self._pool.submit(resident.release)
+            self._pool.submit(child.release)
 
     def kill(self) -> None:
-        """With any compiler or emulator that it started. Returns when it is gone, and its GPU memory is free."""
+        """Kill the worker and all that it started. This returns when its GPU memory is free."""
         if self.alive:
             self.alive = False
-            self._lifeline.close()
+            self._parent_pipe.close()
             self._pool.shutdown(kill_workers=True)
-            self._last_words.close()
+            self._crash_log.close()
 
 
-def _surroundings() -> tuple[object, ...]:
-    """What decides the modules that a process imports, and how they set themselves up."""
+def _import_settings() -> tuple[object, ...]:
+    """Return what decides which modules a process imports, and how they set themselves up."""
     variables = {name: value for name, value in os.environ.items() if name.startswith(_READ_AT_IMPORT)}
     return tuple(sys.path), os.getcwd(), variables
 
 
 def _initializer() -> Callable[[Connection, Connection, Connection], None]:
-    """A nested function is sent by value, so it runs before the seconds that importing torch takes."""
+    """Return the worker's first function. It is nested, so it is sent by value and runs before torch is imported."""
 
-    def initialize(memory: Connection, lifeline: Connection, last_words: Connection) -> None:
+    def initialize(memory: Connection, parent_pipe: Connection, crash_log: Connection) -> None:
         import faulthandler
         import fcntl
         import resource
@@ -203,18 +208,18 @@ def _initializer() -> Callable[[Connection, Connection, Connection], None]:
         os.setsid()
         # However the parent ends, its end of the pipe closes. The system then sends SIGIO, which ends this group
         # even when it is stuck in a call that holds the GIL.
-        held = os.dup(lifeline.fileno())
+        held = os.dup(parent_pipe.fileno())
         fcntl.fcntl(held, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(held, fcntl.F_SETFL, os.O_ASYNC)
-        if lifeline.poll():
+        if parent_pipe.poll():
             os._exit(1)
-        faulthandler.enable(os.dup(last_words.fileno()), all_threads=False)
+        faulthandler.enable(os.dup(crash_log.fileno()), all_threads=False)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         # loky would take a worker that has grown by 300 MB for a leaking one, and replace it in mid-case.
         loky.process_executor._MAX_MEMORY_LEAK_SIZE = sys.maxsize
 
-        from perfkit.sweep.workers.child import move_in
+        from perfkit.sweep.workers.child import initialize
 
-        move_in(memory.fileno())
+        initialize(memory.fileno())
 
     return initialize
