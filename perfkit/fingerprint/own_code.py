@@ -62,6 +62,14 @@ def is_own_module(module: types.ModuleType) -> bool:
     return bool(place) and package != "torch" and _is_own_file(str(place))
 
 
+def is_torch_registry(name: str, value: Any) -> bool:
+    """Say whether this is one of torch's registries, imported by name. What it holds depends on what is loaded."""
+    return isinstance(value, dict | list | set) and any(
+        module_name.startswith("torch.") and getattr(module, "__dict__", {}).get(name) is value
+        for module_name, module in list(sys.modules.items())
+    )
+
+
 def is_own_class(kind: type) -> bool:
     """Say whether a class is the user's. One from a notebook or a script has no module file to look at."""
     package = str(kind.__module__).partition(".")[0]

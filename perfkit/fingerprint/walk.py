@@ -24,6 +24,7 @@ from perfkit.fingerprint.own_code import (
     is_own_class,
     is_own_function,
     is_own_module,
+    is_torch_registry,
 )
 from perfkit.kernel import Kernel
 from perfkit.plumbing import torch_internals
@@ -132,8 +133,12 @@ class _Walk:
             ]
         if isinstance(obj, types.FunctionType):
             return self._function(obj)
+        if isinstance(obj, types.BuiltinFunctionType | types.MethodType) and _is_autograd_apply(obj):
+            return "apply", [("class", obj.__self__)]  # written in Python or in C, by torch's version
         if isinstance(obj, types.BuiltinFunctionType):
-            return obj.__name__, [("module", None if self._portable else sys.modules.get(obj.__module__))]
+            owner = None if isinstance(obj.__self__, types.ModuleType) else obj.__self__  # as in `table.get`
+            module = None if self._portable else sys.modules.get(obj.__module__)
+            return obj.__name__, [("owner", owner), ("module", module)]
         if isinstance(obj, types.ModuleType):
             return self._module(obj), []
         if isinstance(obj, type):
@@ -155,7 +160,7 @@ class _Walk:
         parts: _Parts = [
             (name, value)
             for name, value in functions.variables(function).items()
-            if functions.slot(function, name) not in self._state
+            if functions.slot(function, name) not in self._state and not is_torch_registry(name, value)
         ]
         for _, module in parts:  # which grows, so that `package.module.helper` is followed
             if isinstance(module, types.ModuleType) and is_own_module(module):
@@ -205,6 +210,14 @@ class _Walk:
             ]
             return None, [("class", kind), *attributes, *slots]
         return None, _library_members(obj)
+
+
+def _is_autograd_apply(method: Any) -> bool:
+    owner = method.__self__
+    is_autograd = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
+    return (
+        is_autograd and method.__name__ == "apply" and not is_own_function(getattr(method, "__func__", None))
+    )
 
 
 def _library_members(obj: Any) -> _Parts:

@@ -5,6 +5,7 @@ import runpy
 
 import pytest
 import torch
+from torch.utils.flop_counter import flop_registry
 
 import perfkit as pk
 from perfkit.sweep import plan
@@ -139,6 +140,27 @@ def test_an_edit_changes_the_hash_of_that_variant_alone(define, old, new):
     assert changed(define(FILE), define(FILE, old, new)) == ["mine"]
 
 
+@pytest.mark.parametrize("variant", ["Identity.apply", "lambda x: identity(x)"])
+def test_an_autograd_function_counts_where_only_its_apply_is_named(define, variant):
+    source = FILE.replace("lambda x: x + x", variant).replace(
+        "variants =", "identity = Identity.apply\nvariants ="
+    )
+    assert changed(define(source), define(source, "grad * 1", "grad * 2")) == ["mine", "other"]
+
+
+def test_a_table_counts_where_only_its_method_is_named(define):
+    source = FILE.replace("x + x", "x * find('k')").replace("variants =", "find = {'k': 7}.get\nvariants =")
+    assert changed(define(source), define(source, "'k': 7", "'k': 8")) == ["other"]
+
+
+def test_what_another_library_registers_with_torch_is_no_edit(define, monkeypatch):
+    source = "from torch.utils.flop_counter import flop_registry\n" + FILE
+    op = define(source, "x + x", "x * bool(flop_registry)")
+    before = op.code_hashes()
+    monkeypatch.setitem(flop_registry, torch.ops.aten.relu, len)
+    assert op.code_hashes() == before
+
+
 def test_lambdas_on_one_line_are_told_apart(define):
     assert changed(define(FILE), define(FILE, "x + x", "x - x")) == ["other"]
 
@@ -159,7 +181,7 @@ def test_the_inputs_the_reference_and_the_budget_count_for_every_variant(define,
         ('"cuda"', '"cpu"'),
     ],
 )
-def test_comments_layout_and_the_machines_device_do_not_spoil_a_recording(define, old, new):
+def test_comments_layout_and_the_machines_device_leave_a_recording_valid(define, old, new):
     assert define(FILE).source_hash() == define(FILE, old, new).source_hash()
 
 

@@ -1,7 +1,6 @@
 """The Op that the template notebook defines, taken out of its cells as the notebook says to."""
 
 import functools
-import os
 import runpy
 import subprocess
 import sys
@@ -13,7 +12,7 @@ import torch
 
 import perfkit as pk
 from perfkit.results import recording_if_any
-from tools.notebooks import NOTEBOOKS
+from tools.notebooks import NOTEBOOKS, environment
 
 CELLS = nbformat.read(NOTEBOOKS / "template.ipynb", as_version=4).cells
 SOURCE = "\n\n".join(cell.source for cell in CELLS if "op" in cell.metadata.get("tags", ()))
@@ -47,11 +46,7 @@ def test_triton_is_right(tmp_path):
     pytest.importorskip("triton")
     check = "x = with_grad(3, 101, None, device)\nprint(pk.check(TritonSoftmax.apply, reference, x).passed)"
     (tmp_path / "peer.py").write_text(f"{SOURCE}\n{check}\n", encoding="utf-8")
-    variables = os.environ | {
-        "PYTHONPATH": str(NOTEBOOKS.parent),
-        "TRITON_INTERPRET": "1",
-        "CUDA_VISIBLE_DEVICES": "",
-    }
+    variables = environment({"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""})
     done = subprocess.run(
         [sys.executable, tmp_path / "peer.py"], env=variables, capture_output=True, text=True
     )
