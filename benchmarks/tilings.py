@@ -1,4 +1,4 @@
-"""Set the broadcast kernels' launch rule beside a search over tilings. Needs a GPU.
+"""Compare the broadcast kernels' tiling heuristic with a search over tilings. Needs a GPU.
 
     python -m benchmarks.tilings --out tilings.csv
 
@@ -34,7 +34,7 @@ REPEATS = 7
 
 
 def candidates(problem: Problem, most: int) -> list[Tiling]:
-    """The rule's choice, and a seeded sample of the other tilings that stand a chance."""
+    """Return the heuristic's choice, and a seeded sample of the other tilings that stand a chance."""
     sms, widths = problem.target.multiprocessors, problem.widths()
     if problem.kept * problem.terms > 2**21:
         widths = list({widths[0], next(width for width in widths if problem.row % width == 0)})
@@ -58,21 +58,20 @@ def candidates(problem: Problem, most: int) -> list[Tiling]:
 
 
 def plausible(tiling: Tiling, problem: Problem) -> bool:
-    """Whether a tiling of sums neither starves the GPU, nor idles its threads, nor scatters its loads."""
+    """Say whether a tiling of sums neither starves the GPU, nor idles its threads, nor scatters its loads."""
     kept, terms = problem.vectors(tiling.width)
-    sharers = tiling.cluster * tiling.splits
-    rounds = terms / (tiling.lanes * sharers * tiling.unroll)
-    threads = tiling.blocks(problem) * tiling.keepers * tiling.lanes
-    along_memory, reach = (tiling.keepers, kept) if problem.columns else (tiling.lanes, terms / 8)
+    blocks_per_sum = tiling.cluster * tiling.splits
+    rounds = terms / (tiling.lanes * blocks_per_sum * tiling.unroll)
+    threads = tiling.blocks(problem) * tiling.outputs_per_block * tiling.lanes
+    outputs = tiling.outputs_per_block
+    coalesced, available = (outputs, kept) if problem.columns else (tiling.lanes, terms / 8)
     return (
-        tiling.keepers < 2 * kept
-        and (rounds > 0.5 or tiling.lanes * sharers == 1)
+        outputs < 2 * kept
+        and (rounds > 0.5 or tiling.lanes * blocks_per_sum == 1)
         and (rounds <= 2 or (threads >= 30_000 and tiling.unroll > 1))
-        and (threads <= 140_000 or (sharers == 1 and tiling.unroll > 1))
-        and along_memory >= min(4, reach)
-        and (
-            problem.columns or tiling.keepers == 1 or (sharers == 1 and tiling.keepers * tiling.lanes <= 256)
-        )
+        and (threads <= 140_000 or (blocks_per_sum == 1 and tiling.unroll > 1))
+        and coalesced >= min(4, available)
+        and (problem.columns or outputs == 1 or (blocks_per_sum == 1 and outputs * tiling.lanes <= 256))
         and (tiling.splits == 1 or (tiling.splits > 16 and problem.kept * problem.terms > 2**17))
         and (tiling.cluster == 1 or (problem.target.arch >= 90 and terms > 256))
     )
@@ -87,11 +86,9 @@ def passes(name: str, case: Case, dtype: str) -> Iterator[tuple[str, Pass]]:
     tensors = [arg if isinstance(arg, torch.Tensor) else None for arg in args]
     wanted = tuple(None if x is None else Output(x.shape, x.dtype) for x in tensors)
     if name == "lerp":
-        yield "forward", functools.partial(evaluate, fused.FORWARD, *loop, tensors, full, (0.3, 0.7))
-        yield (
-            "backward",
-            functools.partial(evaluate, fused.BACKWARD, *loop, [grad, *tensors], wanted, (0.3, 0.7)),
-        )
+        weights, saved = (0.3, 0.7), [grad, *tensors]
+        yield "forward", functools.partial(evaluate, fused.FORWARD, *loop, tensors, full, weights)
+        yield "backward", functools.partial(evaluate, fused.BACKWARD, *loop, saved, wanted, weights)
     else:
         yield "forward", functools.partial(evaluate, COPY, *loop, tensors[:1], full, ())
         yield "backward", functools.partial(evaluate, COPY, *loop, [grad], wanted[:1], ())
@@ -113,17 +110,15 @@ def prepare(run: Pass, most: int) -> Iterator[tuple[Problem, Tiling, Callable[[]
         for tiling in candidates(problem, most):
             call = functools.partial(run, functools.partial(only, tiling, problem))
             for got, want in zip(call(), expected, strict=True):
-                if (
-                    got is not None
-                    and want is not None
-                    and not (got - want).abs().max() <= want.abs().max() / 50
-                ):
+                if got is None or want is None:
+                    continue
+                if not (got - want).abs().max() <= want.abs().max() / 50:
                     raise AssertionError(f"{tiling} gives another result for {problem}")
             yield problem, tiling, call
 
 
 def search(share: list[tuple[str, Case, str]], most: int, compiled: Any, turn: Any) -> list[dict[str, Any]]:
-    """One process's share. All compile at once, and then they take turns on the GPU."""
+    """Time one process's share of the cases. All processes compile at once, and then they take turns on the GPU."""
     bench = Bench(torch.device("cuda", 0), "cold", None)
     rows, calls = [], []
     try:
@@ -141,8 +136,8 @@ def search(share: list[tuple[str, Case, str]], most: int, compiled: Any, turn: A
     with turn:
         queue = (call for call in calls for _ in range(REPEATS))
         samples = clocks.cupti(lambda: next(queue)(), bench, REPEATS * len(calls))
-    for place, row in enumerate(rows):
-        row["device_us"] = statistics.median(map(busy_us, samples[place * REPEATS : (place + 1) * REPEATS]))
+    for index, row in enumerate(rows):
+        row["device_us"] = statistics.median(map(busy_us, samples[index * REPEATS : (index + 1) * REPEATS]))
     return rows
 
 

@@ -22,7 +22,7 @@ SIDES = ("before", "after")
 
 
 def serve(folder: str) -> None:
-    """In each install: add a round for each line of input, and then answer with a line."""
+    """Run in each install. Time one round for each line of input, and then answer with a line."""
     torch.set_num_threads(1)
     runs = upgrade_story.across_versions()
     print("ready", flush=True)

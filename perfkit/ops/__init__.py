@@ -1,1 +1,1 @@
-"""The investigations: one folder each, with its `OP`, its ladder of kernels and its drop-in function."""
+"""The ops that come with perfkit. Each folder has an `OP`, its numbered kernel versions and a drop-in function."""

@@ -1,4 +1,4 @@
-"""The files whose edits make an investigation's recorded times stale."""
+"""List an op's files for `Op(sources=...)`. New ops need not, since an Op hashes all the code that it reaches."""
 
 from pathlib import Path
 
@@ -17,6 +17,6 @@ _UNTIMED = {
 
 
 def timed_sources(*folders: str) -> list[Path]:
-    """The kernels and launch code in these folders of `ops`, and the headers that every kernel gets."""
+    """Return the kernels and launch code in these folders of `ops`, and the headers that every kernel gets."""
     files = (path for folder in folders for path in sorted((Path(__file__).parent / folder).iterdir()))
     return [*(path for path in files if path.name not in _UNTIMED), INCLUDE_FOLDER]

@@ -73,12 +73,12 @@ def test_each_path(device, case, dtype):
 
 
 @pytest.mark.parametrize("name", OP.variants)
-def test_every_rung_in_reversed_thread_order(name):
+def test_every_version_in_reversed_thread_order(name):
     with pk.emulate(reverse=True):
         assert_right(inputs(TILED, "cpu"), OP.variants[name], bound=1e-5)
 
 
-def test_float16_coordinates_are_the_only_wrong_rung(device):
+def test_float16_coordinates_are_the_only_wrong_version(device):
     results = pk.sweep(OP, OP.small_cases, dtypes=["float16"], variants=list(OP.variants)[:2], progress=False)
     assert [row.status for row in results.rows] == ["wrong", "ok"]
 
@@ -89,8 +89,8 @@ def test_an_older_gpu_goes_through_columns():
 
 
 LAYERS = st.builds(
-    lambda groups, offset_groups, each, outs, size, **others: {
-        "x": [size[0], math.lcm(groups, offset_groups) * each, *size[1:]],
+    lambda groups, offset_groups, multiple, outs, size, **others: {
+        "x": [size[0], math.lcm(groups, offset_groups) * multiple, *size[1:]],
         "out_channels": groups * outs,
         "groups": groups,
         "offset_groups": offset_groups,
@@ -98,7 +98,7 @@ LAYERS = st.builds(
     },
     groups=st.sampled_from([1, 1, 2, 3]),
     offset_groups=st.sampled_from([1, 2, 4]),
-    each=st.sampled_from([1, 3, 8, 20, 32, 64]),
+    multiple=st.sampled_from([1, 3, 8, 20, 32, 64]),
     outs=st.sampled_from([1, 5, 16, 48, 144]),
     size=st.tuples(st.integers(1, 3), st.integers(7, 40), st.integers(7, 40)),
     **{
@@ -163,7 +163,7 @@ def test_only_the_wanted_gradients_are_made_and_no_columns_are_saved(device):
 
 
 def test_a_large_batch_is_taken_in_parts(device, monkeypatch):
-    monkeypatch.setattr(columns, "MOST_COLUMN_BYTES", 2 * 20 * 9 * 32 * 4)
+    monkeypatch.setattr(columns, "MAX_COLUMN_BYTES", 2 * 20 * 9 * 32 * 4)
     assert_right(inputs(TILED, device, x=[3, 32, 4, 5]))
 
 
@@ -234,14 +234,14 @@ def test_more_than_two_billion_elements(x):
     args = inputs({"x": x, "out_channels": 16}, "cuda", torch.float16, offset_px=0.3)
     end = (slice(-1, None), slice(None), slice(-24, None), slice(-24, None))
     cropped = [
-        each[end].detach().requires_grad_() if place in (0, 1, 7) else each for place, each in enumerate(args)
+        arg[end].detach().requires_grad_() if index in (0, 1, 7) else arg for index, arg in enumerate(args)
     ]
     found = []
-    for each in (args, cropped):
-        out = deform_conv2d(*each)[-1, :, -8:, -8:]
-        grads = torch.autograd.grad(out.float().square().sum(), each[:3])
+    for call in (args, cropped):
+        out = deform_conv2d(*call)[-1, :, -8:, -8:]
+        grads = torch.autograd.grad(out.float().square().sum(), call[:3])
         found.append([out.detach().clone(), grads[0][end].clone(), grads[1][end].clone(), grads[2]])
     for got, want in zip(*found, strict=True):
         assert (got.float() - want).norm() <= 3e-3 * want.float().norm()
-    del args, each, out, grads
+    del args, call, out, grads
     torch.cuda.empty_cache()

@@ -107,7 +107,7 @@ def test_on_the_cpu_it_saves_only_its_inputs_and_its_output_can_be_written_to():
     args = inputs("cpu")
     out = deform_conv2d(*args[:4], np.array([1, 1]), *args[5:])
     assert len(out.grad_fn.saved_tensors) == 5
-    grads = [torch.autograd.grad(each.relu_().sum(), args[:3]) for each in (out, OP.reference(*args))]
+    grads = [torch.autograd.grad(y.relu_().sum(), args[:3]) for y in (out, OP.reference(*args))]
     torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
 
 

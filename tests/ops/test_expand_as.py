@@ -145,7 +145,7 @@ def test_large_shapes_are_right_and_the_same_in_every_run(both_passes, case):
     assert check
     upstream = torch.randn(case["other"], dtype=args[0].dtype, device="cuda")
     first, *later = (torch.autograd.grad(expand_as(*args), args[0], upstream)[0] for _ in range(10))
-    assert all(torch.equal(first, each) for each in later)
+    assert all(torch.equal(first, grad) for grad in later)
 
 
 @pytest.mark.gpu
@@ -164,7 +164,7 @@ def test_both_passes_replay_in_a_cuda_graph(replayed):
 def test_more_than_two_billion_elements(shape, axis):
     if torch.cuda.mem_get_info()[0] < 30e9:
         pytest.skip("needs 30 GB of free GPU memory")
-    small = [1 if each == axis else size for each, size in enumerate(shape)]
+    small = [1 if dim == axis else size for dim, size in enumerate(shape)]
     x, other = inputs(small, shape, "cuda", torch.float16)
     out = expand_as(x, other)
     assert torch.equal(out, x.expand(shape))

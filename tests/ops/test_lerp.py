@@ -66,7 +66,7 @@ def test_gradients_can_be_differentiated(device):
     second = []
     for fn in (lerp, torch.lerp):
         first = torch.autograd.grad(fn(*args).square().sum(), args, create_graph=True)
-        second.append(torch.autograd.grad(sum(each.square().sum() for each in first), args))
+        second.append(torch.autograd.grad(sum(grad.square().sum() for grad in first), args))
     torch.testing.assert_close(*second)
 
 

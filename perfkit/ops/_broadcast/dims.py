@@ -1,5 +1,6 @@
-"""Shapes and strides: broadcast them, order them as memory does, and merge the dimensions that run on."""
+"""Shapes and strides: broadcast them, order them as memory does, and merge contiguous dimensions."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ class Dim(NamedTuple):
 
 
 def broadcast_shape(**shapes: Sequence[int]) -> tuple[int, ...]:
-    """The shape that the named shapes broadcast to. The error names the dimension where two disagree."""
+    """Return the shape that the named shapes broadcast to. The error names the dimension where two disagree."""
     rank = max(map(len, shapes.values()))
     result = [1] * rank
     owners = [""] * rank
@@ -29,20 +30,20 @@ def broadcast_shape(**shapes: Sequence[int]) -> tuple[int, ...]:
     return tuple(result)
 
 
-def spread_strides(shape: Sequence[int], strides: Sequence[int], rank: int) -> tuple[int, ...]:
-    """A tensor's strides when it is read as `rank` dimensions: 0 wherever it is broadcast."""
+def broadcast_strides(shape: Sequence[int], strides: Sequence[int], rank: int) -> tuple[int, ...]:
+    """Return a tensor's strides when it is read as `rank` dimensions. They are 0 wherever it is broadcast."""
     own = tuple(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
     return (0,) * (rank - len(own)) + own
 
 
 def summed_axes(shape: Sequence[int], smaller: Sequence[int]) -> tuple[int, ...]:
-    """The dimensions of `shape` along which `smaller` is broadcast."""
+    """Return the dimensions of `shape` along which `smaller` is broadcast."""
     padded = (1,) * (len(shape) - len(smaller)) + tuple(smaller)
     return tuple(axis for axis, size in enumerate(shape) if padded[axis] != size)
 
 
 def memory_order(shape: Sequence[int], tensors: Sequence[torch.Tensor | None]) -> tuple[int, ...]:
-    """The dimensions, outermost first, as the first full-size tensor has them in memory.
+    """Return the dimensions, outermost first, as the first full-size tensor has them in memory.
 
     Looping in that order reads it in sequence, and gives a channels-last input a channels-last result.
     """
@@ -59,7 +60,7 @@ def memory_order(shape: Sequence[int], tensors: Sequence[torch.Tensor | None]) -
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
-    """Strides without gaps for `shape`, which may lack leading dimensions of the `order`."""
+    """Return contiguous strides for `shape`, which may lack leading dimensions of the `order`."""
     missing = len(order) - len(shape)
     strides, step = [0] * len(shape), 1
     for axis in reversed(order):
@@ -72,12 +73,12 @@ def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]
 def merge(
     shape: Sequence[int], order: Sequence[int], strides: Sequence[Sequence[int]], summed: Sequence[int] = ()
 ) -> list[Dim]:
-    """The fewest dimensions, innermost first, that visit the same elements of every operand."""
+    """Return the fewest dimensions, innermost first, that visit the same elements of every operand."""
     dims: list[Dim] = []
     for axis in reversed(order):
         if shape[axis] == 1:
             continue
-        dim = Dim(shape[axis], tuple(each[axis] for each in strides), axis in summed)
+        dim = Dim(shape[axis], tuple(operand[axis] for operand in strides), axis in summed)
         if (
             dims
             and dims[-1].summed == dim.summed
@@ -89,7 +90,17 @@ def merge(
     return dims or [Dim(1, (1,) * len(strides), False)]
 
 
+def cdiv(dividend: int, divisor: int) -> int:
+    """Divide, and round up."""
+    return -(-dividend // divisor)
+
+
+def ceil_pow2(value: float) -> int:
+    """Return the smallest power of two that is at least `value`."""
+    return 1 << max(0, math.ceil(value) - 1).bit_length()
+
+
 def magic(divisor: int) -> tuple[int, int]:
-    """The multiplier and shift for Size::divide (Granlund and Montgomery, 1994)."""
+    """Return the multiplier and shift for Size::divide (Granlund and Montgomery, 1994)."""
     shift = (divisor - 1).bit_length()
     return 2**32 * (2**shift - divisor) // divisor + 1, shift

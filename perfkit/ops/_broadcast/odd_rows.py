@@ -1,4 +1,4 @@
-"""When and how to launch odd_rows.cu, which copies and sums rows that the general kernels cannot load wide."""
+"""Plan launches of odd_rows.cu, which copies and sums rows whose length defeats the general kernels' vector loads."""
 
 import math
 import struct
@@ -8,13 +8,12 @@ from pathlib import Path
 import torch
 
 from perfkit.kernel import Kernel, Target
-from perfkit.ops._broadcast.dims import Dim, dense_strides, magic, merge, spread_strides
+from perfkit.ops._broadcast.dims import Dim, broadcast_strides, cdiv, ceil_pow2, dense_strides, magic, merge
 from perfkit.ops._broadcast.plan import Input, Launch
-from perfkit.ops._broadcast.rule import power
 
 _EXPAND = Kernel(Path(__file__).with_name("odd_rows.cu"), "expand_odd_rows")
 _SUM = Kernel(Path(__file__).with_name("odd_rows.cu"), "sum_odd_rows")
-_SECTOR = 2  # vectors
+_SECTOR = 2  # vectors in a memory sector of 32 bytes
 # Both kernels are in one file, so each is built with the other's macros too.
 _DEFAULTS = {"INDEX": torch.uint32} | dict.fromkeys(("ALIGN", "SUMMED", "CLUSTER", "LANES", "TILE"), 1)
 
@@ -22,13 +21,13 @@ _DEFAULTS = {"INDEX": torch.uint32} | dict.fromkeys(("ALIGN", "SUMMED", "CLUSTER
 def plan_odd_rows(
     shape: tuple[int, ...], order: tuple[int, ...], x: Input, summed: tuple[int, ...], target: Target
 ) -> Launch | None:
-    """A launch for `out = x`, if the tensor is large and its innermost rows are odd and repeated."""
-    strides = [dense_strides(shape, order), spread_strides(x.shape, x.strides, len(shape))]
+    """Return a launch for `out = x`, or None unless the tensor is large and its rows are odd and repeated."""
+    strides = [dense_strides(shape, order), broadcast_strides(x.shape, x.strides, len(shape))]
     dims = merge(shape, order, strides, summed)
     width, row = 16 // x.dtype.itemsize, dims[0]
     period = width // math.gcd(row.size, width)
-    reach = sum((dim.size - 1) * dim.strides[1] for dim in dims)
-    large = 8000 * target.multiprocessors <= math.prod(shape) < 2**29 and reach < 2**31
+    max_offset = sum((dim.size - 1) * dim.strides[1] for dim in dims)
+    large = 8000 * target.multiprocessors <= math.prod(shape) < 2**29 and max_offset < 2**31
     if not large or width < 4 or period == 1 or len(dims) == 1 or dims[1].size < 2 * period:
         return None
     if not summed:
@@ -43,49 +42,49 @@ def plan_odd_rows(
 def _expand(dims: Sequence[Dim], width: int, period: int) -> Launch:
     row, repeats, *outer = dims
     length, slabs, block = row.size * repeats.size, math.prod(dim.size for dim in outer), 256
-    reach = -(-(length + _SECTOR * width - 1) // (_SECTOR * width)) * _SECTOR  # vectors that may touch a slab
+    span = cdiv(length + _SECTOR * width - 1, _SECTOR * width) * _SECTOR  # vectors that may touch a slab
     cycle = math.lcm(row.size * period // width, _SECTOR)
-    cycle = min(reach, cycle * -(-32 // cycle))  # so that a warp stores side by side
-    cycles = -(-reach // cycle)
-    chunks = -(-cycles // 4)
+    cycle = min(span, cycle * cdiv(32, cycle))  # so that a warp's stores are coalesced
+    cycles = cdiv(span, cycle)
+    chunks = cdiv(cycles, 4)
     threads = slabs * chunks * cycle
 
     fields = [threads, slabs, length, row.strides[1], *_sizes(row.size, cycle, chunks)]
     fields += _dims([(dim.size, dim.strides[1]) for dim in outer])
     defines = {"WIDTH": width, "PERIOD": period, "ALIGN": _SECTOR * width, "THREADS": block}
-    defines |= {"OUTER": len(outer) or 1, "UNROLL": -(-cycles // chunks)}
-    return Launch(_packed(fields), _DEFAULTS | defines, (-(-threads // block), 1), block, _EXPAND)
+    defines |= {"OUTER": len(outer) or 1, "UNROLL": cdiv(cycles, chunks)}
+    return Launch(_packed(fields), _DEFAULTS | defines, (cdiv(threads, block), 1), block, _EXPAND)
 
 
 def _sum(dims: Sequence[Dim], width: int, target: Target) -> Launch:
     row, rows, *outer = dims
-    multiprocessors, most_in_cluster = target.multiprocessors, 8 if target.arch >= 90 else 1
+    sms, max_cluster = target.multiprocessors, 8 if target.arch >= 90 else 1
     kept, summed = (
         [(dim.size, dim.strides[0] // row.size) for dim in outer if dim.summed == wanted]
         for wanted in (False, True)
     )
-    sums, periods = math.prod(size for size, _ in kept), -(-rows.size // width)
+    sums, periods = math.prod(size for size, _ in kept), cdiv(rows.size, width)
     terms = periods * math.prod(size for size, _ in summed)
 
     # Wide tiles waste less on the vectors at their ends, and narrow ones make more blocks.
-    fewest, most = (-(-row.size // (vectors * width)) for vectors in (31, 11))
-    tile = -(-row.size // max(fewest, min(most, multiprocessors // (8 * sums))))
-    tiles, vectors = -(-row.size // tile), (tile + 2 * width - 2) // width
-    keepers = sums * tiles * vectors
+    fewest, most = (cdiv(row.size, vectors * width) for vectors in (31, 11))
+    tile = cdiv(row.size, max(fewest, min(most, sms // (8 * sums))))
+    tiles, vectors = cdiv(row.size, tile), (tile + 2 * width - 2) // width
+    out_vectors = sums * tiles * vectors
 
-    sharers = power(min(terms * width / 4, multiprocessors * 768 / keepers))
-    lanes, unroll = max(width, power(32 / vectors), min(sharers, power(256 / vectors))), 4
-    if sharers > most_in_cluster * lanes and keepers * most_in_cluster * lanes < 512 * multiprocessors:
+    threads_per_sum = ceil_pow2(min(terms * width / 4, sms * 768 / out_vectors))
+    lanes, unroll = max(width, ceil_pow2(32 / vectors), min(threads_per_sum, ceil_pow2(256 / vectors))), 4
+    if threads_per_sum > max_cluster * lanes and out_vectors * max_cluster * lanes < 512 * sms:
         lanes, unroll = 2 * lanes, 2
-    cluster, splits = min(most_in_cluster, max(1, sharers // lanes)), 1
-    if sharers > 2 * lanes * cluster:
-        cluster, splits = 1, min(sharers // lanes, -(-multiprocessors * 1024 // (keepers * lanes)))
+    cluster, splits = min(max_cluster, max(1, threads_per_sum // lanes)), 1
+    if threads_per_sum > 2 * lanes * cluster:
+        cluster, splits = 1, min(threads_per_sum // lanes, cdiv(sms * 1024, out_vectors * lanes))
 
     fields = [math.prod(dim.size for dim in dims), sums * row.size, row.size, rows.size, terms]
     fields += _sizes(tiles, periods) + _dims(kept) + _dims(summed)
     defines = {"WIDTH": width, "PERIOD": width, "TILE": tile, "THREADS": lanes * vectors, "LANES": lanes}
     defines |= {"OUTER": len(kept) or 1, "SUMMED": len(summed) or 1, "CLUSTER": cluster}
-    defines["UNROLL"] = min(unroll, power(terms * width / (lanes * cluster * splits)))
+    defines["UNROLL"] = min(unroll, ceil_pow2(terms * width / (lanes * cluster * splits)))
     grid = (sums * tiles * cluster, splits)
     return Launch(_packed(fields), _DEFAULTS | defines | {"ACC": torch.float32}, grid, lanes * vectors, _SUM)
 

@@ -1,4 +1,4 @@
-"""From shapes and strides to one launch: the macros that operand.cuh lists, its Layout, the grid and block."""
+"""Plan one launch from shapes and strides: the macros that operand.cuh lists, its Layout, the grid and the block."""
 
 import math
 import struct
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from perfkit.kernel import Kernel, Target
-from perfkit.ops._broadcast.dims import Dim, dense_strides, magic, merge, spread_strides
+from perfkit.ops._broadcast.dims import Dim, broadcast_strides, dense_strides, magic, merge
 from perfkit.ops._broadcast.rule import Problem, Rule
 
 
@@ -40,11 +40,11 @@ def plan_launch(
     target: Target,
     rule: Rule,
 ) -> Launch:
-    """A launch that loops over `shape` in `order`, and sums its SUM outputs over the dimensions `summed`."""
-    present = [each for each in inputs if each]
+    """Return a launch that loops over `shape` in `order`, and sums its SUM outputs over the dimensions `summed`."""
+    present = [x for x in inputs if x]
     strides = [
         dense_strides(shape, order),
-        *(spread_strides(x.shape, x.strides, len(shape)) for x in present),
+        *(broadcast_strides(x.shape, x.strides, len(shape)) for x in present),
     ]
     dims = merge(shape, order, strides, summed)
     problem = Problem(
@@ -60,12 +60,13 @@ def plan_launch(
     tiling = rule(problem)
     width = tiling.width
 
-    roles = [_role(dims, track, each, width) for track, each in enumerate(present, 1)]
+    roles = [_role(dims, track, x, width) for track, x in enumerate(present, 1)]
+    # A track is a position in each Dim's strides. Dense operands need none, since they share the loop's.
     tracks = [0] + [track for track, role in enumerate(roles, 1) if role != "DENSE"]
-    unread = iter(roles)
-    all_roles = [next(unread) if each else "UNUSED" for each in inputs] + list(output_roles)
-    reach = max(sum((dim.size - 1) * dim.strides[track] for dim in dims) for track in tracks)
-    small = reach < 2**31 - 1
+    remaining = iter(roles)
+    all_roles = [next(remaining) if x else "UNUSED" for x in inputs] + list(output_roles)
+    max_offset = max(sum((dim.size - 1) * dim.strides[track] for dim in dims) for track in tracks)
+    small = max_offset < 2**31 - 1
     layout, steps = _layout(dims, tracks, width, small)
     defines = {
         "ROLES": ", ".join(all_roles),
@@ -80,19 +81,19 @@ def plan_launch(
         "STRIDES": ", ".join(str(min(step, 2)) for step in steps),
         "CLUSTER": tiling.cluster,
         "SPLIT": tiling.splits > 1,
-        "KEEPERS": tiling.keepers,
+        "KEEPERS": tiling.outputs_per_block,
         "LANES": tiling.lanes,
     }
     return Launch(
         layout=layout,
         defines=defines,
         grid=(tiling.blocks(problem) // tiling.splits, tiling.splits),
-        block=tiling.keepers * tiling.lanes,
+        block=tiling.outputs_per_block * tiling.lanes,
     )
 
 
 def _layout(dims: Sequence[Dim], tracks: Sequence[int], width: int, small: bool) -> tuple[bytes, list[int]]:
-    """operand.cuh's Layout, in 32-bit numbers if it is `small`, and the strides in it."""
+    """Return operand.cuh's Layout, in 32-bit numbers if it is `small`, and the strides in it."""
     row = dims[0].size
     if dims[0].summed:
         dims = [dims[0]._replace(size=row // width * width), *dims[1:]]
@@ -111,6 +112,6 @@ def _role(dims: Sequence[Dim], track: int, operand: Input, width: int) -> str:
         return "REPEAT"
     if aligned and all(dim.strides[track] == dim.strides[0] for dim in dims):
         return "DENSE"
-    if aligned and inner == 1 and all(each % width == 0 for each in (dims[0].size, *outer)):
+    if aligned and inner == 1 and all(step % width == 0 for step in (dims[0].size, *outer)):
         return "WIDE"
     return "GATHER"

@@ -22,12 +22,12 @@ class Formula:
 
     kernel: Kernel
     reads: tuple[tuple[int, ...], ...]  # for each output, the inputs that it depends on
-    # From the inputs, the outputs, any scalars and the Layout, to the order of the kernel's parameters.
+    # Takes the inputs, the outputs, any scalars and the Layout, and returns them in the kernel's order.
     arrange: Callable[..., tuple[Any, ...]] = lambda *args: args
 
 
 class Output(NamedTuple):
-    """One that is smaller than the loop's shape is summed over the difference."""
+    """A result to compute. One that is smaller than the loop's shape is summed over the dimensions that it lacks."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -45,10 +45,10 @@ def evaluate(
     scalars: Sequence[float] = (),
     rule: Rule = choose,
 ) -> list[torch.Tensor | None]:
-    """The `outputs` that are not None, each laid out in `order`. The first input sets dtype and device."""
-    lead = inputs[0]
-    assert lead is not None
-    results = [allocate(lead, output, order) if output else None for output in outputs]
+    """Compute the `outputs` that are not None, each laid out in `order`. The first input sets dtype and device."""
+    first = inputs[0]
+    assert first is not None
+    results = [allocate(first, output, order) if output else None for output in outputs]
     if 0 in shape:
         return [None if result is None else result.zero_() for result in results]
     inputs = [None if x is None else x.resolve_neg() for x in inputs]
@@ -57,7 +57,7 @@ def evaluate(
 
 
 def allocate(like: torch.Tensor, output: Output, order: tuple[int, ...]) -> torch.Tensor:
-    """An output as `evaluate` lays it out. torch.compile asks for this without running anything."""
+    """Return an empty output, laid out as `evaluate` does it. torch.compile needs this without a launch."""
     if order == tuple(range(len(order))):
         return like.new_empty(output.shape, dtype=output.dtype)
     return like.new_empty_strided(output.shape, dense_strides(output.shape, order), dtype=output.dtype)
@@ -73,24 +73,22 @@ def _fill(
     scalars: Sequence[float],
     rule: Rule,
 ) -> None:
-    lead = inputs[0]
-    assert lead is not None
+    first = inputs[0]
+    assert first is not None
     described = tuple(
         None if x is None else (x.shape, x.stride(), x.dtype, x.data_ptr() % 16) for x in inputs
     )
-    for launch, sums in _plan(formula, shape, order, described, outputs, target(lead.device), rule):
+    for launch, sums in _plan(formula, shape, order, described, outputs, target(first.device), rule):
         splits, written = launch.grid[1], list(results)
-        split_sums = [
-            (place, total) for place in sums if splits > 1 and (total := results[place]) is not None
-        ]
-        for place, total in split_sums:
-            written[place] = lead.new_empty((splits, total.numel()), dtype=launch.defines["ACC"])
+        split_sums = [(slot, total) for slot in sums if splits > 1 and (total := results[slot]) is not None]
+        for slot, total in split_sums:
+            written[slot] = first.new_empty((splits, total.numel()), dtype=launch.defines["ACC"])
         args = formula.arrange(*inputs, *written, *scalars, launch.layout)
         kernel = launch.kernel or formula.kernel
         kernel(*args, grid=launch.grid, block=launch.block, defines=launch.defines)
-        for place, total in split_sums:
+        for slot, total in split_sums:
             flat = Output((total.numel(),), total.dtype)
-            _fill(COPY, (splits, *flat.shape), (0, 1), [written[place]], (flat,), [total], (), choose)
+            _fill(COPY, (splits, *flat.shape), (0, 1), [written[slot]], (flat,), [total], (), choose)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -103,11 +101,11 @@ def _plan(
     gpu: Target,
     rule: Rule,
 ) -> list[tuple[Launch, list[int]]]:
-    """The launches, each with the outputs that it sums. Full-size outputs ride along with the first."""
+    """Return the launches, each with the outputs that it sums. The first also writes the full-size outputs."""
     groups: dict[tuple[int, ...], list[int]] = {}
-    for place, output in enumerate(outputs):
+    for slot, output in enumerate(outputs):
         if output:
-            groups.setdefault(summed_axes(shape, output.shape), []).append(place)
+            groups.setdefault(summed_axes(shape, output.shape), []).append(slot)
     stores = groups.pop((), [])
 
     shortest_first = sorted(groups.items(), key=lambda group: math.prod(shape[axis] for axis in group[0]))
@@ -115,11 +113,10 @@ def _plan(
     launches = []
     for summed, sums in shortest_first or [((), [])]:
         roles = [
-            "SUM" if place in sums else "STORE" if place in stores else "UNUSED"
-            for place in range(len(outputs))
+            "SUM" if slot in sums else "STORE" if slot in stores else "UNUSED" for slot in range(len(outputs))
         ]
-        read = {position for place in sums + stores for position in formula.reads[place]}
-        used = [Input(*each) if each and position in read else None for position, each in enumerate(inputs)]
+        read = {index for slot in sums + stores for index in formula.reads[slot]}
+        used = [Input(*x) if x and index in read else None for index, x in enumerate(inputs)]
         copied = used[0] if formula is COPY and rule is choose else None
         odd = plan_odd_rows(shape, order, copied, summed, gpu) if copied else None
         launches.append((odd or plan_launch(shape, order, used, roles, summed, gpu, rule), sums))

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch._prims_common import alert_not_deterministic
 
 from perfkit.ops.deform_conv.columns import (
     batches,
@@ -19,6 +18,7 @@ from perfkit.ops.deform_conv.columns import (
 )
 from perfkit.ops.deform_conv.geometry import Geometry, Layer
 from perfkit.ops.deform_conv.layout import copy_all
+from perfkit.plumbing.torch_internals import alert_not_deterministic
 
 
 class Scatter(NamedTuple):
@@ -36,7 +36,7 @@ class Scatter(NamedTuple):
 
 
 def new_grads(layer: Layer, wanted: Sequence[bool]) -> list[Tensor | None]:
-    """Each in its input's dtype. Those of x and the weight are channels-last if they are."""
+    """Return empty gradients, each in its input's dtype. Those of x and the weight are channels-last if they are."""
     return [
         None
         if not want or like is None
@@ -50,9 +50,9 @@ def new_grads(layer: Layer, wanted: Sequence[bool]) -> list[Tensor | None]:
 def backward(
     g: Geometry, layer: Layer, grad: Tensor, wanted: Sequence[bool], scatter: Callable[[Scatter], None]
 ) -> list[Tensor | None]:
-    """The gradients that are `wanted`, in the order of a Layer."""
+    """Return the gradients that are `wanted`, in the order of a Layer."""
     if grad.numel() == 0:
-        return [None if each is None else each.zero_() for each in new_grads(layer, wanted)]
+        return [None if result is None else result.zero_() for result in new_grads(layer, wanted)]
     if wanted[0]:
         alert_not_deterministic("perfkit's deform_conv2d (the gradient of its input)")
     _, grad_offset, _, grad_bias, grad_mask = new_grads(layer, (False, wanted[1], False, *wanted[3:]))
@@ -61,9 +61,9 @@ def backward(
 
     grad_x = grad_weight = weight_sum = None
     for part, sizes, tensors in batches(g, layer) if any(wanted[:3]) or wanted[4] else ():
-        points = [None if each is None else each[part] for each in (grad_offset, grad_mask)]
+        points = [None if result is None else result[part] for result in (grad_offset, grad_mask)]
         x_sum, weight_part = _sums(sizes, tensors, grad[part], wanted, points, scatter)
-        if not part.start:  # only now that the columns are freed, since those make the peak
+        if not part.start:  # only now that the columns are freed, to keep the peak memory down
             grad_x, _, grad_weight, *_ = new_grads(layer, (wanted[0], False, wanted[2], False, False))
         copies = [] if grad_x is None else [(by_group(grad_x[part], g.offset_groups), x_sum)]
         if grad_weight is not None and weight_part is not None:
@@ -83,7 +83,7 @@ def _sums(
     points: Sequence[Tensor | None],
     scatter: Callable[[Scatter], None],
 ) -> tuple[Tensor | None, Tensor | None]:
-    """The gradients of x and the weight, in float32 or better and in the kernels' layouts. Fills `points`."""
+    """Return the gradients of x and the weight, in float32 or better and the kernels' layouts, and fill `points`."""
     wants_x, wants_points, wants_weight = wanted[0], wanted[1] or wanted[4], wanted[2]
     if wants_points or wants_weight:
         (x, x_copy), packed = stage_x(g, layer)
@@ -104,12 +104,12 @@ def _sums(
     else:
         torch.bmm(by_pixel, weight.view(g.weight_groups, by_pixel.shape[2], -1), out=columns)
         scatter(Scatter(g, layer, x, packed, columns, x_sum, points[0], points[1], wants_weight))
-    del x, x_copy, weight, weight_copy  # so that the last product is not the peak
+    del x, x_copy, weight, weight_copy  # so that the last product does not raise the peak memory
     return x_sum, _weight_sum(by_pixel, columns, g.accumulator) if wants_weight else None
 
 
 def _weight_sum(grad: Tensor, columns: Tensor, dtype: torch.dtype) -> Tensor:
-    """Asking for float32 also stops cuBLAS from adding the parts of this long sum in half precision."""
+    """Return the weight's gradient. A float32 result also stops cuBLAS from adding partial sums in half precision."""
     # In float32, cuBLAS wastes half of each tile on a result of few rows, and not on one of few columns.
     flipped = grad.dtype == torch.float32 and grad.shape[2] <= 64
     a, b = (columns.mT, grad) if flipped else (grad.mT, columns)

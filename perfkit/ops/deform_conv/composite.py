@@ -10,15 +10,15 @@ _FAR = 2.0**30  # outside any map
 
 
 def composite(g: Geometry, layer: Layer) -> Tensor:
-    """The same values and gradients as the kernels, at several times their memory."""
+    """Return the same values and gradients as the kernels, at several times their memory."""
     height, width = g.size
     points = (g.images, g.offset_groups, 1, *g.kernel)
     offset = layer.offset.to(g.accumulator).reshape(*points, 2, *g.out_size).clamp(-_FAR, _FAR)
     whole = offset.detach().floor()
     down, right = (offset - whole).unbind(5)
     top, left = whole.nan_to_num(_FAR).long().unbind(5)
-    top = top + _plain_places(g, 0, offset.device)[:, None, :, None]
-    left = left + _plain_places(g, 1, offset.device)[None, :, None, :]
+    top = top + _plain_positions(g, 0, offset.device)[:, None, :, None]
+    left = left + _plain_positions(g, 1, offset.device)[None, :, None, :]
 
     # One zero after each map is what every corner outside it reads.
     x = F.pad(layer.x.to(g.accumulator).reshape(g.images, g.offset_groups, g.group, height * width), (0, 1))
@@ -41,7 +41,7 @@ def composite(g: Geometry, layer: Layer) -> Tensor:
     return (out if layer.bias is None else out + layer.bias.view(-1, 1, 1)).to(g.dtype)
 
 
-def _plain_places(g: Geometry, axis: int, device: torch.device) -> Tensor:
-    """Where a plain convolution reads along one axis, as [tap, output pixel]."""
+def _plain_positions(g: Geometry, axis: int, device: torch.device) -> Tensor:
+    """Return where a plain convolution reads along one axis, as [tap, output pixel]."""
     taps, pixels = (torch.arange(sizes[axis], device=device) for sizes in (g.kernel, g.out_size))
     return taps[:, None] * g.dilation[axis] + pixels * g.stride[axis] - g.padding[axis]

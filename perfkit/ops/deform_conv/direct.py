@@ -1,4 +1,4 @@
-"""The first two rungs' passes: im2col and col2im on NCHW tensors, around matrix products."""
+"""The first two versions' passes: im2col and col2im on NCHW tensors, around matrix products."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from perfkit.kernel import Kernel
+from perfkit.ops._broadcast.dims import cdiv
 from perfkit.ops.deform_conv.geometry import Geometry, Layer
 
 _THREADS = 256
 
 
 class Direct:
-    """The kernels of direct.cuh as one rung's file builds them. With `widens`, they compute in float32 or better."""
+    """The kernels of direct.cuh as one version's file builds them. With `widens`, they compute in float32 or better."""
 
     def __init__(self, filename: str, widens: bool) -> None:
         self._widens = widens
@@ -37,39 +38,29 @@ class Direct:
 
         grad_x = x.new_zeros(x.shape, dtype=self._real(g))
         self._launch(self._atomics, g, layer, g.channels * g.taps, offset, mask, grad_columns, grad_x)
-        grad_offset, grad_mask = (
-            offset.new_empty(offset.shape),
-            None if mask is None else mask.new_empty(mask.shape),
-        )
+        grad_offset = offset.new_empty(offset.shape)
+        grad_mask = None if mask is None else mask.new_empty(mask.shape)
         points = g.offset_groups * g.taps
         self._launch(
             self._points, g, layer, points, x.contiguous(), offset, mask, grad_columns, grad_offset, grad_mask
         )
         del grad_columns
         grad_weight = (by_out @ self._columns(g, layer).transpose(1, 2)).view(weight.shape)
-        grads = [
-            grad_x.to(x.dtype),
-            grad_offset,
-            grad_weight,
-            grad.sum((0, 2, 3)) if wanted[3] else None,
-            grad_mask,
-        ]
-        return [each if want else None for each, want in zip(grads, wanted, strict=True)]
+        grad_x = grad_x.to(x.dtype)
+        grad_bias = grad.sum((0, 2, 3)) if wanted[3] else None
+        grads = grad_x, grad_offset, grad_weight, grad_bias, grad_mask
+        return [result if want else None for result, want in zip(grads, wanted, strict=True)]
 
     def _columns(self, g: Geometry, layer: Layer) -> Tensor:
-        columns = layer.x.new_empty(
-            g.weight_groups, g.channels // g.weight_groups * g.taps, g.images * g.area
-        )
-        self._launch(
-            self._im2col, g, layer, g.channels, layer.x.contiguous(), layer.offset, layer.mask, columns
-        )
+        x, offset, _, _, mask = layer
+        columns = x.new_empty(g.weight_groups, g.channels // g.weight_groups * g.taps, g.images * g.area)
+        self._launch(self._im2col, g, layer, g.channels, x.contiguous(), offset, mask, columns)
         return columns
 
     def _launch(self, kernel: Kernel, g: Geometry, layer: Layer, rows: int, *tensors: Any) -> None:
-        blocks = -(-rows * g.images * g.area // _THREADS)
-        kernel(
-            *tensors, g.pack(layer), grid=blocks, block=_THREADS, defines=g.defines | {"Real": self._real(g)}
-        )
+        blocks = cdiv(rows * g.images * g.area, _THREADS)
+        defines = g.defines | {"Real": self._real(g)}
+        kernel(*tensors, g.pack(layer), grid=blocks, block=_THREADS, defines=defines)
 
     def _real(self, g: Geometry) -> torch.dtype:
         return g.accumulator if self._widens else g.dtype

@@ -19,12 +19,12 @@ class Layer(NamedTuple):
     bias: Tensor | None
     mask: Tensor | None
 
-    def readable(self) -> "Layer":
-        """With values that are in memory as they are, and offsets and a mask that 32 bits reach within an image."""
-        tensors: list[Any] = [None if each is None else each.resolve_neg() for each in self]
-        for place in (1, 4):
-            if tensors[place] is not None and _reach(tensors[place]) >= 2**32:
-                tensors[place] = tensors[place].contiguous()
+    def for_kernels(self) -> "Layer":
+        """Return the tensors with lazy negation resolved, and with offsets and a mask that 32-bit indices cover."""
+        tensors: list[Any] = [None if tensor is None else tensor.resolve_neg() for tensor in self]
+        for index in (1, 4):  # offset and mask
+            if tensors[index] is not None and _image_span(tensors[index]) >= 2**32:
+                tensors[index] = tensors[index].contiguous()
         return Layer(*tensors)
 
     def images(self, part: slice) -> "Layer":
@@ -33,6 +33,8 @@ class Layer(NamedTuple):
 
 
 class Geometry(NamedTuple):
+    """The sizes of one call. It is named `g` throughout, as in the kernels."""
+
     images: int
     channels: int
     size: Pair
@@ -57,12 +59,12 @@ class Geometry(NamedTuple):
 
     @property
     def group(self) -> int:
-        """Channels that share their offsets."""
+        """The number of channels that share their offsets."""
         return self.channels // self.offset_groups
 
     @property
     def run(self) -> int:
-        """Channels that share both their offsets and their weight group."""
+        """The number of channels that share both their offsets and their weight group."""
         return math.gcd(self.group, self.channels // self.weight_groups)
 
     @property
@@ -79,58 +81,52 @@ class Geometry(NamedTuple):
         }
 
     def pack(self, layer: Layer, x_strides: tuple[int, int, int] = (0, 0, 0)) -> bytes:
-        sizes = (
-            self.images,
-            self.channels,
-            *self.size,
-            *self.out_size,
-            *self.stride,
-            *self.padding,
-            *self.dilation,
-        )
+        """Return geometry.cuh's struct."""
+        sizes = (self.images, self.channels, *self.size, *self.out_size)
+        steps = (*self.stride, *self.padding, *self.dilation)
         mask_strides = (0, 0, 0, 0) if layer.mask is None else layer.mask.stride()
-        return struct.pack("12iq3Iq3Iq2I", *sizes, *layer.offset.stride(), *mask_strides, *x_strides)
+        return struct.pack("12iq3Iq3Iq2I", *sizes, *steps, *layer.offset.stride(), *mask_strides, *x_strides)
 
 
-def measure_layer(layer: Layer, stride: Pair, padding: Pair, dilation: Pair, dtype: torch.dtype) -> Geometry:
-    """The sizes, once the tensors' shapes are known to agree. The error names those that do not."""
+def geometry_of(layer: Layer, stride: Pair, padding: Pair, dilation: Pair, dtype: torch.dtype) -> Geometry:
+    """Return the sizes, or raise an error that names the tensors whose shapes disagree."""
     x, offset, weight, bias, mask = layer
     for name, tensor in (("input", x), ("offset", offset), ("weight", weight), ("mask", mask)):
         if tensor is not None and tensor.dim() != 4:
-            raise _refusal(f"{name} {list(tensor.shape)} must have 4 dimensions.")
+            raise _error(f"{name} {list(tensor.shape)} must have 4 dimensions.")
     if min(stride) < 1 or min(dilation) < 1 or min(padding) < 0:
-        raise _refusal(
+        raise _error(
             f"stride {stride} and dilation {dilation} must be positive, and padding {padding} not negative."
         )
 
     images, channels, height, width = x.shape
     outs, shared, kernel_h, kernel_w = weight.shape
     if 0 in (channels, shared, kernel_h, kernel_w) or channels % shared or outs % (channels // shared):
-        raise _refusal(
+        raise _error(
             f"weight {list(weight.shape)} does not fit input {list(x.shape)}. It must be [out channels, "
             f"{channels} / groups, kernel height, kernel width], where the groups divide both channel counts."
         )
     out_h = (height + 2 * padding[0] - dilation[0] * (kernel_h - 1) - 1) // stride[0] + 1
     out_w = (width + 2 * padding[1] - dilation[1] * (kernel_w - 1) - 1) // stride[1] + 1
     if out_h < 1 or out_w < 1:
-        raise _refusal(
+        raise _error(
             f"weight {list(weight.shape)} with dilation {dilation} is larger than "
             f"input {list(x.shape)} with padding {padding}."
         )
     taps = kernel_h * kernel_w
     groups = offset.shape[1] // (2 * taps)
     if groups == 0 or channels % groups or offset.shape != (images, 2 * taps * groups, out_h, out_w):
-        raise _refusal(
+        raise _error(
             f"offset {list(offset.shape)} does not fit input {list(x.shape)} and weight {list(weight.shape)}. It must "
             f"be [{images}, {2 * taps} × offset groups, {out_h}, {out_w}], where the groups divide {channels}."
         )
     if mask is not None and mask.shape != (images, taps * groups, out_h, out_w):
-        raise _refusal(
+        raise _error(
             f"mask {list(mask.shape)} does not fit offset {list(offset.shape)}. "
             f"It must be {[images, taps * groups, out_h, out_w]}."
         )
     if bias is not None and bias.shape != (outs,):
-        raise _refusal(
+        raise _error(
             f"bias {list(bias.shape)} does not fit weight {list(weight.shape)}. It must be [{outs}]."
         )
     return Geometry(
@@ -151,20 +147,20 @@ def measure_layer(layer: Layer, stride: Pair, padding: Pair, dilation: Pair, dty
 
 
 def require_32_bits(g: Geometry) -> None:
-    """The kernels find an image with 64 bits, and a place within it with 32."""
+    """Raise an error if an image is too large: the kernels index within an image with 32 bits."""
     sides = (side + 2 * padding for side, padding in zip(g.size, g.padding, strict=True))
     pixels, points = g.size[0] * g.size[1], g.offset_groups * g.taps
     counts = (g.channels * pixels, g.area * max(g.outs, 2 * points), 16 * g.channels * g.taps)
     if max(counts) >= 2**31 or max(pixels, *sides, *g.stride, *g.dilation) >= 2**29:
-        raise _refusal(
+        raise _error(
             f"an image of {[g.channels, *g.size]} with padding {g.padding} is too large. One image, its offsets and "
             "its output must each have under 2³¹ elements, and under 2²⁹ pixels. Split the map into parts."
         )
 
 
-def _reach(tensor: Tensor) -> int:
+def _image_span(tensor: Tensor) -> int:
     return sum(size * stride for size, stride in zip(tensor.shape[1:], tensor.stride()[1:], strict=True))
 
 
-def _refusal(why: str) -> RuntimeError:
-    return RuntimeError(f"deform_conv2d: {why}")
+def _error(message: str) -> RuntimeError:
+    return RuntimeError(f"deform_conv2d: {message}")

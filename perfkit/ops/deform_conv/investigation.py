@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from perfkit.cases import Case
+from perfkit.kernel.source import INCLUDE_FOLDER
 from perfkit.op import Op
-from perfkit.ops._sources import timed_sources
 from perfkit.ops.deform_conv.dropin import deform_conv2d, pair
-from perfkit.ops.deform_conv.ladder import RUNGS
 from perfkit.ops.deform_conv.paddle import translate
 from perfkit.ops.deform_conv.peer import torchvision_deform_conv2d
+from perfkit.ops.deform_conv.versions import VERSIONS
 from perfkit.plumbing.files import shipped_folder
 from perfkit.sweep.axes import Axis, doubling, grid
 
@@ -33,22 +33,20 @@ def make_inputs(
     mask: bool = True,
     bias: bool = False,
 ) -> tuple[Any, ...]:
-    """Offsets are normal, with a standard deviation of `offset_px` pixels. The mask is uniform in [0, 1)."""
+    """Return random arguments. Offsets have a standard deviation of `offset_px` pixels, and the mask is in [0, 1)."""
     if len(x) != 4:
         raise ValueError(f"x is [batch, channels, height, width], not {list(x)}.")
-    sides, steps = (
-        pair("kernel", kernel),
-        (pair("stride", stride), pair("padding", padding), pair("dilation", dilation)),
-    )
+    sides = pair("kernel", kernel)
+    steps = pair("stride", stride), pair("padding", padding), pair("dilation", dilation)
     out_size = [
         max(0, (size + 2 * pad - spread * (side - 1) - 1) // step + 1)
         for size, side, step, pad, spread in zip(x[2:], sides, *steps, strict=True)
     ]
     points, terms = offset_groups * math.prod(sides), (x[1] // groups, *sides)
 
-    def draw(*shape: int, scale: float = 1.0, how: Any = torch.randn) -> Tensor:
-        wide = how(shape, dtype=torch.promote_types(dtype, torch.float32), device=device)
-        return wide.mul_(scale).to(dtype).requires_grad_()
+    def draw(*shape: int, scale: float = 1.0, sample: Any = torch.randn) -> Tensor:
+        values = sample(shape, dtype=torch.promote_types(dtype, torch.float32), device=device)
+        return values.mul_(scale).to(dtype).requires_grad_()
 
     return (
         draw(*x),
@@ -56,7 +54,7 @@ def make_inputs(
         draw(out_channels, *terms, scale=max(1, math.prod(terms)) ** -0.5),
         draw(out_channels) if bias else None,
         *steps,
-        draw(x[0], points, *out_size, how=torch.rand) if mask else None,
+        draw(x[0], points, *out_size, sample=torch.rand) if mask else None,
     )
 
 
@@ -98,19 +96,19 @@ OP = Op(
     "deform_conv",
     inputs=make_inputs,
     reference=torchvision_deform_conv2d,
-    variants=RUNGS,
+    variants=VERSIONS,
     peers={"torchvision": torchvision_deform_conv2d},
     cases=[{**case, "label": f"case {number}"} for number, case in enumerate(MODELS)],
     dtypes=("float16", "float32"),
     backward_reads=lambda *args: args,
     small_cases=_cases(([1, 32, 1, 70], 16, 2)),
-    sources=timed_sources("deform_conv", "_broadcast"),
+    sources=[INCLUDE_FOLDER],  # every kernel gets perfkit.cuh without including it
     recorded=shipped_folder("data") / "deform_conv" / "results.json",
     translate=translate,
     watch=[deform_conv2d, "torchvision.ops.deform_conv2d"],
 )
 
-FIRST, SECOND, _, FUSED, _, LAST = RUNGS
+FIRST, SECOND, _, FUSED, _, LAST = VERSIONS
 PEER = "torchvision"
 
 
@@ -130,7 +128,7 @@ PLAIN = Op(
     recorded=shipped_folder("data") / "deform_conv" / "plain.json",
 )
 
-# What the notebook sweeps beyond the Op's cases, or offers its reader.
+# The recorder also runs the sweeps in FURTHER, for the notebook and its explorer. Each is cases and variants.
 WIDTHS = grid({**_cases(([1, 16, 16, 8], 16, 1))[0], "dtype": "float16"}, Axis(("x[3]",), doubling(8, 2048)))
 OFFSETS = grid({**MODELS[2], "dtype": "float16"}, Axis(("offset_px",), (0, 0.5, 1, 2, 4, 8, 16)))
 _BFLOAT16 = [{**OP.cases[number], "dtype": "bfloat16"} for number in (2, 9)]

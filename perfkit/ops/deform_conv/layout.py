@@ -1,4 +1,4 @@
-"""Copy several tensors between layouts and dtypes in one launch, with wide accesses on both sides."""
+"""Copy several tensors between layouts and dtypes in one launch, with vectorized loads and stores."""
 
 import functools
 import math
@@ -11,8 +11,7 @@ from torch import Tensor
 
 from perfkit.kernel import Kernel
 from perfkit.kernel.signature import spell
-from perfkit.ops._broadcast.dims import magic, merge
-from perfkit.ops._broadcast.rule import power
+from perfkit.ops._broadcast.dims import cdiv, ceil_pow2, magic, merge
 
 # A destination, and a source of the same shape or None for zeros.
 Copy = tuple[Tensor, Tensor | None]
@@ -28,13 +27,13 @@ class _Side(NamedTuple):
 
 class _Axis(NamedTuple):
     size: int
-    source: int  # strides
-    to: int
+    source: int  # the source's stride
+    to: int  # the destination's stride
     reach: int = 0
 
 
 def copy_all(*copies: Copy | None) -> None:
-    """`to.copy_(source)` for up to four pairs. Each destination must have a dimension of stride 1."""
+    """Do `to.copy_(source)` for up to four pairs. Each destination must have a dimension of stride 1."""
     wanted = [copy for copy in copies if copy]
     if not wanted:
         return
@@ -58,23 +57,23 @@ def _plan(jobs: tuple[Any, ...]) -> tuple[bytes, dict[str, Any], int]:
 
 
 def _plan_one(shape: tuple[int, ...], to: _Side, given: _Side | None) -> tuple[str, bytes, int]:
-    """layout.cu's Copy: its template arguments, its bytes, and its number of blocks."""
+    """Return layout.cu's Copy: its template arguments, its bytes, and its number of blocks."""
     source = given or to
     order = sorted(range(len(shape)), key=lambda axis: -to.strides[axis])
     axes = [_Axis(dim.size, *dim.strides) for dim in merge(shape, order, [source.strides, to.strides])]
-    along = next((place for place, axis in enumerate(axes) if axis.source == 1), None)
+    along = next((index for index, axis in enumerate(axes) if axis.source == 1), None)
     write = _width(axes, 0, to, "to")
     read = 1 if along is None else _width(axes, along, source, "source")
     if along:
         # Short rows are best written by neighbouring threads, and a small tensor is done sooner by many.
         short = axes[along].to * to.dtype.itemsize <= 32
-        read = 1 if short else min(read, power(math.prod(shape) / write / 32768))
+        read = 1 if short else min(read, ceil_pow2(math.prod(shape) / write / 32768))
     source_row, to_row = axes[0].source, axes[along or 0].to
     if along == 0:
         read = write = min(read, write)
-    for place, width in ((0, write), (along, read)) if along else ((0, write),):
-        size, source_stride, to_stride, _ = axes[place]
-        axes[place] = _Axis(size // width, source_stride * width, to_stride * width)
+    for index, width in ((0, write), (along, read)) if along else ((0, write),):
+        size, source_stride, to_stride, _ = axes[index]
+        axes[index] = _Axis(size // width, source_stride * width, to_stride * width)
 
     # A few neighbouring threads follow the destination, and then they follow the source: both see whole sectors.
     lanes = max(min(8, read * source.dtype.itemsize), 32 // (write * to.dtype.itemsize))
@@ -84,7 +83,7 @@ def _plan_one(shape: tuple[int, ...], to: _Side, given: _Side | None) -> tuple[s
         axis = axes.pop(0)
         if axis.size > lanes:
             limit = axis.size
-            axes.append(_Axis(-(-axis.size // lanes), axis.source * lanes, axis.to * lanes, reach=lanes))
+            axes.append(_Axis(cdiv(axis.size, lanes), axis.source * lanes, axis.to * lanes, reach=lanes))
             axis = axis._replace(size=lanes, reach=1)
         first.append(axis)
         lanes //= axis.size
@@ -96,8 +95,8 @@ def _plan_one(shape: tuple[int, ...], to: _Side, given: _Side | None) -> tuple[s
 
 
 def _width(axes: list[_Axis], along: int, side: _Side, stride: str) -> int:
-    """The longest vector, of up to 16 bytes, that is aligned wherever it starts."""
-    others = (getattr(axis, stride) for place, axis in enumerate(axes) if place != along)
+    """Return the longest vector, of up to 16 bytes, that is aligned wherever it starts."""
+    others = (getattr(axis, stride) for index, axis in enumerate(axes) if index != along)
     itemsize = side.dtype.itemsize
     return math.gcd(16 // itemsize, side.misalignment // itemsize, axes[along].size, *others)
 
@@ -109,7 +108,7 @@ def _pack(axes: list[_Axis], limit: int, source_row: int, to_row: int) -> tuple[
         raise RuntimeError(
             "deform_conv2d: a tensor is too large to change its layout. Split the map into parts."
         )
-    blocks = -(-threads // _THREADS)
+    blocks = cdiv(threads, _THREADS)
     words = [blocks, threads, limit, *(n for size in sizes for n in (size, *magic(size or 1))), *reaches]
     longs = [*source_strides, *to_strides, source_row, to_row]
     return struct.pack(f"{len(words)}I{len(longs)}q", *words, *longs), blocks

@@ -1,4 +1,4 @@
-"""`DeformConv2d`: the drop-in as a layer."""
+"""The drop-in as a layer."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from perfkit.ops.deform_conv.dropin import deform_conv2d, pair
 
 
 class DeformConv2d(nn.Module):
-    """`torchvision.ops.DeformConv2d`, with the same arguments, state dict and initial values."""
+    """Replaces `torchvision.ops.DeformConv2d`, with the same arguments, state dict and initial values."""
 
     def __init__(
         self,
@@ -38,8 +38,6 @@ class DeformConv2d(nn.Module):
         )
 
     def extra_repr(self) -> str:
-        settings = (
-            f"{name}={getattr(self, name)}"
-            for name in ("kernel_size", "stride", "padding", "dilation", "groups")
-        )
-        return f"{self.in_channels}, {self.out_channels}, {', '.join(settings)}, bias={self.bias is not None}"
+        names = ("kernel_size", "stride", "padding", "dilation", "groups")
+        settings = ", ".join(f"{name}={getattr(self, name)}" for name in names)
+        return f"{self.in_channels}, {self.out_channels}, {settings}, bias={self.bias is not None}"

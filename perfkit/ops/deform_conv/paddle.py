@@ -1,4 +1,4 @@
-"""A case that gives each tensor's shape, as Paddle's files and a captured call do, in the keys of `make_inputs`."""
+"""Translate a case that gives each tensor's shape, as Paddle's files and captured calls do, for `make_inputs`."""
 
 from typing import Any
 
@@ -13,10 +13,10 @@ def translate(case: dict[str, Any]) -> Case:
     rest = renamed(case, input="x")
     x, offset, weight = (_shape(name, rest.pop(name)) for name in ("x", "offset", "weight"))
     found = {
-        "kernel": _one(weight[2:]),
-        "stride": _one(rest.pop("stride", 1)),
-        "padding": _one(rest.pop("padding", 0)),
-        "dilation": _one(rest.pop("dilation", 1)),
+        "kernel": _scalar_if_equal(weight[2:]),
+        "stride": _scalar_if_equal(rest.pop("stride", 1)),
+        "padding": _scalar_if_equal(rest.pop("padding", 0)),
+        "dilation": _scalar_if_equal(rest.pop("dilation", 1)),
         "groups": x[1] // max(1, weight[1]),
         "mask": rest.pop("mask", None) is not None,
         "bias": rest.pop("bias", None) is not None,
@@ -40,5 +40,5 @@ def _shape(name: str, value: Any) -> list[int]:
     return list(value)
 
 
-def _one(pair: Any) -> Any:
+def _scalar_if_equal(pair: Any) -> Any:
     return pair[0] if isinstance(pair, list | tuple) and len(set(pair)) == 1 else pair

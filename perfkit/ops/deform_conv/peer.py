@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import flop_registry, register_flop_formula
+from torch.utils import flop_counter
 
 
 def torchvision_deform_conv2d(
@@ -25,7 +25,7 @@ def torchvision_deform_conv2d(
 
 @functools.cache
 def _imported() -> Callable[..., Tensor]:
-    """Late, since the import takes seconds that a user of the drop-in need not wait."""
+    """Return torchvision's function. It is imported late, to spare a user of the drop-in the seconds that takes."""
     from torchvision.ops import deform_conv2d
 
     # The limit counts the reference's matrix products, and torch cannot see inside these two ops.
@@ -35,8 +35,9 @@ def _imported() -> Callable[..., Tensor]:
         ops._deform_conv2d_backward: lambda grad, x, weight, offset, *_, **__: 2 * _flops(weight, offset),
     }
     for op, formula in formulas.items():
-        if op not in flop_registry:
-            register_flop_formula(op)(formula)
+        # Imported by name, the registry would be part of the Op's code hash, which would change here.
+        if op not in flop_counter.flop_registry:
+            flop_counter.register_flop_formula(op)(formula)
     found: Callable[..., Tensor] = deform_conv2d
     return found
 

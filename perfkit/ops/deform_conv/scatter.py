@@ -1,4 +1,4 @@
-"""The rungs' kernels over the columns' gradients, and how to launch each."""
+"""Launch the kernels with which v2, v3 and v4 scatter the columns' gradients."""
 
 import functools
 import math
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from perfkit.kernel import Kernel, Target, target
-from perfkit.ops._broadcast.rule import power
+from perfkit.ops._broadcast.dims import cdiv, ceil_pow2
 from perfkit.ops.deform_conv.backward import Scatter
 from perfkit.ops.deform_conv.columns import gather
 from perfkit.ops.deform_conv.geometry import Geometry
@@ -41,32 +41,32 @@ def by_cell(job: Scatter) -> None:
 
 def _by_sample(kernel: Kernel, job: Scatter) -> None:
     g, width = job.g, _width(job.g)
-    lanes = min(32, power(g.group / width))
-    blocks = -(-g.images * g.area * lanes // _THREADS) * g.offset_groups * g.taps
+    lanes = min(32, ceil_pow2(g.group / width))
+    blocks = cdiv(g.images * g.area * lanes, _THREADS) * g.offset_groups * g.taps
     defines = g.defines | _wants(job) | {"RUN": g.run, "WIDTH": width, "LANES": lanes}
     kernel(*_arguments(job), grid=blocks, block=_THREADS, defines=defines)
 
 
 @functools.lru_cache(maxsize=1024)
 def _plan(g: Geometry, gpu: Target) -> tuple[bytes, dict[str, Any], dict[str, Any]]:
-    """v4_sorted_scatter.cu's Tiles, its launch and its macros."""
+    """Return v4_sorted_scatter.cu's Tiles, its launch and its macros."""
     width, itemsize = _width(g), g.accumulator.itemsize
     vectors = g.group // width
     pieces = 2 if vectors >= 4 else 1
-    lanes = min(32 if vectors >= 128 else 16, power(vectors / pieces))
+    lanes = min(32 if vectors >= 128 else 16, ceil_pow2(vectors / pieces))
 
     # A larger tile saves more atomics, as long as there are enough tiles, and its samples fit in shared memory.
-    taps = -(-g.taps // -(-g.taps // 32))
+    taps = cdiv(g.taps, cdiv(g.taps, 32))
     fit = 1 << (4608 // (taps * itemsize)).bit_length() - 1
     most = min(fit, 64 if g.group >= 64 else _THREADS)  # long walks end unevenly, and leave threads idle
-    pixels = min(most, max(16, power(g.images * g.area * g.offset_groups / (3 * gpu.multiprocessors))))
+    pixels = min(most, max(16, ceil_pow2(g.images * g.area * g.offset_groups / (3 * gpu.multiprocessors))))
     tile = _tile(g, pixels)
-    counts = [-(-size // side) for size, side in zip(g.out_size, tile, strict=True)]
+    counts = [cdiv(size, side) for size, side in zip(g.out_size, tile, strict=True)]
 
     defines = {"RUN": g.run, "WIDTH": width, "LANES": lanes, "PIECES": pieces, "THREADS": _THREADS}
     defines |= {"PIXELS": pixels, "TILE_TAPS": taps, "BATCH": 2 if pieces * g.dtype.itemsize >= 8 else 4}
     launch = {
-        "grid": (g.images * math.prod(counts) * g.offset_groups, -(-g.taps // taps)),
+        "grid": (g.images * math.prod(counts) * g.offset_groups, cdiv(g.taps, taps)),
         "block": _THREADS,
         "shared_bytes": pixels * taps * (12 + 8 * itemsize) + _BINS_BYTES,
     }
@@ -74,23 +74,22 @@ def _plan(g: Geometry, gpu: Target) -> tuple[bytes, dict[str, Any], dict[str, An
 
 
 def _tile(g: Geometry, pixels: int) -> tuple[int, int]:
-    """The height and width, within `pixels`, whose tiles with the cells around them cover the least."""
+    """Return the height and width, within `pixels`, whose tiles with the cells around them cover the least."""
     rows, columns = g.out_size
-    tallest = max(
-        1, 2**31 // (columns * g.channels // g.run * g.taps)
-    )  # a tile's columns are found with 32 bits
+    # The kernel indexes a tile's columns with 32 bits.
+    tallest = max(1, 2**31 // (columns * g.channels // g.run * g.taps))
 
     def cover(tile: tuple[int, int]) -> int:
-        down, across = -(-rows // tile[0]), -(-columns // tile[1])
+        down, across = cdiv(rows, tile[0]), cdiv(columns, tile[1])
         return (rows + 4 * down) * (columns + 5 * across)
 
     widths = range(1, min(pixels, columns, max(4, 22 // g.stride[1])) + 1)
     height, width = min(((min(pixels // width, rows, tallest), width) for width in widths), key=cover)
-    return -(-rows // -(-rows // height)), width
+    return cdiv(rows, cdiv(rows, height)), width
 
 
 def _width(g: Geometry) -> int:
-    """As many channels as one atomic adds."""
+    """Return the number of channels that one atomic adds."""
     return math.gcd(g.run, 16 // g.accumulator.itemsize)
 
 

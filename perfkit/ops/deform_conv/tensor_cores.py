@@ -1,4 +1,4 @@
-"""When and how to launch v5_tensor_cores.cu."""
+"""Decide whether to use v5_tensor_cores.cu, and launch it."""
 
 import math
 import struct
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from perfkit.device.tf32 import tf32_allowed
 from perfkit.kernel import Kernel, Target
-from perfkit.ops._broadcast.rule import power
+from perfkit.ops._broadcast.dims import ceil_pow2
 from perfkit.ops.deform_conv.columns import is_channels_last, stage_x
 from perfkit.ops.deform_conv.geometry import Geometry, Layer
 from perfkit.ops.deform_conv.layout import copy_all
@@ -26,11 +26,11 @@ class Tiling(NamedTuple):
     outs: int
     warp_outs: int
     depth: int
-    resident: int  # blocks that are to fit on a multiprocessor
+    resident: int  # blocks that must fit on an SM
 
 
 def choose(g: Geometry, gpu: Target) -> Tiling | None:
-    """None where the kernel cannot run, or where columns and cuBLAS are faster."""
+    """Return a tiling, or None where the kernel cannot run or where columns and cuBLAS are faster."""
     outs, width, half = g.outs // g.weight_groups, 16 // g.dtype.itemsize, g.dtype.itemsize == 2
     # With TF32, cuBLAS is several times faster than float64 tensor cores.
     exact = g.dtype == torch.float32 and not tf32_allowed()
@@ -39,9 +39,9 @@ def choose(g: Geometry, gpu: Target) -> Tiling | None:
     if g.channels // g.weight_groups % (4 * width) or g.group % width or outs % 16 or g.outs >= 2**20:
         return None
 
-    work = g.images * g.area * g.weight_groups / gpu.multiprocessors  # pixels, for each
+    work = g.images * g.area * g.weight_groups / gpu.multiprocessors  # pixels for each SM
     if outs <= 64:
-        tile = max(32, power(outs))
+        tile = max(32, ceil_pow2(outs))
         if work >= 96:
             return Tiling(128, 32, tile, tile // 2, depth=2, resident=4 if half else 2)
         return Tiling(256, 16, tile, 16, 1, 2) if work > 12 else Tiling(256, 8, tile, tile // 2, 1, 2)
@@ -71,12 +71,6 @@ def multiply(g: Geometry, layer: Layer, out: Tensor, tiling: Tiling) -> None:
     defines |= {"SLAB": slab, "RUN": run, "WIDTH": width, "LANES": run // width}
     defines |= {"CHANNELS_LAST": channels_last, "BIASED": layer.bias is not None}
     grid = (-(-g.images * g.area // tiling.pixels), g.weight_groups * -(-outs // tiling.outs))
-    tensors = (
-        x,
-        layer.offset,
-        layer.mask,
-        weights,
-        None if layer.bias is None else layer.bias.contiguous(),
-        out,
-    )
+    bias = None if layer.bias is None else layer.bias.contiguous()
+    tensors = x, layer.offset, layer.mask, weights, bias, out
     _KERNEL(*tensors, packed, product, grid=grid, block=tiling.threads, defines=defines)

@@ -1,4 +1,4 @@
-"""`expand_as`: the last rung as a function for real models, for eager autograd and for torch.compile."""
+"""The last version as a drop-in function, which works with eager autograd and with torch.compile."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,28 +6,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from perfkit.ops._broadcast import Output, allocate, has_kernels, memory_order
-from perfkit.ops.expand_as.steps import expand_wide, sum_split
+from perfkit.ops._broadcast import Output, allocate, memory_order
+from perfkit.ops._broadcast.eligible import can_launch
+from perfkit.ops._broadcast.steps import expand_vectorized, sum_split
 
 
 def expand_as(x: Tensor, other: Tensor) -> Tensor:
-    """`x.expand_as(other).contiguous()`, with a gradient that is the same bit for bit in every run.
+    """Return `x.expand_as(other).contiguous()`, with a gradient that is the same bit for bit in every run.
 
-    It is torch's own op on the CPU, for other dtypes than the four floats, and where nothing is expanded.
+    It falls back to torch on the CPU, for dtypes other than float16, bfloat16, float32 and float64, and where
+    nothing is expanded.
     """
     expanded_shape(x, other)
-    if not has_kernels(x) or (x.numel() == other.numel() and x.is_contiguous()):
+    if not can_launch(x) or (x.numel() == other.numel() and x.is_contiguous()):
         return x.expand_as(other).contiguous()
     return split_expand_as(x, other)
 
 
 def split_expand_as(x: Tensor, other: Tensor) -> Tensor:
-    """The kernels themselves, which refuse CPU tensors outside the emulator."""
+    """Run the kernels with no fallback. CPU tensors are an error outside the emulator."""
     return _expand_op(x, other.shape) if torch.compiler.is_compiling() else _Expand.apply(x, other.shape)
 
 
 def expanded_shape(x: Tensor, other: Tensor) -> torch.Size:
-    """`other`'s shape, once it is known that `x` expands to it."""
+    """Return `other`'s shape, or raise an error if `x` does not expand to it."""
     for name, tensor in (("x", x), ("other", other)):
         if not isinstance(tensor, Tensor):
             raise TypeError(f"expand_as takes two tensors, but {name} is a {type(tensor).__name__}.")
@@ -44,12 +46,12 @@ def expanded_shape(x: Tensor, other: Tensor) -> torch.Size:
 
 
 class _Expand(torch.autograd.Function):
-    """For eager calls, where a custom op would cost the host several times as much."""
+    """Serves eager calls, where a custom op would have several times the host overhead."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, shape: torch.Size) -> Tensor:
         ctx.shape = x.shape
-        return expand_wide(x, shape)
+        return expand_vectorized(x, shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
@@ -59,7 +61,7 @@ class _Expand(torch.autograd.Function):
 
 @torch.library.custom_op("perfkit::expand", mutates_args=())
 def _expand_op(x: Tensor, shape: Sequence[int]) -> Tensor:
-    return expand_wide(x, tuple(shape))
+    return expand_vectorized(x, tuple(shape))
 
 
 @torch.library.custom_op("perfkit::sum_to", mutates_args=())

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import torch
 
 from perfkit.cases import Case, renamed
+from perfkit.kernel.source import INCLUDE_FOLDER
 from perfkit.op import Op
-from perfkit.ops._peers import torch_peers
-from perfkit.ops._sources import timed_sources
+from perfkit.ops._broadcast.peers import torch_peers
 from perfkit.ops.expand_as.dropin import expand_as
-from perfkit.ops.expand_as.ladder import RUNGS
+from perfkit.ops.expand_as.versions import VERSIONS
 from perfkit.plumbing.files import shipped_folder
 from perfkit.sweep.axes import Axis, doubling, grid, with_odd
 
@@ -20,8 +20,8 @@ def make_inputs(
     x: Sequence[int], other: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor]:
     # `other` gives only a shape, so it takes no memory and adds nothing to the limit.
-    shaped = torch.zeros((), dtype=dtype, device=device).expand(tuple(other))
-    return torch.randn(tuple(x), dtype=dtype, device=device, requires_grad=True), shaped
+    target = torch.zeros((), dtype=dtype, device=device).expand(tuple(other))
+    return torch.randn(tuple(x), dtype=dtype, device=device, requires_grad=True), target
 
 
 def torch_expand_as(x: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
@@ -29,27 +29,27 @@ def torch_expand_as(x: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
 
 
 def random_cases(count: int, seed: int) -> list[Case]:
-    """Patterns of rank 2 to 5 with sizes of any parity, from 30 thousand to 30 million elements."""
-    draw = random.Random(seed)
+    """Return patterns of rank 2 to 5 with sizes of any parity, from 30 thousand to 30 million elements."""
+    rng = random.Random(seed)
     cases: list[Case] = []
     while len(cases) < count:
-        rank = draw.randint(2, 5)
-        other = [round(2 ** draw.uniform(1, 26 / rank + 2)) for _ in range(rank)]
-        x = [size if draw.random() < 0.5 else 1 for size in other]
-        dtype = draw.choice(["float32", "float32", "float16", "bfloat16", "float64"])
+        rank = rng.randint(2, 5)
+        other = [round(2 ** rng.uniform(1, 26 / rank + 2)) for _ in range(rank)]
+        x = [size if rng.random() < 0.5 else 1 for size in other]
+        dtype = rng.choice(["float32", "float32", "float16", "bfloat16", "float64"])
         if x != other and 3e4 <= math.prod(other) <= 3e7:
             cases.append({"x": x, "other": other, "dtype": dtype})
     return cases
 
 
 def grid_cases(outputs: Sequence[int], terms: Sequence[int], max_elements: int = 2**25) -> list[Case]:
-    """`[outputs, 1]` to `[outputs, terms]`, for each pair that stays within `max_elements`."""
+    """Return a case from `[outputs, 1]` to `[outputs, terms]` for each pair that stays within `max_elements`."""
     return [
         {"x": [n, 1], "other": [n, length]} for n in outputs for length in terms if n * length <= max_elements
     ]
 
 
-# For the heat map, and patterns beyond the story's that the launch rule was not tuned on.
+# The heat map's cases, and random patterns that the tiling heuristic was not tuned on.
 GRID = grid_cases(outputs=[4 * 8**n for n in range(6)], terms=[4 * 8**n for n in range(7)])
 PATTERNS = random_cases(24, seed=3)
 
@@ -57,7 +57,7 @@ OP = Op(
     "expand_as",
     inputs=make_inputs,
     reference=torch_expand_as,
-    variants=RUNGS,
+    variants=VERSIONS,
     peers=torch_peers(torch_expand_as),
     cases=[
         {"x": [1785, 1], "other": [1785, 128], "dtype": "float32"},
@@ -72,14 +72,14 @@ OP = Op(
         {"x": [32, 1, 1], "other": [32, 256, 256], "dtype": "float32"},
     ],
     small_cases=[{"x": [2, 1, 1], "other": [2, 37, 41]}],
-    sources=timed_sources("expand_as", "_broadcast"),
+    sources=[INCLUDE_FOLDER],  # every kernel gets perfkit.cuh without including it
     recorded=shipped_folder("data") / "expand_as" / "results.json",
     translate=lambda case: renamed(case, y="other", input="x"),  # Paddle's name, and torch's
     watch=[torch.Tensor.expand_as, expand_as],
 )
 
-# What the notebook sweeps beyond the Op's cases, or asks its reader to try.
-_FIRST, *_, _LAST = RUNGS
+# The recorder also runs the sweeps in FURTHER, and those in WARM with a warm cache. Each is cases and variants.
+_FIRST, *_, _LAST = VERSIONS
 _QUICK = [_FIRST, _LAST, "torch eager"]
 _TO_TRY = [{"x": x, "other": [16, 807, 807]} for x in ([1, 807, 1], [1, 1, 807])]
 _ODD_ROWS = [

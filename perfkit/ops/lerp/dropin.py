@@ -1,4 +1,4 @@
-"""`lerp`: the last rung behind torch.lerp's signature, for eager autograd and for torch.compile."""
+"""The last version as a drop-in for torch.lerp, which works with eager autograd and with torch.compile."""
 
 import functools
 import numbers
@@ -7,43 +7,44 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from perfkit.ops._broadcast import Output, allocate, has_kernels, memory_order
+from perfkit.ops._broadcast import Output, allocate, memory_order
+from perfkit.ops._broadcast.eligible import can_launch
 from perfkit.ops.lerp import fused
 
 
 def lerp(input: Tensor, end: Tensor, weight: Tensor | float, *, out: Tensor | None = None) -> Tensor:
-    """`torch.lerp`, with a backward pass that sums broadcast gradients as it computes them.
+    """Compute `torch.lerp`, with a backward pass that sums broadcast gradients as it computes them.
 
-    It is torch's own op on the CPU, for other dtypes than the four floats, and with `out`. Under autocast,
-    tensors of different dtypes are promoted to the widest.
+    It falls back to torch on the CPU, for dtypes other than float16, bfloat16, float32 and float64, and with `out`.
+    Under autocast, tensors of different dtypes are promoted to the widest.
     """
     if out is not None:
         return torch.lerp(input, end, weight, out=out)
-    if has_kernels(input, end) if isinstance(weight, numbers.Real) else has_kernels(input, end, weight):
+    if can_launch(input, end) if isinstance(weight, numbers.Real) else can_launch(input, end, weight):
         return fused_lerp(input, end, weight)
     return torch.lerp(input, end, weight)
 
 
 def fused_lerp(x: Tensor, y: Tensor, weight: Tensor | float) -> Tensor:
-    """The kernels themselves, which refuse CPU tensors outside the emulator."""
+    """Run the kernels. CPU tensors are an error outside the emulator."""
     w, scalar = (weight, 0.0) if isinstance(weight, Tensor) else (None, float(weight))
     # A 0-dimensional weight may have any float dtype, unless it is what sets the result's.
     own_dtype = w is not None and w.dim() == 0 and w.is_floating_point() and x.dim() + y.dim() > 0
     tensors = (x, y) if w is None or own_dtype else (x, y, w)
     if any(tensor.dtype != x.dtype for tensor in tensors):
         if not torch.is_autocast_enabled(x.device.type):
-            return torch.lerp(x, y, weight)  # which promotes, or refuses in its own words
+            return torch.lerp(x, y, weight)  # torch promotes the dtypes, or raises its own error
         dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
         x, y, w = x.to(dtype), y.to(dtype), w if w is None or own_dtype else w.to(dtype)
     if y.device != x.device or (w is not None and w.device != x.device):
-        return torch.lerp(x, y, weight)  # likewise, for a 0-dimensional tensor on the CPU
+        return torch.lerp(x, y, weight)  # torch accepts a 0-dimensional CPU tensor, or raises its own error
     if torch.compiler.is_compiling():
         return _forward_op(x, y, w, scalar)
     return _Lerp.apply(x, y, w, scalar)
 
 
 class _Lerp(torch.autograd.Function):
-    """For eager calls, where a custom op would cost the host several times as much."""
+    """Serves eager calls, where a custom op would have several times the host overhead."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
@@ -58,10 +59,8 @@ class _Lerp(torch.autograd.Function):
         x, y, w = ctx.saved_tensors
         w = ctx.scalar if w is None else w
         slopes = zip((1 - w, w, 0 if x is None else y - x), ctx.wanted, strict=True)
-        return (
-            *((grad * slope).sum_to_size(to.shape).to(to.dtype) if to else None for slope, to in slopes),
-            None,
-        )
+        grads = ((grad * slope).sum_to_size(to.shape).to(to.dtype) if to else None for slope, to in slopes)
+        return (*grads, None)
 
 
 @torch.library.custom_op("perfkit::lerp", mutates_args=())
@@ -85,7 +84,7 @@ def _backward_op(
     sizes: list[int],
 ) -> list[Tensor]:
     grads = fused.backward(grad, (x, y, w), scalar, _unpack(grad, w, ranks, sizes))
-    return [each for each in grads if each is not None]
+    return [result for result in grads if result is not None]
 
 
 @_backward_op.register_fake

@@ -1,4 +1,4 @@
-"""The last rung's two passes, on plain tensors."""
+"""The last version's forward and backward pass, without autograd."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,13 +19,13 @@ BACKWARD = Formula(
 
 
 def result_layout(x: torch.Tensor, y: torch.Tensor, w: torch.Tensor | None) -> tuple[Output, tuple[int, ...]]:
-    """The result's shape and dtype, and the order of its dimensions in memory."""
+    """Return the result's shape and dtype, and the order of its dimensions in memory."""
     shape = broadcast_shape(input=x.shape, end=y.shape, weight=() if w is None else w.shape)
     return Output(shape, x.dtype), memory_order(shape, (x, y, w))
 
 
 def forward(x: torch.Tensor, y: torch.Tensor, w: torch.Tensor | None, scalar: float) -> torch.Tensor:
-    """The weight is `w`, or `scalar` where that is None."""
+    """Return the blend of `x` and `y`. The weight is `w`, or `scalar` where that is None."""
     output, order = result_layout(x, y, w)
     (result,) = evaluate(FORWARD, output.shape, order, (x, y, w), (output,), (scalar, 1 - scalar))
     assert result is not None
@@ -45,6 +45,6 @@ def save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor | None = None) 
 def backward(
     grad: torch.Tensor, saved: Sequence[torch.Tensor | None], scalar: float, wanted: tuple[Output | None, ...]
 ) -> list[torch.Tensor | None]:
-    """The `wanted` gradients of x, y and w, which are `saved`. x and y are read only for w's gradient."""
+    """Return the `wanted` gradients of x, y and w, which are `saved`. x and y are read only for w's gradient."""
     order = memory_order(grad.shape, (grad,))
     return evaluate(BACKWARD, grad.shape, order, (grad, *saved), wanted, (scalar, 1 - scalar))

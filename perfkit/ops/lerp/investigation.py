@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from perfkit.cases import Case, renamed
+from perfkit.kernel.source import INCLUDE_FOLDER
 from perfkit.op import Op
-from perfkit.ops._peers import torch_peers
-from perfkit.ops._sources import timed_sources
+from perfkit.ops._broadcast.peers import torch_peers
 from perfkit.ops.lerp.dropin import lerp
-from perfkit.ops.lerp.ladder import RUNGS
+from perfkit.ops.lerp.versions import VERSIONS
 from perfkit.plumbing.files import shipped_folder
 from perfkit.sweep.axes import Axis, doubling, grid, with_odd
 
@@ -23,7 +23,7 @@ def make_inputs(
     dtype: torch.dtype,
     device: torch.device,
 ) -> tuple[Tensor, Tensor, Tensor | float]:
-    """`x` and `y` are shapes. `weight` is a number, or the shape of a tensor weight."""
+    """Return random arguments. `x` and `y` are shapes. `weight` is a number, or the shape of a tensor weight."""
     options: dict[str, Any] = {"dtype": dtype, "device": device, "requires_grad": True}
     ends = torch.randn(tuple(x), **options), torch.randn(tuple(y), **options)
     return *ends, torch.rand(tuple(weight), **options) if isinstance(weight, Sequence) else weight
@@ -35,7 +35,7 @@ def torch_lerp(x: Tensor, y: Tensor, weight: Tensor | float) -> Tensor:
 
 _MODEL = {"x": [16, 1, 1, 1], "y": [16, 3, 224, 224], "weight": 0.5}
 
-# Broadcasts beyond the story's.
+# Other broadcasts than the model's, which show whether the kernels are tuned for that one alone.
 PATTERNS: list[Case] = [
     {"label": "bias", "x": [1024], "y": [4096, 1024], "weight": 0.3},
     {"label": "bias, odd sizes", "x": [777], "y": [3001, 777], "weight": 0.3},
@@ -52,7 +52,7 @@ OP = Op(
     "lerp",
     inputs=make_inputs,
     reference=torch_lerp,
-    variants=RUNGS,
+    variants=VERSIONS,
     peers=torch_peers(torch_lerp),
     cases=[
         {"label": "case 1", "x": [16, 102400], "y": [16, 102400], "weight": 0.2},
@@ -69,14 +69,14 @@ OP = Op(
     dtypes=("float32", "float16"),
     backward_reads=lambda x, y, weight: (x, y, weight) if isinstance(weight, Tensor) else (),
     small_cases=[{"x": [2, 1, 1], "y": [2, 3, 101], "weight": 0.5, "dtype": "float32"}],
-    sources=timed_sources("lerp", "expand_as", "_broadcast"),
+    sources=[INCLUDE_FOLDER],  # every kernel gets perfkit.cuh without including it
     recorded=shipped_folder("data") / "lerp" / "results.json",
     translate=lambda case: renamed(case, w="weight", input="x", end="y"),  # Paddle's name, and torch's
     watch=[torch.lerp, lerp],
 )
 
-# What the notebook sweeps beyond the Op's cases, or asks its reader to try.
-_FIRST, *_, _LAST = RUNGS
+# The recorder also runs the sweeps in FURTHER, and those in WARM with a warm cache. Each is cases and variants.
+_FIRST, *_, _LAST = VERSIONS
 _TO_TRY = [{**_MODEL, "x": x, "dtype": "float32"} for x in ([16, 3, 224, 224], [3, 1, 1], [3, 224, 1])]
 FURTHER = [([*PATTERNS, *_TO_TRY], [_FIRST, _LAST, "torch eager", "torch.compile"])]
 

@@ -9,7 +9,7 @@ from perfkit.op import Function
 
 
 def torch_peers(fn: Function) -> dict[str, Function]:
-    """`fn`, a Python function of torch ops, run eagerly and compiled for each exact shape."""
+    """Return two peers from `fn`, a function of torch ops: itself, and it compiled for each exact shape."""
     compiled: dict[tuple[Any, ...], Function] = {}
 
     def run_compiled(*args: Any) -> Any:
@@ -17,9 +17,9 @@ def torch_peers(fn: Function) -> dict[str, Function]:
             (x.shape, x.stride(), x.dtype, x.device) if isinstance(x, torch.Tensor) else x for x in args
         )
         if key not in compiled:
-            # A copy of the code for each, because after eight compilations of one, torch.compile runs it eagerly.
-            twin = types.FunctionType(fn.__code__.replace(), fn.__globals__, closure=fn.__closure__)
-            compiled[key] = torch.compile(twin, dynamic=False, fullgraph=True)
+            # Each shape gets a copy of the code, since torch.compile runs a function eagerly after eight compilations.
+            copy = types.FunctionType(fn.__code__.replace(), fn.__globals__, closure=fn.__closure__)
+            compiled[key] = torch.compile(copy, dynamic=False, fullgraph=True)
         return compiled[key](*args)
 
     return {"torch eager": fn, "torch.compile": run_compiled}

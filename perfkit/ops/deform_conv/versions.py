@@ -1,4 +1,4 @@
-"""The rungs. Each is a forward and a backward pass, behind the drop-in's signature."""
+"""The versions of deform_conv. Each is a forward and a backward pass, behind the drop-in's signature."""
 
 import functools
 from collections.abc import Callable
@@ -9,13 +9,13 @@ from torch import Tensor
 from perfkit.ops.deform_conv import scatter
 from perfkit.ops.deform_conv.backward import Scatter, backward
 from perfkit.ops.deform_conv.direct import Direct
-from perfkit.ops.deform_conv.dropin import LAST_RUNG, DeformConv, Passes, examine
+from perfkit.ops.deform_conv.dropin import FASTEST, DeformConv, Passes, check_arguments
 from perfkit.ops.deform_conv.forward import forward, through_columns
 from perfkit.ops.deform_conv.geometry import Layer
 
 
-def rung(passes: Passes) -> Callable[..., Tensor]:
-    """Unlike the drop-in, it always runs its kernels, and so refuses CPU tensors outside the emulator."""
+def _version(passes: Passes) -> Callable[..., Tensor]:
+    """Return a function that runs `passes` with no fallback. CPU tensors are an error outside the emulator."""
 
     def run(
         x: Tensor,
@@ -28,7 +28,7 @@ def rung(passes: Passes) -> Callable[..., Tensor]:
         mask: Tensor | None = None,
     ) -> Tensor:
         layer = Layer(x, offset, weight, bias, mask)
-        return DeformConv.apply(*layer, examine(layer, stride, padding, dilation), passes)
+        return DeformConv.apply(*layer, check_arguments(layer, stride, padding, dilation), passes)
 
     return run
 
@@ -50,6 +50,7 @@ PASSES = {
     "v2 channels last": _channels_last(scatter.in_three_kernels),
     "v3 fused backward": _channels_last(scatter.fused),
     "v4 sorted scatter": _channels_last(scatter.by_cell),
-    "v5 tensor cores": LAST_RUNG,
+    "v5 tensor cores": FASTEST,
 }
-RUNGS = {name: rung(passes) for name, passes in PASSES.items()}
+VERSIONS = {name: _version(passes) for name, passes in PASSES.items()}
+RUNGS = VERSIONS  # the released name

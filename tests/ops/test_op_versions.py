@@ -1,4 +1,4 @@
-"""Every rung of every ladder: right in both thread orders, and compiled by NVRTC for three GPUs."""
+"""Every version of every op is right in both thread orders, and NVRTC compiles it for three GPUs."""
 
 import importlib.util
 import re
@@ -25,26 +25,26 @@ LONG_SUMS = {
 DEFORMED = [{"x": [1, 32, 3, 4], "out_channels": 16, "bias": True}]
 
 
-def assert_every_rung_matches(op, both_passes, dtype):
+def assert_every_version_matches(op, both_passes, dtype):
     for case in LONG_SUMS[op.name]:
         args = op.inputs(**case, dtype=dtype, device="cpu")
         expected = both_passes(op.reference, *args)
-        for name, rung in op.variants.items():
-            for got, want in zip(both_passes(rung, *args), expected, strict=True):
+        for name, version in op.variants.items():
+            for got, want in zip(both_passes(version, *args), expected, strict=True):
                 assert (got - want).norm() <= 1e-4 * want.norm(), name
 
 
 @OPS
-def test_every_rung_passes_the_full_check(device, op):
+def test_every_version_passes_the_full_check(device, op):
     results = pk.sweep(op, op.small_cases, variants=list(op.variants), progress=False)
     assert [(row.variant, row.status) for row in results.rows] == [(name, "ok") for name in op.variants]
 
 
 @OPS
 @pytest.mark.parametrize("reverse", [False, True])
-def test_no_rung_depends_on_the_order_of_threads(op, both_passes, reverse):
+def test_no_version_depends_on_the_order_of_threads(op, both_passes, reverse):
     with pk.emulate(reverse=reverse):
-        assert_every_rung_matches(op, both_passes, torch.float32)
+        assert_every_version_matches(op, both_passes, torch.float32)
 
 
 @pytest.mark.skipif(
@@ -63,14 +63,14 @@ def test_nvrtc_compiles_every_kernel(arch, monkeypatch, both_passes):
         for dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
             for op in (lerp.OP, expand_as.OP):
                 for case in LONG_SUMS[op.name]:
-                    for rung in op.variants.values():
-                        both_passes(rung, *op.inputs(**case, dtype=dtype, device="cpu"))
+                    for version in op.variants.values():
+                        both_passes(version, *op.inputs(**case, dtype=dtype, device="cpu"))
             for case in DEFORMED:
-                for rung in deform_conv.OP.variants.values():
-                    both_passes(rung, *deform_conv.OP.inputs(**case, dtype=dtype, device="cpu"))
+                for version in deform_conv.OP.variants.values():
+                    both_passes(version, *deform_conv.OP.inputs(**case, dtype=dtype, device="cpu"))
         pk.timing.calibrate._stream(*torch.zeros(2, 64, dtype=torch.uint32), 96, 2, 1, 32, 2, None)
 
     folders = ["timing", *(f"ops/{name}" for name in ("_broadcast", "lerp", "expand_as", "deform_conv"))]
-    sources = "".join(path.read_text() for each in folders for path in (PACKAGE / each).rglob("*.cu*"))
+    sources = "".join(path.read_text() for folder in folders for path in (PACKAGE / folder).rglob("*.cu*"))
     kernels = set(re.findall(r"__global__ void\s+(?:PK_\w+\s+|__launch_bounds__\(.*?\)\s+)?(\w+)\(", sources))
     assert compiled == kernels - ({"sample_and_multiply"} if arch < 80 else set())

@@ -1,4 +1,4 @@
-"""Each rung's way to expand a tensor and to sum one, on plain tensors. lerp's early rungs use them too."""
+"""The ways to expand a tensor and to sum its gradient, from which lerp and expand_as build their versions."""
 
 import math
 import struct
@@ -8,34 +8,33 @@ from pathlib import Path
 from torch import Tensor
 
 from perfkit.kernel import Kernel
-from perfkit.ops._broadcast import COPY, Output, evaluate, memory_order
-from perfkit.ops._broadcast.dims import merge, spread_strides, summed_axes
+from perfkit.ops._broadcast.dims import broadcast_strides, cdiv, memory_order, merge, summed_axes
+from perfkit.ops._broadcast.run import COPY, Output, evaluate
 
 Shape = tuple[int, ...]
 THREADS = 256
 _MAX_RANK = 8  # of strided.cuh
-_HERE = Path(__file__).parent
-_EXPAND = Kernel(_HERE / "v0_original.cu", "expand_by_division")
-_THREAD_PER_OUTPUT = Kernel(_HERE / "v0_original.cu", "sum_thread_per_output")
-_BLOCK_PER_OUTPUT = Kernel(_HERE / "v1_block_per_output.cu", "sum_block_per_output")
-_WARP_SHUFFLES = Kernel(_HERE / "v2_warp_shuffles.cu", "sum_warp_shuffles")
+_FOLDER = Path(__file__).parents[1] / "expand_as"  # these kernels are also that op's first two versions
+_EXPAND = Kernel(_FOLDER / "v0_original.cu", "expand_by_division")
+_THREAD_PER_OUTPUT = Kernel(_FOLDER / "v0_original.cu", "sum_thread_per_output")
+_BLOCK_PER_OUTPUT = Kernel(_FOLDER / "v1_block_per_output.cu", "sum_block_per_output")
 
 
 def blocks(threads: int) -> int:
-    return -(-threads // THREADS)
+    return cdiv(threads, THREADS)
 
 
 def strided(x: Tensor, shape: Shape, axes: Sequence[int] | None = None, merged: bool = True) -> bytes:
-    """strided.cuh's struct for `x` read as `shape`, over all of its dimensions or only `axes`."""
+    """Return strided.cuh's struct for `x` read as `shape`, over all of its dimensions or only `axes`."""
     axes = range(len(shape)) if axes is None else axes
-    strides = spread_strides(x.shape, x.stride(), len(shape))
+    strides = broadcast_strides(x.shape, x.stride(), len(shape))
     if merged:
         dims = [(dim.size, dim.strides[0]) for dim in merge(shape, axes, [strides])]
     else:
         dims = [(shape[axis], strides[axis]) for axis in reversed(axes)]
     if len(dims) > _MAX_RANK:
         raise ValueError(
-            f"The early rungs take up to {_MAX_RANK} dimensions, not {len(dims)}. The last has no limit."
+            f"Early versions take up to {_MAX_RANK} dimensions, not {len(dims)}. The last has no limit."
         )
     sizes, steps = zip(*dims, *[(1, 0)] * (_MAX_RANK - len(dims)), strict=True)
     return struct.pack(f"{2 + 2 * _MAX_RANK}q", len(dims), math.prod(sizes), *sizes, *steps)
@@ -47,26 +46,18 @@ def expand_by_division(x: Tensor, shape: Shape, merged: bool = False) -> Tensor:
     return out
 
 
-def expand_merged(x: Tensor, shape: Shape) -> Tensor:
-    return expand_by_division(x, shape, merged=True)
-
-
-def expand_wide(x: Tensor, shape: Shape) -> Tensor:
+def expand_vectorized(x: Tensor, shape: Shape) -> Tensor:
     (out,) = evaluate(COPY, shape, tuple(range(len(shape))), (x,), (Output(shape, x.dtype),))
     assert out is not None
     return out
 
 
 def sum_thread_per_output(grad: Tensor, shape: Shape) -> Tensor:
-    return _sum(_THREAD_PER_OUTPUT, grad, shape)
+    return launch_sum(_THREAD_PER_OUTPUT, grad, shape)
 
 
 def sum_block_per_output(grad: Tensor, shape: Shape) -> Tensor:
-    return _sum(_BLOCK_PER_OUTPUT, grad, shape)
-
-
-def sum_warp_shuffles(grad: Tensor, shape: Shape) -> Tensor:
-    return _sum(_WARP_SHUFFLES, grad, shape)
+    return launch_sum(_BLOCK_PER_OUTPUT, grad, shape)
 
 
 def sum_split(grad: Tensor, shape: Shape) -> Tensor:
@@ -77,11 +68,12 @@ def sum_split(grad: Tensor, shape: Shape) -> Tensor:
 
 
 def block_size(terms: int) -> int:
-    """A power of two that gives each thread about 16 of a sum's terms."""
+    """Return a power of two that gives each thread about 16 of a sum's terms."""
     return min(1024, max(32, 1 << (terms // 16).bit_length()))
 
 
-def _sum(kernel: Kernel, grad: Tensor, shape: Shape) -> Tensor:
+def launch_sum(kernel: Kernel, grad: Tensor, shape: Shape) -> Tensor:
+    """Sum `grad` to `shape`, with a kernel that gives each output one thread or one block."""
     summed = summed_axes(grad.shape, shape)
     kept = [axis for axis in range(grad.dim()) if axis not in summed]
     out = grad.new_empty(shape)
@@ -89,7 +81,6 @@ def _sum(kernel: Kernel, grad: Tensor, shape: Shape) -> Tensor:
         grid, block = blocks(out.numel()), THREADS
     else:
         grid, block = out.numel(), block_size(math.prod(grad.shape[axis] for axis in summed))
-    kernel(
-        grad, out, strided(grad, grad.shape, kept), strided(grad, grad.shape, summed), grid=grid, block=block
-    )
+    layouts = strided(grad, grad.shape, kept), strided(grad, grad.shape, summed)
+    kernel(grad, out, *layouts, grid=grid, block=block)
     return out
