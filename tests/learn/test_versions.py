@@ -1,4 +1,4 @@
-"""`story.rungs`: each rung's gain, launches, diff and source."""
+"""`story.versions` shows each version's gain, launches, diff and source."""
 
 import html
 import importlib
@@ -20,7 +20,7 @@ CASES = {
     "expand_as": ("the 814× case",),
     "deform_conv": ("case 4", "float16"),
 }
-EACH = pytest.mark.parametrize("name", CASES)
+EVERY_OP = pytest.mark.parametrize("name", CASES)
 NVRTC = pytest.mark.skipif(
     not (torch.version.cuda and importlib.util.find_spec("cupy")), reason="needs CuPy's NVRTC"
 )
@@ -44,16 +44,16 @@ def op_of(name):
     return importlib.import_module(f"perfkit.ops.{name}").OP
 
 
-def rungs(results):
-    return importlib.import_module(f"perfkit.ops.{results.op}.story").rungs(results)
+def versions_of(results):
+    return importlib.import_module(f"perfkit.learn.stories.{results.op}").versions(results)
 
 
 def recorded(name):
     return pk.load(op_of(name).recorded).select(*CASES[name])
 
 
-def signed(rung, sign):
-    return "\n".join(line for line in rung.diff.splitlines() if line.startswith(f"{sign} "))
+def signed(version, sign):
+    return "\n".join(line for line in version.diff.splitlines() if line.startswith(f"{sign} "))
 
 
 @pytest.fixture
@@ -69,25 +69,25 @@ def data(no_gpu, monkeypatch, tmp_path):
     return tmp_path
 
 
-@EACH
-def test_every_rung_shows_a_diff_and_the_source_of_what_it_launched(no_gpu, name):
-    ladder = rungs(recorded(name))
-    assert [rung.name for rung in ladder] == list(op_of(name).variants)
-    for rung in ladder:
-        assert MOVED not in rung.diff + rung.source
-        assert bool(signed(rung, "-")) == (rung is not ladder[0])
-        ours = rung.df.name[rung.df.kind == "ours"]
+@EVERY_OP
+def test_every_version_shows_a_diff_and_the_source_of_what_it_launched(no_gpu, name):
+    versions = versions_of(recorded(name))
+    assert [version.name for version in versions] == list(op_of(name).variants)
+    for version in versions:
+        assert MOVED not in version.diff + version.source
+        assert bool(signed(version, "-")) == (version is not versions[0])
+        ours = version.df.name[version.df.kind == "ours"]
         assert len(ours)
-        assert all(re.search(rf"__global__[^;{{]*\b{kernel}\(", rung.source) for kernel in ours)
-    page = ladder._repr_html_()
+        assert all(re.search(rf"__global__[^;{{]*\b{kernel}\(", version.source) for kernel in ours)
+    page = versions._repr_html_()
     assert len(page.encode()) < 250_000
-    assert page.count('<details class="rung') == len(ladder)
-    assert str(Path(pk.__file__).parent) not in page + "".join(map(repr, ladder))
+    assert page.count('<details class="version') == len(versions)
+    assert str(Path(pk.__file__).parent) not in page + "".join(map(repr, versions))
     assert "Recorded on NVIDIA" in page
 
 
 @pytest.mark.parametrize(
-    ("name", "key", "gone", "come"),
+    ("name", "key", "removed", "added"),
     [
         ("lerp", "v1", "pk::thread_index()", "blockIdx.x"),
         ("lerp", "v3", "grad.clone()", ""),
@@ -99,33 +99,33 @@ def test_every_rung_shows_a_diff_and_the_source_of_what_it_launched(no_gpu, name
         ("deform_conv", "v4", "add_atomically", "grads[c][piece]"),
     ],
 )
-def test_the_diff_is_the_rungs_idea(no_gpu, name, key, gone, come):
-    rung = rungs(recorded(name))[key]
-    assert gone in signed(rung, "-")
-    assert come in signed(rung, "+") if come else not signed(rung, "+")
-    unstyled = html.unescape(re.sub(r"<[^>]+>", "", rung._repr_html_()))
-    assert all(line in unstyled for line in signed(rung, "-").splitlines())
+def test_the_diff_is_the_versions_idea(no_gpu, name, key, removed, added):
+    version = versions_of(recorded(name))[key]
+    assert removed in signed(version, "-")
+    assert added in signed(version, "+") if added else not signed(version, "+")
+    unstyled = html.unescape(re.sub(r"<[^>]+>", "", version._repr_html_()))
+    assert all(line in unstyled for line in signed(version, "-").splitlines())
 
 
-def test_gains_are_over_the_rung_before_and_a_wrong_rung_has_none(no_gpu):
+def test_gains_are_over_the_version_before_and_a_wrong_one_has_none(no_gpu):
     results = recorded("lerp")
     totals = results.df.query("phase == 'total'").device_us.tolist()
     wrong = results.rows[2].model_copy(update={"status": "wrong", "message": "<b>far</b> off"})
-    ladder = rungs(results.model_copy(update={"rows": [*results.rows[:2], wrong, *results.rows[4:]]}))
-    gains = ladder.df.drop_duplicates("rung").gain.tolist()
+    versions = versions_of(results.model_copy(update={"rows": [*results.rows[:2], wrong, *results.rows[4:]]}))
+    gains = versions.df.drop_duplicates("rung").gain.tolist()
     assert gains[1] == pytest.approx(totals[0] / totals[1])
-    assert "WRONG" in repr(ladder["v2"])
-    assert "&lt;b&gt;far" in ladder._repr_html_()
-    assert "not timed" in repr(ladder["v3"])
-    # v4 follows a rung that has no time, and is not credited with that one's gain.
+    assert "WRONG" in repr(versions["v2"])
+    assert "&lt;b&gt;far" in versions._repr_html_()
+    assert "not timed" in repr(versions["v3"])
+    # v4 follows a version that has no time, and is not credited with that one's gain.
     assert [gain > 0 for gain in gains] == [False, True, False, False, False, True, True]
 
 
 def test_without_a_recording_it_lists_the_kernels_and_says_what_is_missing(data):
-    ladder = rungs(recorded("deform_conv"))
-    assert "were not recorded" in ladder.provenance
-    assert ladder.df.registers.isna().all()
-    assert "library: cuBLAS" in repr(ladder["v1"])
+    versions = versions_of(recorded("deform_conv"))
+    assert "were not recorded" in versions.provenance
+    assert versions.df.registers.isna().all()
+    assert "library: cuBLAS" in repr(versions["v1"])
 
 
 @NVRTC
@@ -135,8 +135,8 @@ def test_launches_are_recorded_and_shown_for_that_case_alone(data, monkeypatch):
     small = big.model_copy(update={"rows": [row.model_copy(update={"case": case}) for row in big.rows[:2]]})
     with monkeypatch.context() as recording, pk.emulate():
         recording.setenv("PERFKIT_RECORD", str(data))
-        measured = rungs(small)
-    shown = rungs(small)
+        measured = versions_of(small)
+    shown = versions_of(small)
     assert "measured now on CPU" in measured.provenance
     assert "recorded on CPU" in shown.provenance
     assert shown.df.equals(measured.df)
@@ -149,19 +149,19 @@ def test_launches_are_recorded_and_shown_for_that_case_alone(data, monkeypatch):
     assert table.registers.isna().tolist() == (table.kind == "copy").tolist()
     assert "4,096 + 0" in shown._repr_html_()
 
-    assert "were not recorded" in rungs(big).provenance
+    assert "were not recorded" in versions_of(big).provenance
     monkeypatch.setattr(type(op), "source_hash", lambda self: "edited")
-    assert "were not recorded" in rungs(small).provenance
+    assert "were not recorded" in versions_of(small).provenance
 
 
 def test_mistakes_say_what_to_do(no_gpu):
     with pytest.raises(ValueError, match=r"results\.select"):
-        rungs(pk.load(op_of("lerp").recorded))
-    ladder = rungs(recorded("lerp"))
-    assert ladder["v2"] is ladder["v2 split reduction"] is ladder[2]
+        versions_of(pk.load(op_of("lerp").recorded))
+    versions = versions_of(recorded("lerp"))
+    assert versions["v2"] is versions["v2 split reduction"] is versions[2]
     for key in ("v", "v9"):
         with pytest.raises(KeyError, match="v0 original"):
-            ladder[key]
+            versions[key]
     assert Passage("lerp/lerp.cuh", "no such text").read().text == MOVED
 
 
@@ -198,7 +198,7 @@ def by_driver(monkeypatch):
     def spy(function, *args):
         launch(function, *args)
         attributes = (getattr(driver, f"CU_FUNC_ATTRIBUTE_{name}") for name in names)
-        found.append(tuple(driver.funcGetAttribute(each, function._handle) for each in attributes))
+        found.append(tuple(driver.funcGetAttribute(attribute, function._handle) for attribute in attributes))
 
     monkeypatch.setattr(cuda.Function, "__call__", spy)
     monkeypatch.delenv("PERFKIT_RECORD", raising=False)
@@ -206,10 +206,10 @@ def by_driver(monkeypatch):
 
 
 @pytest.mark.gpu
-@EACH
+@EVERY_OP
 def test_registers_and_shared_memory_are_the_drivers(by_driver, name):
     results = recorded(name)
-    table = rungs(results).df.dropna(subset="registers")
+    table = versions_of(results).df.dropna(subset="registers")
     assert set(table.rung) == set(op_of(name).variants)
     assert set(table.phase) == {"forward", "backward"}
     ours = table[["registers", "static_shared_bytes", "local_bytes"]].itertuples(index=False, name=None)

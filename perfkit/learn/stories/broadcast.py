@@ -1,9 +1,9 @@
-"""The steps that lerp's and expand_as's ladders share, since they sum a gradient with the same kernels."""
+"""The parts of their diffs that lerp and expand_as share, since they sum a gradient with the same kernels."""
 
 from perfkit.learn.versions.lessons import Passage, Step, files
 
 _V0, _V1 = "expand_as/v0_original.cu", "expand_as/v1_block_per_output.cu"
-_STEPS, _REDUCE = "expand_as/steps.py", "_broadcast/reduce.cuh"
+_STEPS, _REDUCE = "_broadcast/steps.py", "_broadcast/reduce.cuh"
 
 LOOPS = files("_broadcast", "broadcast.cuh", "operand.cuh", "size.cuh")
 
@@ -23,7 +23,7 @@ BLOCK_PER_OUTPUT = [
 
 
 def split_sum(terms: Passage, total: Passage) -> list[Step]:
-    """From a kernel with one block for each sum, given its loop over the `terms` and its store of the `total`."""
+    """Return the diff from a kernel with a block per sum, given its loop over the `terms` and its store of `total`."""
     return [
         Step(
             "Backward is a new kernel, so these are the two places that matter. A thread's first term and its step "

@@ -9,15 +9,15 @@ import torch
 from perfkit.cases import Case
 from perfkit.kernel import Target
 from perfkit.learn.stories.broadcast import BLOCK_PER_OUTPUT, LOOPS, split_sum
-from perfkit.learn.versions.assemble import ladder
+from perfkit.learn.versions.assemble import assemble
 from perfkit.learn.versions.lessons import Lesson, Passage, Step, files
-from perfkit.learn.versions.view import Ladder
+from perfkit.learn.versions.view import Versions
+from perfkit.ops._broadcast import steps
 from perfkit.ops._broadcast.dims import dense_strides, summed_axes
 from perfkit.ops._broadcast.plan import Input, plan_launch
 from perfkit.ops._broadcast.rule import choose
-from perfkit.ops.expand_as import steps
 from perfkit.ops.expand_as.investigation import OP
-from perfkit.ops.expand_as.ladder import RUNGS
+from perfkit.ops.expand_as.versions import VERSIONS
 from perfkit.plumbing.files import shipped_folder
 from perfkit.plumbing.words import ratio
 from perfkit.report import plot_gain_map, plot_multiprocessors, readable
@@ -26,7 +26,7 @@ from perfkit.results import Results
 
 
 def beside_published(results: Results) -> pd.DataFrame:
-    """Our first and last rung, beside PaddlePaddle's times before and after its change, on its own GPU."""
+    """Return our first and last version's times, beside PaddlePaddle's before and after its change, on its GPU."""
     published = _published()
     published["case"] = "x=" + published.x + " other=" + published.other
     both = published.merge(results.summary(), on=["case", "dtype"])
@@ -44,37 +44,29 @@ def beside_published(results: Results) -> pd.DataFrame:
 
 
 def gain_map(results: Results) -> Plot:
-    """The last rung's gain over the first, for results on `grid_cases`, with the published cases marked."""
+    """Plot the last version's gain over the first, for results on `grid_cases`, with the published cases marked."""
     cases = [row.case for row in results.rows if row.variant == results.baseline]
-    table = pd.DataFrame(
-        [_outputs_and_terms(case) for case in cases], columns=["outputs", "terms in each sum"]
-    )
+    table = pd.DataFrame(map(_outputs_and_terms, cases), columns=["outputs", "terms in each sum"])
     table["gain"] = results.summary().speedup
     best = table.loc[table.gain.idxmax()]
     title = (
         f"The gain runs from {ratio(table.gain.min())} to {ratio(best.gain)}.\n"
         f"It is largest with {best.outputs:,.0f} outputs of {best['terms in each sum']:,.0f} terms each"
     )
-    marks = {
-        f"{row.x} → {row.other}": _outputs_and_terms(
-            {"x": json.loads(row.x), "other": json.loads(row.other)}
-        )[::-1]
-        for row in _published().itertuples()
-    }
+    marks = {}
+    for row in _published().itertuples():
+        outputs, terms = _outputs_and_terms({"x": json.loads(row.x), "other": json.loads(row.other)})
+        marks[f"{row.x} → {row.other}"] = terms, outputs
     gains = table.pivot(index="outputs", columns="terms in each sum", values="gain")
-    return plot_gain_map(
-        gains,
-        marks,
-        title,
-        f"Last rung over first, forward plus backward, {results.rows[0].dtype}. {results.provenance}",
-    )
+    caption = f"Last version over first, forward plus backward, {results.rows[0].dtype}. {results.provenance}"
+    return plot_gain_map(gains, marks, title, caption)
 
 
-def multiprocessors(results: Results) -> Plot:
-    """How much of the GPU each rung's backward launch can use, for results that hold one case."""
+def sm_usage(results: Results) -> Plot:
+    """Plot how many SMs each version's backward launch can use, for results that hold one case."""
     row, gpu = results.rows[0], results.environment
     if not gpu.capability or not gpu.multiprocessors:
-        raise ValueError("These results are from a CPU, which has no multiprocessors to show.")
+        raise ValueError("These results are from a CPU, which has no SMs to show.")
     outputs, terms = _outputs_and_terms(row.case)
     shape, order = tuple(row.case["other"]), tuple(range(len(row.case["other"])))
     grad = Input(shape, dense_strides(shape, order), getattr(torch, row.dtype), misalignment=0)
@@ -89,14 +81,17 @@ def multiprocessors(results: Results) -> Plot:
     ]
     caption = (
         f"The backward pass of {row.case['x']} → {list(shape)} on an {gpu.gpu}: blocks × threads at work in each. "
-        "Worked out from each launch's grid, with blocks dealt out evenly."
+        "Worked out from each launch's grid, with blocks spread evenly over the SMs."
     )
-    return plot_multiprocessors(dict(zip(RUNGS, launches, strict=True)), gpu.multiprocessors, caption)
+    return plot_multiprocessors(dict(zip(VERSIONS, launches, strict=True)), gpu.multiprocessors, caption)
 
 
-def rungs(case: Results) -> Ladder:
-    """For results that hold one case: each rung's gain, kernels, diff and source."""
-    return ladder(OP, _LESSONS, case)
+def versions(case: Results) -> Versions:
+    """Return each version's gain, kernels, diff and source, for results that hold one case."""
+    return assemble(OP, _LESSONS, case)
+
+
+rungs, multiprocessors = versions, sm_usage  # the released names
 
 
 def _published() -> pd.DataFrame:
@@ -109,9 +104,9 @@ def _outputs_and_terms(case: Case) -> tuple[int, int]:
 
 
 _V0, _V1 = "expand_as/v0_original.cu", "expand_as/v1_block_per_output.cu"
-_V2, _STEPS = "expand_as/v2_warp_shuffles.cu", "expand_as/steps.py"
-_AROUND = files("expand_as", "strided.cuh", "steps.py")
-_WIDE = [*files("_broadcast", "copy.cu", "map.cuh"), *LOOPS]
+_V2, _STEPS = "expand_as/v2_warp_shuffles.cu", "_broadcast/steps.py"
+_AROUND = [Passage("expand_as/strided.cuh"), Passage(_STEPS)]
+_VECTORIZED = [*files("_broadcast", "copy.cu", "map.cuh"), *LOOPS]
 
 _LESSONS = [
     Lesson(
@@ -133,7 +128,7 @@ _LESSONS = [
         [Passage(_V1), Passage(_V0), *_AROUND],
     ),
     Lesson(
-        "Move 16 bytes with each load and store, and let threads add their sums with less waiting.",
+        "Vectorize loads and stores to 16 bytes, and add partial sums with warp shuffles.",
         [
             Step(
                 "Backward: a thread loads a `Vec` of 16 bytes, which is four float32s, where it loaded one term. "
@@ -154,11 +149,11 @@ _LESSONS = [
                 Passage("_broadcast/copy.cu", "Operand<0, In>", "broadcast::run("),
             ),
         ],
-        [Passage(_V2), *_WIDE, *_AROUND],
+        [Passage(_V2), *_VECTORIZED, *_AROUND],
     ),
     Lesson(
         "Several blocks share each sum, so that a few sums can keep the whole GPU busy.",
         split_sum(Passage(_V2, "i < vectors; i +="), Passage(_V2, "if (threadIdx.x == 0)")),
-        [Passage("_broadcast/reduce.cuh"), *_WIDE, Passage(_STEPS)],
+        [Passage("_broadcast/reduce.cuh"), *_VECTORIZED, Passage(_STEPS)],
     ),
 ]

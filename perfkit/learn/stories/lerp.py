@@ -1,11 +1,11 @@
-"""The tables and the ladder that lerp's notebook shows."""
+"""The tables and the view of versions that lerp's notebook shows."""
 
 import pandas as pd
 
 from perfkit.learn.stories.broadcast import BLOCK_PER_OUTPUT, LOOPS, split_sum
-from perfkit.learn.versions.assemble import ladder
+from perfkit.learn.versions.assemble import assemble
 from perfkit.learn.versions.lessons import Lesson, Passage, Step, files
-from perfkit.learn.versions.view import Ladder, rung_times
+from perfkit.learn.versions.view import Versions, version_times
 from perfkit.ops.lerp.investigation import OP
 from perfkit.plumbing.files import shipped_folder
 from perfkit.report import readable
@@ -13,7 +13,7 @@ from perfkit.results import Results
 
 
 def beside_published(results: Results) -> pd.DataFrame:
-    """The last rung's gain over the first, beside the gain that PaddlePaddle published for its own change."""
+    """Return the last version's gain over the first, beside the gain that PaddlePaddle published for its own change."""
     published = pd.read_csv(shipped_folder("data") / "lerp" / "published.csv")
     table = results.df[lambda rows: rows.role == "variant"]
     gains = table[table.variant == table.variant.iloc[-1]].pivot(
@@ -25,25 +25,27 @@ def beside_published(results: Results) -> pd.DataFrame:
     return readable(both.reindex(columns=["label", "dtype", *names]).rename(columns=names))
 
 
-def rung_gains(results: Results) -> pd.DataFrame:
-    """For results that hold one case: each rung's times, and its gain over the rung before."""
-    times = rung_times(results).rename(columns={"gain": "this_rung's_gain"})
+def version_gains(results: Results) -> pd.DataFrame:
+    """Return each version's times and its gain over the one before, for results that hold one case."""
+    times = version_times(results).rename(columns={"gain": "this_rung's_gain"})
     times["kernels_and_copies"] = results.kernels.groupby("variant").calls.sum().round().astype(int)
     return readable(times.reset_index())
 
 
-def rungs(case: Results) -> Ladder:
-    """For results that hold one case: each rung's gain, kernels, diff and source."""
-    return ladder(OP, _LESSONS, case)
+def versions(case: Results) -> Versions:
+    """Return each version's gain, kernels, diff and source, for results that hold one case."""
+    return assemble(OP, _LESSONS, case)
 
+
+rungs, rung_gains = versions, version_gains  # the released names
 
 _V0, _V4, _V5 = "lerp/v0_original.cu", "lerp/v4_strided_loads.cu", "lerp/v5_wide_loads.cu"
-_LADDER, _MAP, _BLOCK_SUM = "lerp/ladder.py", "_broadcast/map.cuh", "expand_as/v1_block_per_output.cu"
-_PASSES = Passage(_LADDER, "@dataclass", "_V5 =")
+_VERSIONS, _MAP, _BLOCK_SUM = "lerp/versions.py", "_broadcast/map.cuh", "expand_as/v1_block_per_output.cu"
+_PASSES = Passage(_VERSIONS, "@dataclass", "_V5 =")
 _FORMULA, _STRIDED = Passage("lerp/lerp.cuh"), Passage("expand_as/strided.cuh")
 _ORIGINAL = [Passage(_V0), Passage("expand_as/v0_original.cu"), _FORMULA, _STRIDED]
 _SPLIT = [*files("_broadcast", "reduce.cuh", "copy.cu"), *LOOPS]
-_WIDE = [Passage(_V5), Passage(_MAP), Passage("lerp/fused.py"), _FORMULA, *_SPLIT]
+_VECTORIZED = [Passage(_V5), Passage(_MAP), Passage("lerp/fused.py"), _FORMULA, *_SPLIT]
 
 _LESSONS = [
     Lesson(
@@ -68,16 +70,16 @@ _LESSONS = [
         "Stop copying the incoming gradient, which is only read.",
         [
             Step(
-                "No kernel changes. This rung has `stray_copy=False`, so the Python that launches the backward "
+                "No kernel changes. This version has `stray_copy=False`, so the Python that launches the backward "
                 "pass skips these lines, and the copy is gone from the table above.",
-                Passage(_LADDER, "def backward", "full_size ="),
-                Passage(_LADDER, "def backward", "full_size =", without="if rung.stray_copy"),
+                Passage(_VERSIONS, "def backward", "full_size ="),
+                Passage(_VERSIONS, "def backward", "full_size =", without="if version.stray_copy"),
             )
         ],
         [_PASSES, *_ORIGINAL, *_SPLIT],
     ),
     Lesson(
-        "Read `x` where it lies, and never write it out at full size.",
+        "Read `x` in place through its strides, and never write it out at full size.",
         [
             Step(
                 "Element `i` of the result no longer reads element `i` of each input. `offset(i)` works out where "
@@ -87,8 +89,8 @@ _LESSONS = [
             ),
             Step(
                 "So the launch passes each input's sizes and strides, and `expand_by_division` is not run.",
-                Passage(_LADDER, "kernel, layouts = _SAME_SHAPE", "inputs = ["),
-                Passage(_LADDER, "kernel, absent = _STRIDED", "layouts = ["),
+                Passage(_VERSIONS, "kernel, layouts = _SAME_SHAPE", "inputs = ["),
+                Passage(_VERSIONS, "kernel, absent = _STRIDED", "layouts = ["),
             ),
             Step(
                 "The backward kernel changes in the same way.",
@@ -99,7 +101,7 @@ _LESSONS = [
         [Passage(_V4), _STRIDED, _FORMULA, _PASSES, *_SPLIT],
     ),
     Lesson(
-        "Move 16 bytes with each load and store, and find them with no division.",
+        "Vectorize: move 16 bytes with each load and store, and index with no division.",
         [
             Step(
                 "The kernel keeps only its formula. `broadcast::run` does the loading and storing, and applies the "
@@ -121,7 +123,7 @@ _LESSONS = [
                 Passage("_broadcast/size.cuh", "// A GPU has no instruction", "Index divide("),
             ),
         ],
-        [*_WIDE, _PASSES],
+        [*_VECTORIZED, _PASSES],
     ),
     Lesson(
         "Sum `x`'s gradient in the kernel that computes it, and never write it out at full size.",
@@ -129,7 +131,7 @@ _LESSONS = [
             Step(
                 "The kernel's source is the same. It was asked for full-size gradients, which a second kernel then "
                 "summed. Now it is asked for those that are `wanted`, each of its own input's shape.",
-                Passage(_LADDER, "full_size =", "grads = fused.backward("),
+                Passage(_VERSIONS, "full_size =", "grads = fused.backward("),
                 Passage("lerp/dropin.py", "return (*fused.backward("),
             ),
             Step(
@@ -139,6 +141,6 @@ _LESSONS = [
                 Passage("_broadcast/broadcast.cuh", "  reduce(layout"),
             ),
         ],
-        [Passage("lerp/dropin.py", "class _Lerp"), *_WIDE],
+        [Passage("lerp/dropin.py", "class _Lerp"), *_VECTORIZED],
     ),
 ]

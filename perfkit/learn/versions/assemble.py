@@ -1,52 +1,50 @@
-"""Put a ladder together: a sweep's times, each rung's launches, and the investigation's lessons."""
+"""Build the view of an op's versions from a sweep's times, each version's launches, and its lessons."""
 
-import re
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from pydantic import BaseModel
 
-from perfkit import ops
 from perfkit.cases import describe
 from perfkit.device import default_device
-from perfkit.kernel import NoGPUError, NotedLaunch, noting_launches
+from perfkit.fingerprint import reachable
+from perfkit.kernel import Kernel, NoGPUError, NotedLaunch, noting_launches
 from perfkit.learn.versions.launches import launch_table
 from perfkit.learn.versions.lessons import Lesson
-from perfkit.learn.versions.view import Ladder, Rung, rung_times
+from perfkit.learn.versions.view import Version, Versions, version_times
 from perfkit.op import Op
 from perfkit.results import Results, Row
 from perfkit.results.recording import NotRecordedError, measured_or_recorded
 
-_FIGURES = "Grids, registers and shared memory"
-_KERNEL_NAME = re.compile(r"__global__ void\s+(?:PK_\w+\s+|__launch_bounds__\(.*?\)\s+)?(\w+)\(")
+_RESOURCES = "Grids, registers and shared memory"
 _NOT_RUN = ("crashed", "skipped")
-_ByRung = dict[str, dict[str, list[NotedLaunch]]]  # and then by phase
+_ByVersion = dict[str, dict[str, list[NotedLaunch]]]  # by version, and then by phase
 
 
 class _Launches(BaseModel):
     case: str  # as Op.identity has it
     dtype: str
-    rungs: _ByRung
+    rungs: _ByVersion  # the key in released recordings
 
 
-def ladder(op: Op, lessons: Sequence[Lesson], results: Results) -> Ladder:
-    """`lessons` has one for each variant of `op`, and `results` hold one case in one dtype."""
+def assemble(op: Op, lessons: Sequence[Lesson], results: Results) -> Versions:
+    """Return the view of `op`'s versions, given a lesson for each, and results that hold one case in one dtype."""
     points = {row.key().point for row in results.rows}
     if results.op != op.name or len(points) != 1:
         raise ValueError(
-            f"rungs takes results of {op.name} that hold one case in one dtype, and these are of {results.op} "
+            f"Expected results of {op.name} that hold one case in one dtype, but these are of {results.op} "
             f"and hold {len(points)}. Choose one with results.select(case, dtype)."
         )
     noted, origin = _launches(op, results)
     provenance = f"Times are forward plus backward. {results.provenance} {origin}"
     names, rows = list(op.variants), {row.variant: row for row in results.rows}
-    times, own = rung_times(results, names), _own_kernels()
-    rungs = []
+    times = version_times(results, names)
+    own = {obj.name for obj in reachable(op.variants) if isinstance(obj, Kernel)}
+    versions = []
     for name, before, lesson in zip(names, [None, *names[:-1]], lessons, strict=True):
         row = rows.get(name)
-        rungs.append(
-            Rung(
+        versions.append(
+            Version(
                 name,
                 lesson.idea,
                 before,
@@ -61,11 +59,11 @@ def ladder(op: Op, lessons: Sequence[Lesson], results: Results) -> Ladder:
         )
     first = results.rows[0]
     label = f"{first.label}: " if first.label else ""
-    return Ladder(f"{op.name}, {label}{describe(first.case)} {first.dtype}", rungs, provenance)
+    return Versions(f"{op.name}, {label}{describe(first.case)} {first.dtype}", versions, provenance)
 
 
 def _reason(row: Row) -> str:
-    """A failed check goes on for a paragraph, of which the first sentence will do here."""
+    """Return why the row is not "ok". Of a failed check's long message, only the first sentence is kept."""
     if row.status != "wrong":
         return row.message
     first = row.message.partition(". ")[0].removesuffix(".")
@@ -74,31 +72,31 @@ def _reason(row: Row) -> str:
     )
 
 
-def _launches(op: Op, results: Results) -> tuple[_ByRung, str]:
-    """The launches on this case, if they can be had, and a sentence on where they are from."""
+def _launches(op: Op, results: Results) -> tuple[_ByVersion, str]:
+    """Return the launches on this case, measured or recorded, and a sentence that says which."""
     first = results.rows[0]
     try:
         found = measured_or_recorded(
-            f"{op.name}/rungs.json", _Launches, lambda: _run_each(op, results), op.source_hash()
+            f"{op.name}/rungs.json", _Launches, lambda: _run_versions(op, results), op.source_hash()
         )
     except (NotRecordedError, NoGPUError):
         found = None
     if not found or (found.value.case, found.value.dtype) != (op.identity(first.case), first.dtype):
         return (
             {},
-            f"{_FIGURES} were not recorded for this code and case, and there is no GPU to find them on.",
+            f"{_RESOURCES} were not recorded for this code and case, and there is no GPU to read them from.",
         )
-    origin = f"{_FIGURES}: {found.provenance[0].lower()}{found.provenance[1:]}"
+    origin = f"{_RESOURCES}: {found.provenance[0].lower()}{found.provenance[1:]}"
     if not found.environment.gpu:
-        origin += " They are for the GPU that the emulator stood for."
+        origin += " They are for the GPU that was emulated."
     elif results.environment.gpu not in (None, found.environment.gpu):
-        origin += " That is another GPU than the one that was timed."
+        origin += " That is not the GPU that was timed."
     return found.value.rungs, origin
 
 
-def _run_each(op: Op, results: Results) -> _Launches:
-    """Once forward and backward. A rung that crashed in the sweep could spoil this process, so it is left out."""
-    first, rungs = results.rows[0], {}
+def _run_versions(op: Op, results: Results) -> _Launches:
+    """Run each version forward and backward, but not one that crashed: it could leave a sticky CUDA error here."""
+    first, launches = results.rows[0], {}
     names = [row.variant for row in results.rows if row.variant in op.variants and row.status not in _NOT_RUN]
     with torch.enable_grad():
         args = op.make(first.case, first.dtype, default_device())
@@ -109,10 +107,8 @@ def _run_each(op: Op, results: Results) -> _Launches:
             with noting_launches() as backward:
                 if out.requires_grad:
                     torch.autograd.grad(out, leaves, torch.ones_like(out), allow_unused=True)
-            rungs[name] = {"forward": forward, "backward": backward}
-    return _Launches(case=op.identity(first.case), dtype=first.dtype, rungs=rungs)
+            launches[name] = {"forward": forward, "backward": backward}
+    return _Launches(case=op.identity(first.case), dtype=first.dtype, rungs=launches)
 
 
-def _own_kernels() -> set[str]:
-    texts = (path.read_text(encoding="utf-8") for path in Path(ops.__file__).parent.glob("*/*.cu*"))
-    return {name for text in texts for name in _KERNEL_NAME.findall(text)}
+ladder = assemble  # the released name

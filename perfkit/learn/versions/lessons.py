@@ -1,4 +1,4 @@
-"""What an investigation says of each rung: its idea, and passages of the real source that show it."""
+"""Describe a kernel version by its idea, and by passages of the real source that show it."""
 
 import itertools
 import textwrap
@@ -45,7 +45,7 @@ class Passage(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One part of a rung's diff: two passages that do the same job, or one whose job is new."""
+    """One part of a version's diff: two passages that do the same job, or one whose job is new."""
 
     caption: str
     before: Passage | None
@@ -66,11 +66,11 @@ def files(folder: str, *names: str) -> list[Passage]:
 
 
 def _find(lines: Sequence[str], text: str) -> int:
-    return next(place for place, line in enumerate(lines) if text in line)
+    return next(index for index, line in enumerate(lines) if text in line)
 
 
 def _statement_end(lines: Sequence[str], first: int) -> int:
-    """In Python and in CUDA C alike, a statement goes on through deeper lines and its closing brackets."""
+    """Return the index after a statement, which in Python and CUDA C runs through deeper lines and closing brackets."""
 
     def within(line: str) -> bool:
         deeper = _indent(line) > _indent(lines[first])

@@ -1,4 +1,4 @@
-"""Source text and its diffs, as HTML that needs no styles to be understood, and as plain text."""
+"""Show source code and its diffs as plain text, and as HTML that is readable without a style sheet."""
 
 import difflib
 import html
@@ -20,7 +20,7 @@ _SPANS = {
     "+": '<span class="new" style="background-color: rgba(0, 158, 115, 0.15)">',
     "-": '<span class="old" style="background-color: rgba(213, 94, 0, 0.15)">',
 }
-_ALIKE = 0.7  # the share of their words that lines have in common, above which the others are marked
+_SIMILAR = 0.7  # where two lines share this much of their words, the words that differ are highlighted
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Code:
     line: int | None = None  # where a passage starts; None for a whole file
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         return f"{self.path}:{self.line}" if self.line else self.path
 
 
@@ -43,8 +43,8 @@ class Change:
     after: Code
 
     def __str__(self) -> str:
-        lines = [f"--- {self.before.place}"] if self.before else []
-        lines += [f"+++ {self.after.place}"]
+        lines = [f"--- {self.before.location}"] if self.before else []
+        lines += [f"+++ {self.after.location}"]
         lines += [f"{sign} {_text(words)}".rstrip() for sign, words, _ in _diff(self)]
         return "\n".join([textwrap.fill(self.caption, 110), *lines])
 
@@ -54,14 +54,14 @@ def code_html(code: Code) -> str:
 
 
 def change_html(change: Change) -> str:
-    places = [change.before.place] if change.before else []
-    places = list(dict.fromkeys([*places, change.after.place]))
+    locations = [change.before.location] if change.before else []
+    locations = list(dict.fromkeys([*locations, change.after.location]))
     lines = []
     for sign, words, marked in _diff(change):
         line = f"{sign} {_line_html(words, marked)}\n"
         lines.append(f"{_SPANS[sign]}{line}</span>" if sign in _SPANS else line)
     return (
-        f"<p>{prose_html(change.caption)}<br><small>{html.escape(' → '.join(places))}</small></p>"
+        f"<p>{prose_html(change.caption)}<br><small>{html.escape(' → '.join(locations))}</small></p>"
         f"{_PRE}{''.join(lines)}</pre>"
     )
 
@@ -82,31 +82,31 @@ def _lines(code: Code | None) -> list[list[_Word]]:
 
 
 def _diff(change: Change) -> Iterator[tuple[str, list[_Word], Collection[int]]]:
-    """Each line's sign, its words, and which of those to mark as changed."""
+    """Yield each line's sign, its words, and which of those to mark as changed."""
     old, new = _lines(change.before), _lines(change.after)
     matcher = difflib.SequenceMatcher(None, [*map(_text, old)], [*map(_text, new)], autojunk=False)
     for action, old_start, old_end, new_start, new_end in matcher.get_opcodes():
-        gone, come = old[old_start:old_end], new[new_start:new_end]
+        removed, added = old[old_start:old_end], new[new_start:new_end]
         if action == "equal":
-            yield from ((" ", words, ()) for words in come)
+            yield from ((" ", words, ()) for words in added)
         else:
-            yield from (("-", words, _changed_words(words, come)) for words in gone)
-            yield from (("+", words, _changed_words(words, gone)) for words in come)
+            yield from (("-", words, _changed_words(words, added)) for words in removed)
+            yield from (("+", words, _changed_words(words, removed)) for words in added)
 
 
 def _changed_words(words: list[_Word], others: list[list[_Word]]) -> set[int]:
-    """Against the most similar of the other lines, if any is much like this one."""
+    """Return the positions of the words that differ from the most similar other line, if one is similar enough."""
     matchers = (difflib.SequenceMatcher(lambda word: word[1].isspace(), words, other) for other in others)
     best = max(matchers, key=difflib.SequenceMatcher.ratio, default=None)
-    if best is None or best.ratio() < _ALIKE:
+    if best is None or best.ratio() < _SIMILAR:
         return set()
     spans = (range(start, end) for action, start, end, *_ in best.get_opcodes() if action != "equal")
-    return {place for span in spans for place in span if _text(words[: place + 1]).strip()}
+    return {index for span in spans for index in span if _text(words[: index + 1]).strip()}
 
 
 def _line_html(words: list[_Word], marked: Collection[int] = ()) -> str:
     parts = []
-    runs = itertools.groupby(enumerate(words), lambda each: (each[1][0], each[0] in marked))
+    runs = itertools.groupby(enumerate(words), lambda item: (item[1][0], item[0] in marked))
     for (style, bold), run in runs:
         text = html.escape(_text([word for _, word in run]), quote=False)
         text = f'<span class="{style}">{text}</span>' if style else text

@@ -16,7 +16,7 @@ from perfkit.results import Results
 
 
 def sampling_points(columns: tuple[int, int] = (8, 600), offset_px: float = 0.45, seed: int = 3) -> Plot:
-    """One output pixel's nine samples at two places in a row, and where float16 coordinates put them."""
+    """Plot one output pixel's nine samples at two places in a row, and where float16 coordinates put them."""
     taps = torch.cartesian_prod(*[torch.tensor([-1.0, 0.0, 1.0])] * 2)
     offsets = (offset_px * torch.randn(9, 2, generator=torch.Generator().manual_seed(seed))).half()
     plains = [taps + torch.tensor([column, 8.0]) for column in columns]
@@ -39,14 +39,13 @@ def sampling_points(columns: tuple[int, int] = (8, 600), offset_px: float = 0.45
         axes.set(xlim=(column - 2.5, column + 2.5), ylim=(row + 2.5, row - 2.5), ylabel="row")
         axes.label_outer()
         axes.grid(color="#DDDDDD")
-    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, fontsize=9).set_in_layout(
-        False
-    )
+    legend = axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, fontsize=9)
+    legend.set_in_layout(False)
     return figure
 
 
 def error_by_width(results: Results) -> Plot:
-    """The relative error of the output and of the offsets' gradient, against the map's width."""
+    """Plot the relative error of the output and of the offsets' gradient, against the map's width."""
     lines = [{"width": row.case["x"][3], "variant": row.variant, **row.errors} for row in results.rows]
     errors = pd.DataFrame(lines).pivot(index="width", columns="variant")
     widest = errors.iloc[-1]["output"]
@@ -55,14 +54,14 @@ def error_by_width(results: Results) -> Plot:
         f"and {widest[SECOND]:.2%} with float32 ones"
     )
     figure = Plot(title, 4.4, f"float16 tensors, against float64 on the same inputs. {results.provenance}")
-    looks: dict[str, dict[str, Any]] = {
+    styles: dict[str, dict[str, Any]] = {
         PEER: {"label": PEER, "color": ORANGE, "marker": "D", "ms": 8},
         FIRST: {"label": "float16 coordinates (v0)", "color": INK, "marker": "x", "lw": 0.8},
         SECOND: {"label": "float32 coordinates (v1)", "color": BLUE, "marker": "o"},
     }
     for axes, tensor in zip(figure.subplots(1, 2, sharey=True), ("output", "grad offset"), strict=True):
-        for name, look in looks.items():
-            tidy(axes).loglog(errors.index, errors[tensor, name], **look)
+        for name, style in styles.items():
+            tidy(axes).loglog(errors.index, errors[tensor, name], **style)
         axes.set_xticks(errors.index[::2], [f"{width:,}" for width in errors.index[::2]])
         axes.set_yticks([10.0**power for power in range(-4, 1)], ["0.01%", "0.1%", "1%", "10%", "100%"])
         axes.minorticks_off()
@@ -75,22 +74,20 @@ def error_by_width(results: Results) -> Plot:
 
 
 def fixed_tolerance(atol: float = 0.01, scales: tuple[float, ...] = (0.01, 1, 100)) -> pd.DataFrame:
-    """A wrong and a right float16 kernel, judged by `atol` and by the check. With no GPU, in the emulator."""
+    """Judge a wrong and a right float16 kernel by `atol` and by `pk.check`. With no GPU, they run in the emulator."""
     device, lines = default_device(), []
     for scale in scales:
         with seeded(device, 0), torch.no_grad(), emulate(sanitize=False):
             x, *others = OP.inputs([1, 4, 3, 200], 4, dtype=torch.float16, device=device)
-            args = [each.detach() if torch.is_tensor(each) else each for each in (scale * x, *others)]
-            truth = OP.reference(*(each.double() if torch.is_tensor(each) else each for each in args))
+            args = [arg.detach() if torch.is_tensor(arg) else arg for arg in (scale * x, *others)]
+            expected = OP.reference(*(arg.double() if torch.is_tensor(arg) else arg for arg in args))
             judge = Judge(OP.reference, args)
             for name in (FIRST, SECOND):
-                error = OP.variants[name](*args).double() - truth
-                largest, passed = (
-                    float(error.abs().max()),
-                    judge.check(OP.variants[name], conventions=False).passed,
-                )
-                relative = f"{error.norm() / truth.norm():.2%}"
-                verdicts = ("passes" if each else "FAILS" for each in (largest <= atol, passed))
+                error = OP.variants[name](*args).double() - expected
+                largest = float(error.abs().max())
+                passed = judge.check(OP.variants[name], conventions=False).passed
+                relative = f"{error.norm() / expected.norm():.2%}"
+                verdicts = ("passes" if ok else "FAILS" for ok in (largest <= atol, passed))
                 lines.append((name, f"{scale:g}", relative, number(largest), *verdicts))
     columns = ["kernel", "size of x", "relative error", "largest difference", f"atol={atol:g}", "pk.check"]
     return pd.DataFrame(lines, columns=columns).sort_values("kernel", kind="stable", ignore_index=True)

@@ -1,15 +1,15 @@
-"""What each rung changes."""
+"""What each version changes."""
 
-from perfkit.learn.versions.assemble import ladder
+from perfkit.learn.versions.assemble import assemble
 from perfkit.learn.versions.lessons import Lesson, Passage, Step, files
-from perfkit.learn.versions.view import Ladder
+from perfkit.learn.versions.view import Versions
 from perfkit.ops.deform_conv.investigation import OP
 from perfkit.results import Results
 
 
-def rungs(case: Results) -> Ladder:
-    """For results that hold one case in one dtype: each rung's gain, kernels, diff and source."""
-    return ladder(OP, _LESSONS, case)
+def versions(case: Results) -> Versions:
+    """Return each version's gain, kernels, diff and source, for results that hold one case in one dtype."""
+    return assemble(OP, _LESSONS, case)
 
 
 def _part(file: str, start: str, end: str = "") -> Passage:
@@ -23,15 +23,8 @@ def _files(*names: str) -> list[Passage]:
 _V0, _V1, _V2 = "v0_working_precision.cu", "v1_float32_inside.cu", "v2_channels_last.cu"
 _V3, _V4, _V5 = "v3_fused_backward.cu", "v4_sorted_scatter.cu", "v5_tensor_cores.cu"
 _DIRECT = ("direct.cuh", "geometry.cuh", "direct.py")
-_CHANNELS_LAST = (
-    "gather.cu",
-    "vectors.cuh",
-    "layout.cu",
-    "geometry.cuh",
-    "scatter.py",
-    "forward.py",
-    "backward.py",
-)
+_CHANNELS_LAST = ("gather.cu", "vectors.cuh", "layout.cu", "geometry.cuh")
+_LAUNCHERS = ("scatter.py", "forward.py", "backward.py")
 
 _LESSONS = [
     Lesson(
@@ -46,8 +39,8 @@ _LESSONS = [
                 "The speed: `widens` makes the kernels' type `Real` float32. An atomic is an addition that is safe "
                 "when many threads add to one place. In float32 it is one instruction, and in float16 it was a loop "
                 "that tries until no other thread got there first.",
-                _part("ladder.py", '"v0 working precision"'),
-                _part("ladder.py", '"v1 float32 inside"'),
+                _part("versions.py", '"v0 working precision"'),
+                _part("versions.py", '"v1 float32 inside"'),
             ),
             Step(
                 "The accuracy: v0 adds the offset to the pixel's position, which rounds away its fraction, and then "
@@ -59,7 +52,7 @@ _LESSONS = [
         _files(_V1, *_DIRECT),
     ),
     Lesson(
-        "Put each pixel's channels side by side in memory, so that a thread takes several with one access.",
+        "Put each pixel's channels side by side in memory, so that loads and atomics can be vectorized.",
         [
             Step(
                 "`change_layouts` first copies `x` from [channel, row, column] to [row, column, channel]. The kernels "
@@ -74,7 +67,7 @@ _LESSONS = [
                 _part("by_sample.cuh", "if (INPUT && g.holds"),
             ),
         ],
-        _files(_V2, "by_sample.cuh", *_CHANNELS_LAST),
+        _files(_V2, "by_sample.cuh", *_CHANNELS_LAST, *_LAUNCHERS),
     ),
     Lesson(
         "One backward kernel does the work of three, and reads their common input once.",
@@ -91,7 +84,7 @@ _LESSONS = [
                 _part("scatter.py", "def fused"),
             ),
         ],
-        _files(_V3, "by_sample.cuh", *_CHANNELS_LAST),
+        _files(_V3, "by_sample.cuh", *_CHANNELS_LAST, *_LAUNCHERS),
     ),
     Lesson(
         "Sort the samples by where they land, and add up neighbours in registers before any atomic.",
@@ -115,13 +108,13 @@ _LESSONS = [
                 _part(_V4, "void leave("),
             ),
         ],
-        _files(_V4, *_CHANNELS_LAST),
+        _files(_V4, *_CHANNELS_LAST, *_LAUNCHERS),
     ),
     Lesson(
         "Forward, multiply the samples as they are made, and never write the columns to memory.",
         [
             Step(
-                "`gather` wrote every sample to the GPU's main memory, and cuBLAS read them back to multiply them by "
+                "`gather` wrote every sample to global memory, and cuBLAS read them back to multiply them by "
                 "the weight. Now one kernel does both, on the shapes where that is the faster.",
                 _part("forward.py", "columns = new_columns", "torch.bmm(weight.expand"),
                 _part("forward.py", "tiling = tensor_cores.choose", "if tiling"),
@@ -134,6 +127,6 @@ _LESSONS = [
                 _part(_V5, "for (unsigned stage = 0"),
             ),
         ],
-        _files(_V5, "mma.cuh", "tensor_cores.py", _V4, *_CHANNELS_LAST),
+        _files(_V5, "mma.cuh", "tensor_cores.py", _V4, *_CHANNELS_LAST, *_LAUNCHERS),
     ),
 ]

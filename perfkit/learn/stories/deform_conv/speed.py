@@ -22,7 +22,7 @@ _JOBS = {
 
 
 def float16_gain(results: Results) -> Plot:
-    """How much faster each pass is in float16 than in float32, for torchvision and the first and last rung."""
+    """Plot how much faster each pass is in float16 than in float32, for torchvision and the first and last version."""
     times = results.df.pivot_table("device_us", ["phase", "variant", "label"], "dtype", sort=False)
     gains = times.float32 / times.float16
     slower = gains["backward", PEER] < 1
@@ -30,9 +30,9 @@ def float16_gain(results: Results) -> Plot:
     figure = Plot(title, 4.2, f"Each mark is one case. {results.provenance}")
     names = [PEER, FIRST, LAST]
     for axes, phase in zip(figure.subplots(2, sharex=True), ("forward", "backward"), strict=True):
-        for place, (name, colour) in enumerate(zip(names, (ORANGE, GREY, BLUE), strict=True)):
+        for index, (name, colour) in enumerate(zip(names, (ORANGE, GREY, BLUE), strict=True)):
             values = gains[phase, name]
-            axes.scatter(values, place + np.linspace(-0.2, 0.2, len(values)), color=colour, s=24)
+            axes.scatter(values, index + np.linspace(-0.2, 0.2, len(values)), color=colour, s=24)
         tidy(axes).axvline(1, color=INK, lw=0.8)
         axes.set_yticks(range(len(names)), names)
         axes.set(ylim=(len(names) - 0.5, -0.5), xlim=(0, 1.05 * gains.max()))
@@ -42,7 +42,7 @@ def float16_gain(results: Results) -> Plot:
 
 
 def time_by_kernel(results: Results) -> Plot:
-    """Forward plus backward time by what the kernels do, for results that hold one case."""
+    """Plot forward plus backward time by what the kernels do, for results that hold one case."""
     kernels = results.kernels
     kernels = kernels[(kernels["dtype"] == "float16") | (kernels.variant == PEER)]
     jobs = [
@@ -56,7 +56,7 @@ def time_by_kernel(results: Results) -> Plot:
     peer = table.loc[f"{PEER}, float16"]
     title = f"Atomics are {peer.iloc[0] / peer.sum():.0%} of torchvision's time in float16"
     figure = Plot(title, 3.0 + 0.3 * len(table), f"{kernels.case.iloc[0]}. {results.provenance}")
-    # The fast rungs would be slivers beside the slow ones, so they have a scale of their own.
+    # The fast versions would be slivers beside the slow ones, so they have a scale of their own.
     parts = table.iloc[:-4], table.iloc[-4:]
     for axes, part in zip(figure.subplots(2), parts, strict=True):
         for job, (_, colour) in _JOBS.items():
@@ -65,16 +65,15 @@ def time_by_kernel(results: Results) -> Plot:
         axes.bar_label(drawn, [f"{number(us)} µs" for us in part.sum(axis=1)], padding=3, fontsize=9)
         axes.set_xlim(0, 1.14 * part.sum(axis=1).max())
         axes.invert_yaxis()
-    axes.set_title(
-        f"magnified {parts[0].sum(axis=1).max() / parts[1].sum(axis=1).max():.0f} times", loc="left", size=10
-    )
+    zoom = parts[0].sum(axis=1).max() / parts[1].sum(axis=1).max()
+    axes.set_title(f"magnified {zoom:.0f} times", loc="left", size=10)
     axes.set_xlabel("GPU time, forward plus backward, µs")
     figure.axes[0].legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, fontsize=9, frameon=False)
     return figure
 
 
 def by_offset_size(results: Results, plain: Results) -> Plot:
-    """Total time against `offset_px`, above a plain convolution of the same shape."""
+    """Plot the total time against `offset_px`, above a plain convolution of the same shape."""
     totals = results.df.query("phase == 'total'").assign(px=[row.case["offset_px"] for row in results.rows])
     times = totals.pivot(index="px", columns="variant", values="device_us")
     gains = times[PEER] / times[LAST]
@@ -82,9 +81,9 @@ def by_offset_size(results: Results, plain: Results) -> Plot:
     case = {key: value for key, value in results.rows[0].case.items() if key != "offset_px"}
     figure = Plot(title, 4.4, f"x={case['x']}, {case['out_channels']} outputs, float16. {results.provenance}")
     axes = tidy(figure.subplots())
-    places = range(len(times))
+    positions = range(len(times))
     for name, colour, marker in ((PEER, ORANGE, "D"), (FUSED, SKY, "s"), (LAST, BLUE, "o")):
-        axes.plot(places, times[name], color=colour, marker=marker, label=name)
+        axes.plot(positions, times[name], color=colour, marker=marker, label=name)
     floor = pd.Series(plain.summary().device_us).iloc[0]
     axes.axhline(floor, color=INK, ls="--", lw=1, label="a plain cuDNN convolution")
     ticks = [tick for power in range(7) for tick in (10**power, 2 * 10**power, 5 * 10**power)]
@@ -92,7 +91,7 @@ def by_offset_size(results: Results, plain: Results) -> Plot:
     axes.set_yticks(ticks, [f"{tick:,}" for tick in ticks])
     axes.minorticks_off()
     axes.set_ylim(floor / 1.3, 1.3 * times.max(axis=None))
-    axes.set_xticks(places, [f"{px:g}" for px in times.index])
+    axes.set_xticks(positions, [f"{px:g}" for px in times.index])
     axes.set_xlabel("standard deviation of the offsets, pixels")
     axes.grid(color="#E6E6E6")
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False, fontsize=9)

@@ -42,14 +42,14 @@ class Unwarp(nn.Module):
 
 class Run(BaseModel, frozen=True):
     losses: list[float]
-    wall_ms: float  # of a whole step, the median
-    device_ms: float  # for which that keeps the GPU busy
+    wall_ms: float  # the median time of a whole step
+    device_ms: float  # the GPU's busy time in a step
 
 
 class Training(BaseModel, frozen=True):
     shape: list[int]  # of a deformable layer's input
     runs: dict[str, Run]
-    # From the recording that holds it.
+    # These are copied from the recording that holds it.
     environment: Environment | None = None
     source_hash: str | None = None
     origin: str = Field(default="Recorded", exclude=True)
@@ -59,7 +59,7 @@ class Training(BaseModel, frozen=True):
         write_atomically(path, self.model_dump_json() + "\n")
 
     def plot(self) -> Plot:
-        """The loss curves, and the time of a step."""
+        """Plot the loss curves, and the time of a step."""
         ours, theirs = self.runs["perfkit"], self.runs["torchvision"]
         ends = [statistics.mean(run.losses[-10:]) for run in (ours, theirs)]
         title = (
@@ -84,7 +84,7 @@ class Training(BaseModel, frozen=True):
 
 
 def training() -> Training:
-    """Trained now on a GPU, or as recorded where there is none."""
+    """Train the model on the GPU, or return the recorded run where there is none."""
     shape, steps = ([8, 64, 128, 256], 150) if torch.cuda.is_available() else ([2, 8, 16, 16], 10)
     recording = measured_or_recorded(
         f"{OP.name}/training.json",
@@ -97,7 +97,7 @@ def training() -> Training:
 
 
 def train(shape: list[int], steps: int) -> Training:
-    """Both models start from the same weights, and see the same batches."""
+    """Train with each layer in turn, from the same weights and on the same batches."""
     from torchvision import ops
 
     device, runs = default_device(), {}
@@ -133,7 +133,7 @@ def _run(model: Unwarp, shape: list[int], steps: int, device: torch.device) -> R
 
 
 def _batch(shape: list[int], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """A random picture as a smooth flow of a few pixels has warped it, that flow, and the picture itself."""
+    """Return a random picture warped by a smooth flow of a few pixels, that flow, and the picture itself."""
     images, _, height, width = shape
 
     def smooth(channels: int, grain: int) -> Tensor:
@@ -141,10 +141,7 @@ def _batch(shape: list[int], device: torch.device) -> tuple[Tensor, Tensor, Tens
         return F.interpolate(coarse, (height, width), mode="bicubic")
 
     picture, flow = smooth(3, 4), smooth(2, 64)
-    same = F.affine_grid(torch.eye(2, 3, device=device).expand(images, 2, 3), list(picture.shape), False)
+    identity = F.affine_grid(torch.eye(2, 3, device=device).expand(images, 2, 3), list(picture.shape), False)
     pixel = torch.tensor([2 / width, 2 / height], device=device)
-    return (
-        F.grid_sample(picture, same + 2 * pixel * flow.permute(0, 2, 3, 1), align_corners=False),
-        flow,
-        picture,
-    )
+    warped = F.grid_sample(picture, identity + 2 * pixel * flow.permute(0, 2, 3, 1), align_corners=False)
+    return warped, flow, picture

@@ -1,4 +1,4 @@
-"""The last rung against torchvision, and against what it set out to reach."""
+"""Compare the last version with torchvision, and with its targets."""
 
 from statistics import geometric_mean
 
@@ -19,7 +19,7 @@ _GAIN_ELSEWHERE, _MEMORY = 6, 1.25
 
 
 def targets(results: Results, others: Results) -> pd.DataFrame:
-    """Each target beside what was measured: on the model cases, and on `others` that are outside them."""
+    """Return each target beside what was measured: on the model cases, and on `others` that are outside them."""
     lines = []
 
     def add(what: str, found: float, sign: str, bound: float, text: str = "{:.3g}×") -> None:
@@ -38,17 +38,13 @@ def targets(results: Results, others: Results) -> pd.DataFrame:
         rows = [row for row in results.rows if (row.variant, row.dtype) == (LAST, dtype)]
         worst = max(error for row in rows for error in row.errors.values())
         add(f"{dtype}: largest relative L2 error", worst, "<", bound, "{:.1e}")
-    add(
-        "peak memory over torchvision's, at worst",
-        (peaks[LAST] / peaks[PEER]).max(axis=None),
-        "≤",
-        _MEMORY,
-    )
+    memory = (peaks[LAST] / peaks[PEER]).max(axis=None)
+    add("peak memory over torchvision's, at worst", memory, "≤", _MEMORY)
     return pd.DataFrame(lines, columns=["what", "target", "measured", "verdict"])
 
 
 def by_case(results: Results, dtype: str, plain: Results | None = None) -> pd.DataFrame:
-    """Forward and backward µs: the last rung's, torchvision's, and those of a `plain` convolution."""
+    """Return forward and backward µs: the last version's, torchvision's, and those of a `plain` convolution."""
 
     def both(times: pd.DataFrame) -> list[str]:
         return [f"{number(row.forward)} / {number(row.backward)}" for row in times.itertuples()]
@@ -70,7 +66,7 @@ def by_case(results: Results, dtype: str, plain: Results | None = None) -> pd.Da
 
 
 def _table(results: Results, column: str) -> pd.DataFrame:
-    """A line for each case, and a column for each variant, dtype and phase. A rung that is not right has no value."""
+    """Return a row per case and a column per variant, dtype and phase. A version that failed has no value."""
     table = results.df
     values = table[column].where((table.status == "ok") | (table.role == "peer"))
     wide = table.assign(value=values).pivot(
