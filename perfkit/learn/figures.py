@@ -1,4 +1,4 @@
-"""Figures for a newcomer: of timers, of the limit, of threads and memory, and of an exercise's wrong elements."""
+"""Figures that teach: timers, the hardware's limit, threads, memory accesses and an exercise's wrong elements."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,33 +6,31 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.colors import ListedColormap
-from matplotlib.patches import Patch, Rectangle
-from matplotlib.ticker import MaxNLocator
 
 from perfkit.kernel.emulator.activity import SECTOR_BYTES
 from perfkit.plumbing.words import number
 from perfkit.report.scales import plain_ticks
-from perfkit.report.style import BLUE, GREEN, GREY, GRID, INK, ORANGE, RED, SKY, Plot, literal, tidy
+from perfkit.report.style import BLUE, GREEN, GREY, GRID, INK, ORANGE, RED, SKY, Axes, Plot, literal, tidy
 
-RIGHT, WRONG, UNWRITTEN = range(3)
+RIGHT, WRONG, UNWRITTEN, _PADDING = range(4)
 _PALE = "#E3E3E3"
 
 
 def plot_trap(times: Mapping[str, tuple[float, float]], timer: str, caption: str) -> Plot:
-    """`times` has, for each piece of work, what `timer` said and what the GPU took."""
-    said, true = max(times.values(), key=lambda pair: abs(math.log(max(pair[0], 1e-3) / pair[1])))
-    title = f"{timer} says {number(said)} µs for work that takes the GPU {number(true)} µs"
+    """Plot, for each workload in `times`, the µs that `timer` reported beside the µs that the GPU took."""
+    reported, actual = max(times.values(), key=lambda pair: abs(math.log(max(pair[0], 1e-3) / pair[1])))
+    title = f"{timer} says {number(reported)} µs for work that takes the GPU {number(actual)} µs"
     figure = Plot(title, 1.5 + 0.55 * len(times), caption)
-    said_us, true_us = zip(*times.values(), strict=True)
-    _grouped_bars(figure, list(times), {timer: (said_us, ORANGE), "pk.measure": (true_us, BLUE)})
+    reported_us, actual_us = zip(*times.values(), strict=True)
+    _grouped_bars(figure, list(times), {timer: (reported_us, ORANGE), "pk.measure": (actual_us, BLUE)})
     return figure
 
 
 def plot_bytes_and_flops(table: pd.DataFrame, caption: str) -> Plot:
-    by_bytes = int((table.bytes_us >= table.flops_us).sum())
-    title = f"Memory sets the limit for {by_bytes} of these ops, and arithmetic for {len(table) - by_bytes}"
+    """Plot each op's time beside the least that its bytes and its FLOPs need."""
+    memory_bound = int((table.bytes_us >= table.flops_us).sum())
+    compute_bound = len(table) - memory_bound
+    title = f"Memory sets the limit for {memory_bound} of these ops, and arithmetic for {compute_bound}"
     figure = Plot(title, 1.5 + 0.75 * len(table), caption)
     series = {
         "its bytes need": (table.bytes_us, SKY),
@@ -58,27 +56,27 @@ def _grouped_bars(figure: Plot, groups: list[str], series: Mapping[str, tuple[Se
     axes.set_yticks(range(len(groups)), map(literal, groups))
     axes.set_xscale("log" if decades else "linear")
     axes.set(xlim=(low, high * ((high / low) ** 0.12 if decades else 1.12)), ylim=(len(groups) - 0.5, -0.5))
-    axes.set_xlabel("µs" + " (log scale)" * bool(decades), fontsize=9)
+    axes.set_xlabel("µs (log scale)" if decades else "µs", fontsize=9)
     plain_ticks(axes.xaxis)
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=len(series), frameon=False, fontsize=9)
 
 
 def plot_threads(elements: int, block: int) -> Plot:
+    """Draw the blocks, warps and threads of a launch with one thread per element."""
     blocks = math.ceil(elements / block)
     spare = blocks * block - elements
     title = f"{elements:,} elements take {blocks} blocks of {block} threads, and {spare} threads are spare"
     caption = "Each strip is a thread. Its element is i = blockIdx.x * blockDim.x + threadIdx.x."
     figure = Plot(title, 1.6 + 0.5 * blocks, caption)
     axes = tidy(figure.subplots())
-    lanes = np.arange(block)
+    threads, starts = np.arange(block), range(0, block, 32)
     for row in range(blocks):
-        colours = np.where(row * block + lanes >= elements, _PALE, np.where(lanes // 32 % 2, SKY, BLUE))
-        axes.bar(lanes, 0.5, 0.8, row - 0.15, color=colours)
-        for first in range(0, block, 32):
+        colours = np.where(row * block + threads >= elements, _PALE, np.where(threads // 32 % 2, SKY, BLUE))
+        axes.bar(threads, 0.5, 0.8, row - 0.15, color=colours)
+        for first in starts:
             last = min(first + 31, block - 1)
             text = f"i = {row * block + first} to {row * block + last}"
             axes.text((first + last) / 2, row - 0.2, text, ha="center", va="bottom", fontsize=8)
-    starts = range(0, block, 32)
     axes.set_xticks([*starts, block - 1] if block % 32 != 1 else starts)
     axes.set_yticks(np.arange(blocks) + 0.1, [f"blockIdx.x = {row}" for row in range(blocks)])
     axes.set(xlim=(-1, block), ylim=(blocks - 0.5, -0.6))
@@ -93,9 +91,9 @@ def plot_threads(elements: int, block: int) -> Plot:
 
 
 def plot_sectors(patterns: Mapping[str, Sequence[int]], item_bytes: int) -> Plot:
-    """For each pattern, the byte offsets that the threads of one warp ask for at once."""
+    """Draw the sectors that one warp touches. A pattern lists the byte offset that each of its threads accesses."""
     counts = [len({offset // SECTOR_BYTES for offset in offsets}) for offsets in patterns.values()]
-    fewest = math.ceil(max(len(set(each)) for each in patterns.values()) * item_bytes / SECTOR_BYTES)
+    fewest = math.ceil(max(len(set(offsets)) for offsets in patterns.values()) * item_bytes / SECTOR_BYTES)
     title = f"One warp's access touches {max(counts)} sectors of memory, where {fewest} would do"
     caption = (
         f"A box is a sector of {SECTOR_BYTES} bytes, which is moved whole. Only the blue part was asked for."
@@ -103,21 +101,19 @@ def plot_sectors(patterns: Mapping[str, Sequence[int]], item_bytes: int) -> Plot
     figure = Plot(title, 0.7 + 1.45 * len(patterns), caption)
     panels = figure.subplots(len(patterns), squeeze=False)[:, 0]
     for axes, (name, offsets) in zip(panels, patterns.items(), strict=True):
-        _lanes_to_sectors(axes, name, offsets, item_bytes)
+        _draw_warp_access(axes, name, offsets, item_bytes)
     return figure
 
 
-def _lanes_to_sectors(axes: Axes, name: str, offsets: Sequence[int], item_bytes: int) -> None:
+def _draw_warp_access(axes: Axes, name: str, offsets: Sequence[int], item_bytes: int) -> None:
     sectors = sorted({offset // SECTOR_BYTES for offset in offsets})
     first, width = (32 - len(sectors)) / 2, 0.88
-    for place in range(len(sectors)):
-        axes.add_patch(
-            Rectangle((first + place, 0), width, 0.3, facecolor=_PALE, edgecolor=GREY, linewidth=0.6)
-        )
+    size = item_bytes / SECTOR_BYTES * width
+    boxes = [(first + place, width) for place in range(len(sectors))]
+    axes.broken_barh(boxes, (0, 0.3), facecolor=_PALE, edgecolor=GREY, linewidth=0.6)
     for lane, offset in enumerate(offsets):
         left = first + sectors.index(offset // SECTOR_BYTES) + offset % SECTOR_BYTES / SECTOR_BYTES * width
-        size = item_bytes / SECTOR_BYTES * width
-        axes.add_patch(Rectangle((left, 0), size, 0.3, facecolor=BLUE, linewidth=0))
+        axes.broken_barh([(left, size)], (0, 0.3), facecolor=BLUE, linewidth=0)
         axes.plot([lane + 0.5, left + size / 2], [1, 0.3], color=GREY, linewidth=0.5)
         axes.plot(lane + 0.5, 1, "o", color=INK, markersize=4)
     used = len(set(offsets)) * item_bytes / (len(sectors) * SECTOR_BYTES)
@@ -131,8 +127,12 @@ def _lanes_to_sectors(axes: Axes, name: str, offsets: Sequence[int], item_bytes:
 
 
 def plot_occupancy(tb_per_s: Mapping[int, float], limit_tb_per_s: float, caption: str) -> Plot:
-    warps, rates = list(tb_per_s), list(tb_per_s.values())
-    title = f"The same kernel is {max(rates) / rates[0]:.0f}× as fast with enough warps to hide the wait for memory"
+    """Plot bandwidth against the warps per SM, beside a sketch of how warps hide each other's latency."""
+    warps, rates = list(tb_per_s), [1000 * rate for rate in tb_per_s.values()]
+    limit_gb_per_s = 1000 * limit_tb_per_s
+    title = (
+        f"The same kernel is {max(rates) / rates[0]:.0f}× as fast with enough warps to hide memory latency"
+    )
     figure = Plot(title, 3.6, caption)
     sketch, curve = map(tidy, figure.subplots(1, 2))
     rows = [("alone", 0, 0), *((f"warp {warp}", 2 + warp, warp) for warp in range(5))]
@@ -141,19 +141,20 @@ def plot_occupancy(tb_per_s: Mapping[int, float], limit_tb_per_s: float, caption
         sketch.broken_barh([(start, 1) for start in range(turn, 15, 5)], (row - 0.35, 0.7), color=BLUE)
     sketch.set_yticks([row for _, row, _ in rows], [name for name, _, _ in rows])
     sketch.set(ylim=(6.6, -1.7), xticks=[])
-    sketch.set_xlabel("time, on one multiprocessor (a sketch)", fontsize=9)
+    sketch.set_xlabel("time, on one SM (a sketch)", fontsize=9)
     _legend(sketch, {"working": BLUE, "waiting for memory": _PALE}, loc="upper left")
     curve.plot(warps, rates, "o-", color=BLUE, clip_on=False)
-    curve.axhline(limit_tb_per_s, color=GREEN, linestyle="--")
-    curve.text(1, limit_tb_per_s, "the limit", color=GREEN, va="bottom", fontsize=9)
-    curve.set(xlim=(0, warps[-1]), ylim=(0, 1.12 * limit_tb_per_s), xticks=[1, *range(8, warps[-1] + 1, 8)])
-    curve.set_xlabel(f"warps on each multiprocessor, of {warps[-1]}", fontsize=9)
-    curve.set_ylabel("terabytes moved a second", fontsize=9)
+    curve.axhline(limit_gb_per_s, color=GREEN, linestyle="--")
+    curve.text(1, limit_gb_per_s, "the limit", color=GREEN, va="bottom", fontsize=9)
+    curve.set(xlim=(0, warps[-1]), ylim=(0, 1.12 * limit_gb_per_s), xticks=[1, *range(8, warps[-1] + 1, 8)])
+    curve.set_xlabel(f"warps per SM, of at most {warps[-1]}", fontsize=9)
+    curve.set_ylabel("bandwidth (GB/s)", fontsize=9)
     curve.grid(color=GRID)
     return figure
 
 
 def plot_tree(count: int) -> Plot:
+    """Draw a tree reduction of `count` values, round by round."""
     rounds = int(math.log2(count))
     caption = (
         "In each round, thread t adds sums[t + step] to sums[t] if t < step. Each dashed line is a barrier."
@@ -163,8 +164,8 @@ def plot_tree(count: int) -> Plot:
     sums = [1 + index * 7 % 5 for index in range(count)]
     for row in range(rounds + 1):
         step = len(sums) // 2
+        axes.bar(range(len(sums)), 0.44, 0.8, row - 0.22, color=BLUE, zorder=2)
         for t, value in enumerate(sums):
-            axes.add_patch(Rectangle((t - 0.4, row - 0.22), 0.8, 0.44, color=BLUE, zorder=2))
             axes.text(t, row, str(value), color="white", ha="center", va="center", fontsize=9)
             if step:
                 axes.plot([t, t % step], [row + 0.22, row + 0.78], color=GREY if t < step else ORANGE, lw=0.9)
@@ -180,38 +181,36 @@ def plot_tree(count: int) -> Plot:
 
 
 def plot_elements(states: Mapping[str, np.ndarray]) -> Plot:
-    """A square for each element of each tensor, which is RIGHT, WRONG or UNWRITTEN."""
-    planes = {name: _plane(each) for name, each in states.items()}
+    """Draw a square for each element of each tensor. Its state is RIGHT, WRONG or UNWRITTEN."""
+    planes = {name: _plane(tensor) for name, tensor in states.items()}
     heights = [min(2.2, 0.3 + 0.12 * len(plane)) for plane in planes.values()]
     figure = Plot(
         f"Where {' and '.join(states)} {'is' if len(states) == 1 else 'are'} wrong", 1.3 + max(heights)
     )
     panels = figure.subplots(1, len(planes), squeeze=False)[0]
     colours = {"right": "#CDE6F5", "wrong": RED, "never written": INK}
+    rgb = np.array([list(bytes.fromhex(colour[1:])) for colour in (*colours.values(), "#FFFFFF")]) / 255
     for axes, (name, plane) in zip(panels, planes.items(), strict=True):
         rows, cols = plane.shape
         axes.pcolormesh(
             *(np.arange(size + 1) - 0.5 for size in (cols, rows)),
-            plane,
-            cmap=ListedColormap(list(colours.values())),
-            vmin=-0.5,
-            vmax=2.5,
+            rgb[plane],
             edgecolors="white" if max(rows, cols) <= 128 else "none",
             linewidth=0.2,
         )
         axes.invert_yaxis()
-        axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
+        axes.locator_params("x", nbins=8, integer=True, min_n_ticks=1)
         _label_rows(tidy(axes), name, states[name].shape, rows, cols)
     _legend(panels[0], colours, loc="lower left", bbox_to_anchor=(0, 1))
     return figure
 
 
 def _plane(states: np.ndarray) -> np.ndarray:
-    """Rows of the last dimension. A long vector is wrapped, as text is."""
+    """Return a matrix whose rows are the last dimension. A long vector is wrapped onto several rows."""
     if states.ndim > 1:
         return states.reshape(-1, states.shape[-1])
     cols = min(len(states), 100 if len(states) <= 2000 else 500)
-    return np.pad(states.astype(float), (0, -len(states) % cols), constant_values=np.nan).reshape(-1, cols)
+    return np.pad(states, (0, -len(states) % cols), constant_values=_PADDING).reshape(-1, cols)
 
 
 def _label_rows(axes: Axes, name: str, shape: tuple[int, ...], rows: int, cols: int) -> None:
@@ -227,5 +226,6 @@ def _label_rows(axes: Axes, name: str, shape: tuple[int, ...], rows: int, cols: 
 
 
 def _legend(axes: Axes, colours: Mapping[str, str], **place: Any) -> None:
-    handles = [Patch(color=colour, label=name) for name, colour in colours.items()]
-    axes.legend(handles=handles, ncols=len(handles), frameon=False, fontsize=9, **place)
+    for name, colour in colours.items():
+        axes.fill_between([], [], color=colour, label=name)  # draws nothing but its entry in the legend
+    axes.legend(ncols=len(colours), frameon=False, fontsize=9, **place)
