@@ -1,4 +1,4 @@
-"""The investigations that come with perfkit, by name. Each is imported only when it is asked for."""
+"""Look up the ops that come with perfkit by name. An op is imported only when it is asked for."""
 
 import importlib
 import pkgutil

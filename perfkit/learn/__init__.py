@@ -1,4 +1,4 @@
-"""For a newcomer: exercises in CUDA C that answer back, and the lessons of the first notebook."""
+"""All of perfkit's teaching code: CUDA C exercises with instant feedback, and what the notebooks draw."""
 
 from perfkit.learn.exercises.catalogue import exercise
 from perfkit.learn.exercises.feedback import Feedback

@@ -16,7 +16,7 @@ def test_each_exercise_is_in_one_notebook_at_its_starting_point():
     )
 
 
-def test_a_notebook_outlives_its_learner_and_folds_the_help_away():
+def test_a_notebook_survives_faulty_answers_and_folds_the_help_away():
     solution = EXERCISES["bounds"].solution
     answers = [
         solution.replace("y[i]", "*(float*)64"),

@@ -1,4 +1,4 @@
-"""Each solution passes, and each starting point and usual mistake is told what is the matter with it."""
+"""Each solution passes, and each starting point and common mistake gets feedback that names its fault."""
 
 import re
 
@@ -8,17 +8,17 @@ import torch
 import perfkit as pk
 from perfkit import learn
 from perfkit.learn.exercises.catalogue import EXERCISES
-from perfkit.learn.exercises.mistakes import slips
+from perfkit.learn.exercises.mistakes import common_mistakes
 
-EACH = pytest.mark.parametrize("name", EXERCISES)
+EVERY_EXERCISE = pytest.mark.parametrize("name", EXERCISES)
 STARTS = {
     "bounds": ("wrong", r"out of range, at line 3.*Thread 232 of block 3 reads `x\[1000\]`"),
-    "coalescing": ("slow", r"6 \|.*8\.0× as many 32-byte sectors"),
+    "coalescing": ("slow", r"8\.0× as many 32-byte sectors.*6 \|"),
     "block_sum": ("slow", "2,500 times, and an even share is 10"),
     "broadcast": ("wrong", r"reads `x\[4\]`, but `x` has 4 elements"),
     "wide_loads": ("slow", "16 bytes at a time: 0% of `x`"),
     "shuffles": ("slow", "8 times, and a thread joins no shuffles"),
-    "split_sum": ("slow", "busiest block goes to `x` 9,001 times"),
+    "split_sum": ("slow", "busiest block accesses `x` 9,001 times"),
     "accumulator": ("wrong", "should be 1.49.*overflows"),
     "gradient": ("wrong", r"`grad_x\[\d+, 0\]` is .*`grad_offset\[\d+, [012]\]` is"),
 }
@@ -81,7 +81,7 @@ MISTAKES = {
         "block_sum",
         TREE,
         "if (t == 0) for (int i = step; i < 2 * step; i++) sums[0] += sums[i];",
-        "goes to shared memory 767 times",
+        "accesses shared memory 767 times",
     ),
     "a stretch for each thread": (
         "block_sum",
@@ -108,7 +108,7 @@ MISTAKES = {
         "block_sum",
         f"{BARRIER}\n    {TREE}",
         "if (t < 2 * step) { __syncthreads(); if (t < step) sums[t] += sums[t + step]; }",
-        "Only 128 of the block's 256 threads come to the barrier at line 10",
+        "Only 128 of the block's 256 threads reach the barrier at line 10",
     ),
     "a block's step": ("bounds", "i += threads", "i += threads / 2", "written 1.8 times each"),
     "a huge array": ("bounds", "  for (", "  float big[1000000]; big[n] = 0; for (", "`big` is too large"),
@@ -143,7 +143,7 @@ MISTAKES = {
         "*(const float4*)&x[i]",
         "misaligned, at line 6",
     ),
-    "narrow stores": (
+    "scalar stores": (
         "wide_loads",
         "((float4*)out)[i] = make_float4(",
         "float* o = out + 4 * i; auto put = [&](float p, float q, float r, float s) "
@@ -153,12 +153,12 @@ MISTAKES = {
     "every lane stores": ("shuffles", "if (t % 32 == 0) ", "", r"race to write one element.*`sums\[0\]`"),
     "no barrier between warps": ("shuffles", "__syncthreads();", "", "barrier is missing"),
     "half a warp": ("shuffles", "step = 16", "step = 8", "Wrong: 8 of the 8"),
-    "too few lanes": ("shuffles", "t >= 32", "t >= 8", "absent lane.*All 32 lanes"),
+    "too few lanes": ("shuffles", "t >= 32", "t >= 8", "inactive lane.*All 32 lanes"),
     "a shuffle inside an if": (
         "shuffles",
         "sum = warp_total(sum);",
         "if (t % 32 == 0) sum = warp_total(sum);",
-        "wait for each other for ever.*All 32 lanes",
+        "deadlock.*All 32 lanes",
     ),
     "a plain addition": (
         "split_sum",
@@ -225,7 +225,11 @@ OTHER_WAYS = {
         "struct S { static __device__ float4 same(float4 v) { return v; } };\n"
         "float4 a = S::same(((const float4*)x)[i]), b",
     ),
-    "perfkit's own wide load": ("wide_loads", "((const float4*)y)[i]", "pk::load_as<float4>(y + 4 * i)"),
+    "perfkit's own vectorized load": (
+        "wide_loads",
+        "((const float4*)y)[i]",
+        "pk::load_as<float4>(y + 4 * i)",
+    ),
 }
 
 
@@ -235,16 +239,22 @@ def edited(name, old, new):
     return exercise.check(exercise.solution.replace(old, new))
 
 
-@EACH
-def test_the_solution_passes_and_is_shown_beside_the_limit(name):
-    feedback = learn.exercise(name).check(learn.exercise(name).solution)
+@EVERY_EXERCISE
+def test_the_solution_passes(name):
+    feedback = edited(name, "", "")
     assert feedback.status == "solved", feedback
+
+
+@EVERY_EXERCISE
+@pytest.mark.recorded
+def test_the_solution_is_shown_beside_the_limit(name):
+    feedback = edited(name, "", "")
     assert re.search(r"model solution +[\d,.]+ +\d+%.*limit", repr(feedback), re.DOTALL)
     assert ("yours" in set(feedback.times.df.variant)) == torch.cuda.is_available()
     assert feedback.times.passed
 
 
-@EACH
+@EVERY_EXERCISE
 def test_the_starting_point_is_told_what_it_lacks(name):
     exercise, (status, message) = learn.exercise(name), STARTS[name]
     feedback = exercise.check(exercise.start)
@@ -253,7 +263,7 @@ def test_the_starting_point_is_told_what_it_lacks(name):
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)
-def test_a_usual_mistake_is_named(mistake):
+def test_a_common_mistake_is_named(mistake):
     *edit, message = MISTAKES[mistake]
     feedback = edited(*edit)
     assert not feedback
@@ -293,9 +303,10 @@ def test_text_that_is_no_kernel_is_shown_the_declaration(source):
     assert "__global__ void scale_and_add(const float* x" in repr(learn.exercise("bounds").check(source))
 
 
-@EACH
-def test_no_slip_is_seen_in_a_good_answer(name):
-    assert [*slips(learn.exercise(name).solution), *slips(learn.exercise(name).start)] == []
+@EVERY_EXERCISE
+def test_no_common_mistake_is_seen_in_a_good_answer(name):
+    exercise = learn.exercise(name)
+    assert [*common_mistakes(exercise.solution), *common_mistakes(exercise.start)] == []
 
 
 def test_with_no_gpu_the_report_can_be_on_ones_own_kernel(tmp_path):

@@ -6,7 +6,7 @@ from perfkit.learn.exercises import goals, problems
 from perfkit.learn.exercises.exercise import Exercise
 
 _ROWS = [{"rows": 8, "cols": 256}, {"rows": 8, "cols": 100}, {"rows": 8, "cols": 2500}]
-_A_GOOD_SUM = [goals.shared_by_threads("x"), goals.coalesced("x"), goals.few_atomics]
+_REDUCTION_GOALS = [goals.shared_by_threads("x"), goals.coalesced("x"), goals.few_atomics]
 
 _ALL = [
     Exercise(
@@ -44,7 +44,7 @@ _ALL = [
         problems.launch_rows,
         cases=_ROWS,
         timed={"rows": 8192, "cols": 4096},
-        goals=[*_A_GOOD_SUM, goals.combined_in_a_tree],
+        goals=[*_REDUCTION_GOALS, goals.combined_in_a_tree],
         hints=[
             "First let thread `t` add up elements `t`, `t + 256`, `t + 512` and so on, in a variable of its own. "
             "That leaves 256 partial sums.",
@@ -79,14 +79,14 @@ _ALL = [
         timed={"n": 2**25 + 3},
         goals=[
             goals.written_once("out"),
-            goals.wide("x", "y", "out"),
+            goals.vectorized("x", "y", "out"),
             goals.shared_by_threads("out"),
             goals.coalesced("x", "y", "out"),
         ],
         hints=[
             "`float4 a = ((const float4*)x)[i];` loads elements `4 * i` to `4 * i + 3`, as `a.x`, `a.y`, `a.z` "
             "and `a.w`. To store, assign `make_float4(...)` to `((float4*)out)[i]`.",
-            "There are `n / 4` whole vectors. The elements from `n / 4 * 4` on need narrow code after the loop, "
+            "There are `n / 4` whole vectors. The elements from `n / 4 * 4` on need scalar code after the loop, "
             "with one thread for each.",
         ],
         start_is_right=True,
@@ -98,7 +98,7 @@ _ALL = [
         problems.launch_rows,
         cases=_ROWS,
         timed={"rows": 32768, "cols": 1024},
-        goals=[*_A_GOOD_SUM, goals.shuffles_for_barriers, goals.combined_in_a_tree],
+        goals=[*_REDUCTION_GOALS, goals.shuffles_for_barriers, goals.combined_in_a_tree],
         hints=[
             "`sum += __shfl_down_sync(0xffffffff, sum, step)` adds the sum of the lane that is `step` further on. "
             "After steps of 16, 8, 4, 2 and 1, lane 0 has its warp's total.",
@@ -114,7 +114,7 @@ _ALL = [
         problems.launch_split_rows,
         cases=[{"rows": 8, "cols": 2048}, {"rows": 8, "cols": 100}, {"rows": 4, "cols": 9001}],
         timed={"rows": 16, "cols": 807 * 807},
-        goals=[goals.shared_by_blocks("x"), *_A_GOOD_SUM],
+        goals=[goals.shared_by_blocks("x"), *_REDUCTION_GOALS],
         hints=[
             "Treat the blocks of one row as a grid of their own, and write a grid-stride loop with `blockIdx.x` "
             "and `gridDim.x`.",
@@ -152,10 +152,11 @@ _ALL = [
         ],
     ),
 ]
-EXERCISES = {each.name: each for each in _ALL}
+EXERCISES = {exercise.name: exercise for exercise in _ALL}
 
 
 def exercise(name: str) -> Exercise:
+    """Return the exercise of this name."""
     if name not in EXERCISES:
         raise ValueError(f"There is no exercise {name!r}. There are: {', '.join(EXERCISES)}.")
     return EXERCISES[name]

@@ -1,4 +1,4 @@
-"""`Exercise`: a kernel to write, how it is launched, and what it is held to."""
+"""`Exercise`: a kernel to write, how it is launched, and what an answer must achieve."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +12,7 @@ from perfkit.cases import Case
 from perfkit.kernel import Kernel
 from perfkit.learn.exercises.goals import Goal
 from perfkit.op import Function, Op
+from perfkit.plumbing.display import Result, View
 from perfkit.plumbing.files import shipped_folder
 
 if TYPE_CHECKING:
@@ -22,20 +23,20 @@ _KERNELS = Path(__file__).with_name("kernels")
 
 
 @dataclass(frozen=True, repr=False)
-class Exercise:
+class Exercise(Result):
     name: str
-    inputs: Function  # as an Op's
+    inputs: Function  # makes the arguments from a case, as `Op.inputs` does
     reference: Function
     launch: Function  # takes the kernel, then the arguments
     cases: Sequence[Case]  # small, from the plainest to the most awkward. Goals are judged on the last.
-    timed: Case
+    timed: Case  # large, and run only on a GPU
     goals: Sequence[Goal]
     hints: Sequence[str]  # code is between backquotes
-    start_is_right: bool = False  # and only slow
+    start_is_right: bool = False  # whether the starting point is correct, and only slow
     dtype: str = "float32"
 
-    def __repr__(self) -> str:
-        return f"Exercise {self.name}: edit .start, and give it to .check"
+    def _view(self) -> View:
+        return View(f"Exercise {self.name}: edit .start, and give it to .check")
 
     @property
     def start(self) -> str:
@@ -47,7 +48,7 @@ class Exercise:
 
     @property
     def declaration(self) -> str:
-        """The part of the kernel that an answer must keep."""
+        """The kernel's signature, which an answer must keep."""
         return " ".join(re.findall(r"__global__[^{]*", self.start)[0].split())
 
     @property
@@ -55,19 +56,19 @@ class Exercise:
         return self.declaration.partition("(")[0].split()[-1]
 
     def check(self, source: str) -> "Feedback":
-        """Try an answer. A fault in it is a part of the feedback, and never an exception."""
+        """Run an answer and return the feedback on it. A fault in the answer never raises an exception."""
         from perfkit.learn.exercises.marking import mark
 
         return mark(self, source)
 
     def op(self, source: str | None = None) -> Op:
-        """The starting point if it is right, the solution, and then `source`, on the large case."""
-        texts = ({START: self.start} if self.start_is_right else {}) | {SOLUTION: self.solution}
+        """Return an Op whose variants are the starting point if it is correct, the solution, and `source`."""
+        sources = ({START: self.start} if self.start_is_right else {}) | {SOLUTION: self.solution}
         op = Op(
             self.name,
             self.inputs,
             self.reference,
-            self._variants(texts),
+            self._variants(sources),
             [self.timed],
             peers={"torch": self.reference},
             dtypes=[self.dtype],
@@ -78,8 +79,10 @@ class Exercise:
             return op
         return replace(op, variants={**op.variants, **self._variants({YOURS: source})}, recorded=None)
 
-    def _variants(self, texts: Mapping[str, str]) -> dict[str, Function]:
-        return {name: _launcher(self.launch, Kernel(text, self.kernel_name)) for name, text in texts.items()}
+    def _variants(self, sources: Mapping[str, str]) -> dict[str, Function]:
+        return {
+            name: _launcher(self.launch, Kernel(code, self.kernel_name)) for name, code in sources.items()
+        }
 
     def _file(self, kind: str) -> Path:
         return _KERNELS / f"{self.name}.{kind}.cu"
@@ -87,13 +90,13 @@ class Exercise:
 
 def _launcher(launch: Callable[..., Any], kernel: Kernel) -> Function:
     def run(*args: Any) -> Any:
-        return launch(kernel, *map(_plain, args))
+        return launch(kernel, *map(_aligned, args))
 
     return run
 
 
-def _plain(arg: Any) -> Any:
-    """An exercise's kernel may count on contiguous tensors that start at a multiple of 16 bytes."""
+def _aligned(arg: Any) -> Any:
+    """Return a tensor contiguous and aligned to 16 bytes, as an exercise's kernel may assume it is."""
     if not isinstance(arg, Tensor):
         return arg
     return arg.contiguous() if arg.data_ptr() % 16 == 0 else arg.contiguous().clone()

@@ -13,26 +13,28 @@ import torch
 from perfkit.kernel import emulating
 from perfkit.learn.exercises.exercise import YOURS, Exercise
 from perfkit.op import Op
-from perfkit.plumbing.display import PLAIN_TEXT, card, prose_html
-from perfkit.report import readable
-from perfkit.report.style import GREEN, GREY, ORANGE, RED, Plot
+from perfkit.plumbing.display import PLAIN_TEXT, Table, Verdict, View, prose_html
+from perfkit.report.style import Plot
 from perfkit.results import Results
 from perfkit.sweep import sweep
 
-_COLOURS = {"solved": GREEN, "right": GREEN, "slow": ORANGE, "wrong": RED, "unchecked": GREY}
 _PRINTED_LINES = 20
 
 
 @dataclass(frozen=True, repr=False)
-class Feedback:
-    """True if the exercise is solved. "slow" is right but misses a goal, and "right" was tried only on a GPU."""
+class Feedback(Verdict):
+    """It is true if the exercise is solved.
+
+    The status "slow" means correct but short of a goal. "right" means correct on a GPU, where the emulator could not
+    run it to check the goals.
+    """
 
     exercise: Exercise
     source: str
     status: Literal["solved", "right", "slow", "wrong", "unchecked"]
     headline: str
     details: Sequence[str] = ()  # code is between backquotes
-    lines: Sequence[int] = ()  # of `source`, which the details speak of
+    lines: Sequence[int] = ()  # the lines of `source` that the details refer to
     picture: Plot | None = None
     printed: str = ""  # by the kernel's printf
     times: Results | None = None
@@ -41,13 +43,10 @@ class Feedback:
     def passed(self) -> bool:
         return self.status in ("solved", "right")
 
-    def __bool__(self) -> bool:
-        return self.passed
-
     def op(self) -> Op:
-        """For a sweep and a report, with this answer as the variant "yours" if it passed.
+        """Return an Op for a sweep or a report, with this answer as the variant "yours" if it passed.
 
-        Otherwise it holds the model solution. The emulator is for one's own kernel, so there that is an error.
+        Otherwise the Op has only the shipped kernels. Under `emulate`, which is meant for the answer, that is an error.
         """
         if not self.passed and emulating():
             raise ValueError(self._unsolved())
@@ -69,62 +68,43 @@ class Feedback:
             f"run it, and then take learn.answers[{name!r}] again."
         )
 
-    def __repr__(self) -> str:
-        parts = [self.headline, self._quoted(), *self.details, self._printed()]
-        if self.times is not None:
-            parts += [self._table().to_string(index=False), self._caption()]
-        return "\n".join(filter(None, parts))
+    def _view(self) -> View:
+        body = [self._quoted_lines(), self._printf_output()]
+        if self.times is None:
+            return View(self.headline, self.details, body)
+        totals = self.times.df.query("phase == 'total'").rename(columns={"variant": "kernel"})
+        limit = {"kernel": "the limit", "device_us": totals.limit_us.max(), "share_of_limit": 1.0}
+        table = Table(pd.DataFrame([*totals[list(limit)].to_dict("records"), limit]))
+        provenance = [f"On {totals.case.iloc[0]}. {self.times.provenance}"]
+        if YOURS not in set(totals.kernel):
+            provenance.append("Yours can be timed only on a GPU.")
+        return View(self.headline, self.details, [*body, table], provenance)
 
     def _ipython_display_(self) -> None:
+        """In a notebook, follow the view with the picture, and with hints that the learner can unfold."""
         from IPython.display import display
 
-        display({"text/html": self._verdict(), "text/plain": repr(self)}, raw=True)
+        display({"text/html": self._repr_html_(), "text/plain": str(self)}, raw=True)
         if self.picture:
             display(self.picture)
         folded = "Hints and the solution are in .exercise.hints and .exercise.solution."
         display({"text/html": self._help(), "text/plain": folded}, raw=True)
 
-    def _verdict(self) -> str:
-        details = "".join(f"<p>{prose_html(detail)}</p>" for detail in self.details)
-        table = self._table().to_html(index=False, border=0) if self.times is not None else ""
-        return card(
-            self.headline.replace("`", ""),
-            body_html=_block(self._quoted()) + details + _block(self._printed()) + table,
-            small_print=[self._caption()] if self.times is not None else [],
-            colour=_COLOURS[self.status],
-        )
-
     def _help(self) -> str:
         hints = () if self.passed else self.exercise.hints
         folds = {f"Hint {number}": f"<p>{prose_html(hint)}</p>" for number, hint in enumerate(hints, 1)}
-        folds["A solution"] = _block(self.exercise.solution)
+        folds["A solution"] = f"<pre>{html.escape(self.exercise.solution)}</pre>"
         if self.source.strip() != self.exercise.start.strip():
-            folds["The starting point"] = _block(self.exercise.start)
+            folds["The starting point"] = f"<pre>{html.escape(self.exercise.start)}</pre>"
         inner = "".join(f"<details><summary>{name}</summary>{body}</details>" for name, body in folds.items())
         return f'<div class="{PLAIN_TEXT}">{inner}</div>'
 
-    def _quoted(self) -> str:
+    def _quoted_lines(self) -> str:
         texts = dict(enumerate(self.source.splitlines(), 1))
         return "\n".join(f"{line:>3} | {texts[line]}" for line in sorted(set(self.lines) & texts.keys()))
 
-    def _printed(self) -> str:
+    def _printf_output(self) -> str:
         lines = [line[:200] for line in self.printed.splitlines()]
-        more = [f"... and {len(lines) - _PRINTED_LINES:,} more lines"] * (len(lines) > _PRINTED_LINES)
-        return "\n".join(["Your kernel printed:", *lines[:_PRINTED_LINES], *more]) if lines else ""
-
-    def _table(self) -> pd.DataFrame:
-        assert self.times is not None
-        totals = self.times.df.query("phase == 'total'")
-        limit = {"variant": "the limit", "device_us": totals.limit_us.max(), "share_of_limit": 1.0}
-        lines = [*totals[list(limit)].to_dict("records"), limit]
-        return readable(pd.DataFrame(lines).rename(columns={"variant": "kernel"}))
-
-    def _caption(self) -> str:
-        assert self.times is not None
-        case = self.times.df.case.iloc[0]
-        untimed = "" if YOURS in set(self.times.df.variant) else " Yours can be timed only on a GPU."
-        return f"On {case}. {self.times.provenance}{untimed}"
-
-
-def _block(text: str) -> str:
-    return f"<pre>{html.escape(text)}</pre>" if text else ""
+        if len(lines) > _PRINTED_LINES:
+            lines[_PRINTED_LINES:] = [f"... and {len(lines) - _PRINTED_LINES:,} more lines"]
+        return "\n".join(["Your kernel printed:", *lines]) if lines else ""

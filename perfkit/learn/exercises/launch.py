@@ -1,4 +1,4 @@
-"""One watched launch of a learner's kernel, with its arrays by name."""
+"""One launch of a learner's kernel in the emulator, with its arguments by name."""
 
 import math
 from collections.abc import Sequence
@@ -37,8 +37,8 @@ class Launch:
         block = place[0] if len(place) == 1 else f"({', '.join(map(str, place))})"
         return f"thread {touch.thread} of block {block}"
 
-    def named(self, activity: Activity) -> list[Array]:
-        """The activity's arrays, each with its name and the size of its elements."""
+    def named_arrays(self, activity: Activity) -> list[Array]:
+        """Return the activity's arrays, with the names and the element sizes that the emulator does not know."""
         tensors = iter(self.tensors.items())
         arrays = []
         for array in activity.arrays:

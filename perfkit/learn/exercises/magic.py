@@ -1,4 +1,4 @@
-"""`%%exercise NAME`, by which the rest of a notebook's cell is an answer in CUDA C."""
+"""The cell magic `%%exercise NAME`, which checks the rest of the cell as an answer in CUDA C."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ answers = _Answers()  # the last feedback on each exercise, or else that on its 
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """What `%load_ext perfkit.learn` calls."""
+    """Register the magic. `%load_ext perfkit.learn` calls this."""
     from IPython.core.error import UsageError
 
     def answer(line: str, cell: str) -> Feedback:
@@ -31,7 +31,7 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 def _catch_bare_cuda(lines: list[str]) -> list[str]:
-    """A kernel that has lost its first line goes to the magic, whose error says more than Python's would."""
+    """Send CUDA C that lacks its `%%exercise` line to the magic, whose error says more than a SyntaxError."""
     text = "".join(lines)
     bare = any(line.startswith("__global__ ") for line in lines) and '"""' not in text and "'''" not in text
     return ["%%exercise\n", *lines] if bare and not text.lstrip().startswith("%%") else lines

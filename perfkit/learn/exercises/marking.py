@@ -1,6 +1,6 @@
-"""Try a learner's kernel: first in the emulator, which can say most, and then on the GPU in a worker process.
+"""Check a learner's kernel: first in the emulator, which explains faults best, and then on the GPU in a worker process.
 
-It never runs in the notebook's own process, which therefore outlives any crash or endless loop.
+It never runs in the notebook's own process, which therefore survives any crash or endless loop.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from perfkit.learn.exercises.exercise import YOURS, Exercise
 from perfkit.learn.exercises.faults import Fault
 from perfkit.learn.exercises.feedback import Feedback
 from perfkit.learn.exercises.launch import Launch
-from perfkit.learn.exercises.mistakes import slips
+from perfkit.learn.exercises.mistakes import common_mistakes
 from perfkit.learn.exercises.values import wrong_values
 from perfkit.plumbing.torch_internals import pytree
 from perfkit.sweep import plan, sweep
@@ -34,6 +34,7 @@ _CPU = torch.device("cpu")
 
 
 def mark(exercise: Exercise, source: str) -> Feedback:
+    """Return the feedback on `source`, with times if it is correct and they can be measured or were recorded."""
     if not isinstance(source, str):
         raise TypeError(f"An answer is CUDA C in a string, not a {type(source).__name__}.")
     printed = io.StringIO()
@@ -44,9 +45,9 @@ def mark(exercise: Exercise, source: str) -> Feedback:
         cause = str(error) if isinstance(error, NoCompilerError) else _unknown_to_the_emulator(error, source)
         if not torch.cuda.is_available():
             return Feedback(exercise, source, "unchecked", "Your kernel could not be tried here.", [cause])
-        note = f"Without the emulator, stray accesses, races and the exercise's goal go unchecked. {cause}"
-        unseen = Feedback(exercise, source, "right", "Right on the GPU.", [note])
-        return _on_gpu(unseen, [*exercise.cases, exercise.timed])
+        note = f"Without the emulator, accesses out of range, races and the exercise's goal go unchecked. {cause}"
+        unemulated = Feedback(exercise, source, "right", "Right on the GPU.", [note])
+        return _on_gpu(unemulated, [*exercise.cases, exercise.timed])
     if feedback.status == "wrong":
         return feedback
     if torch.cuda.is_available():
@@ -57,12 +58,12 @@ def mark(exercise: Exercise, source: str) -> Feedback:
 
 def _emulated(exercise: Exercise, source: str) -> Feedback:
     def wrong(fault: Fault, *more: object, **others: Any) -> Feedback:
-        found = list(slips(source))
+        found = list(common_mistakes(source))
         details = [*(f"Line {line}: {advice}" for line, advice in found), *fault.details, *map(str, more)]
         lines = [*fault.lines, *(line for line, _ in found)]
         return Feedback(exercise, source, "wrong", fault.headline, details, lines, **others)
 
-    # NVRTC has the last word on what is CUDA C, wherever it is installed.
+    # Where NVRTC is installed, it decides what is valid CUDA C.
     nvrtc = bool(torch.version.cuda and importlib.util.find_spec("cupy"))
     names = re.findall(r"(\w+)[,)]", exercise.declaration)
     launches: list[Launch] = []
@@ -78,7 +79,7 @@ def _emulated(exercise: Exercise, source: str) -> Feedback:
     for case in exercise.cases:
         with seeded(_CPU, 0):
             args = op.make(case, exercise.dtype, _CPU)
-        with watch(nvrtc=nvrtc, timeout_s=_EMULATOR_S) as seen:
+        with watch(nvrtc=nvrtc, timeout_s=_EMULATOR_S) as activities:
             try:
                 outputs = exercise.launch(launch, *args)
             except _DeclarationError as error:
@@ -87,32 +88,35 @@ def _emulated(exercise: Exercise, source: str) -> Feedback:
             except CompileError as error:
                 if nvrtc and isinstance(error, EmulatorCompileError):
                     raise
-                return wrong(faults.refused(str(error), source))
+                return wrong(faults.from_compiler_log(str(error), source))
             except NoCompilerError:
                 raise
             except KernelError as error:
-                event = seen[0].fault if seen else None
-                fault = faults.caught(event, launches[-1], seen[0]) if event else faults.stopped(str(error))
+                event = activities[0].fault if activities else None
+                fault = (
+                    faults.from_event(event, launches[-1], activities[0])
+                    if event
+                    else faults.from_message(str(error))
+                )
                 return wrong(fault, launches[-1])
         expected = Judge(exercise.reference, args).expected
         results = dict(zip(expected, pytree.tree_leaves(outputs), strict=True))
-        if found := wrong_values(results, expected, launches[-1], seen[0]):
+        if found := wrong_values(results, expected, launches[-1], activities[0]):
             return wrong(found[0], launches[-1], picture=found[1])
 
-    findings = [goal(launches[-1], seen[0]) for goal in exercise.goals]
-    right = "right on every case, with no race and no access out of range"
+    findings = [goal(launches[-1], activities[0]) for goal in exercise.goals]
     if missed := next((finding for finding in findings if not finding.met), None):
-        details = [missed.text, str(launches[-1])]
+        details = [f"{missed.counts} {missed.advice}", str(launches[-1])]
         return Feedback(
             exercise, source, "slow", "Right, but not yet fast.", details, [missed.line], missed.picture
         )
-    return Feedback(
-        exercise, source, "solved", f"Solved: {right}.", [each.text for each in findings if each.text]
-    )
+    headline = "Solved: right on every case, with no race and no access out of range."
+    counts = [finding.counts for finding in findings if finding.counts]
+    return Feedback(exercise, source, "solved", headline, counts)
 
 
 def _on_gpu(feedback: Feedback, cases: list[Case]) -> Feedback:
-    """Check it on `cases`, and time it on the last."""
+    """Check the answer on `cases` in a worker process, and time it on the last."""
     op = feedback.exercise.op(feedback.source)
     for case in cases:
         only = None if case is cases[-1] else [YOURS]
@@ -129,9 +133,11 @@ def _on_gpu(feedback: Feedback, cases: list[Case]) -> Feedback:
 
 
 def _unknown_to_the_emulator(error: Exception, source: str) -> str:
-    first = next(iter(faults.refused(str(error), source).details), "").partition("; did you mean")[0]
+    first = next(iter(faults.from_compiler_log(str(error), source).details), "").partition("; did you mean")[
+        0
+    ]
     what = "A function calls itself." if "always_inline" in first else first
-    return f"It is good CUDA C, but uses something that the emulator does not have. {what}"
+    return f"It is valid CUDA C, but uses something that the emulator does not support. {what}"
 
 
 class _DeclarationError(Exception):

@@ -1,11 +1,11 @@
-"""A newcomer's usual slips, which show in the text of an answer. They explain a failure, and never cause one."""
+"""Find a beginner's common mistakes in the text of an answer. They explain a failure, and never cause one."""
 
 import re
 from collections.abc import Iterator
 
 _TYPES = r"(?:float|double|int|unsigned|size_t|long|__half|half)"
 # Each is looked for in the code without its comments. {0} is what the first group matched.
-_SLIPS = [
+_MISTAKES = [
     (
         r"([^\x00-\x7f])",
         "{0!a} is a character that C does not know, such as a curly quote or a no-break space. Type it again.",
@@ -37,7 +37,7 @@ _SLIPS = [
         r"\b(\w+)\s*\[\s*\d{5,}\s*\]\s*;",
         "`{0}` is too large. A block has 48 kB of shared memory, and a thread's own arrays should be tiny.",
     ),
-    # Declared with no value, and next named other than to be given one.
+    # A variable that is declared with no value, and whose next use is not an assignment.
     (
         rf"(?:^|[;{{(])[ \t]*{_TYPES}\s+(\w+)\s*;(?:(?!\b\1\b)[\s\S])*\b\1\b(?!\s*=[^=])",
         "`{0}` is used before it is set. In C a variable does not start at zero.",
@@ -46,21 +46,19 @@ _SLIPS = [
 _DIVISION = re.compile(r"^[^/\n]*=[^;{/\n]*[\w)][ \t]*//[^\n]*;[ \t]*$", re.MULTILINE)
 
 
-def slips(source: str) -> Iterator[tuple[int, str]]:
-    """The line of each, and what to say about it."""
+def common_mistakes(source: str) -> Iterator[tuple[int, str]]:
+    """Yield the line of each mistake, and advice on it."""
     if found := _DIVISION.search(source):
-        yield (
-            _line(source, found.start()),
-            "`//` starts a comment in C. Between two `int`s, `/` already rounds.",
-        )
+        advice = "`//` starts a comment in C. Between two `int`s, `/` already rounds."
+        yield _line(source, found.start()), advice
     code = without_comments(source)
-    for pattern, advice in _SLIPS:
+    for pattern, advice in _MISTAKES:
         if found := re.search(pattern, code, re.MULTILINE):
             yield _line(code, found.start(found.lastindex or 0)), advice.format(*found.groups())
 
 
 def without_comments(source: str) -> str:
-    """And without strings. Each line keeps its number."""
+    """Return `source` without its comments and string literals. Each line keeps its number."""
     return re.sub(
         r'//.*|/\*[\s\S]*?\*/|"(?:\\.|[^"\\\n])*"', lambda found: "\n" * found[0].count("\n"), source
     )

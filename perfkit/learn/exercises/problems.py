@@ -11,22 +11,20 @@ from torch import Tensor
 from perfkit.kernel import target
 
 THREADS = 256
-_EXTERN_SHARED_BYTES = (
-    4 * THREADS
-)  # for a sum that is written with `extern __shared__`, as many tutorials' are
+_EXTERN_SHARED_BYTES = 4 * THREADS  # many tutorials write a reduction with `extern __shared__`
 Launcher = Callable[..., None]
 
 
-def _unset(like: Tensor, *shape: int) -> Tensor:
-    """On the CPU it is NaN, so that an element that is never written shows. On a GPU, filling it would be timed."""
+def _new_output(like: Tensor, *shape: int) -> Tensor:
+    """Return an output tensor. On the CPU it is NaN, to show unwritten elements; on a GPU the fill would be timed."""
     return like.new_empty(shape) if like.is_cuda else like.new_full(shape, math.nan)
 
 
-def _a_thread_each(count: int) -> dict[str, int]:
+def _thread_per_element(count: int) -> dict[str, int]:
     return {"grid": math.ceil(count / THREADS), "block": THREADS}
 
 
-def _blocks_that_fill(device: torch.device) -> int:
+def _blocks_to_fill_gpu(device: torch.device) -> int:
     return 2048 // THREADS * target(device).multiprocessors
 
 
@@ -39,7 +37,7 @@ def scale_and_add(x: Tensor, y: Tensor, a: float) -> Tensor:
 
 
 def launch_vectors(kernel: Launcher, x: Tensor, y: Tensor, number: float) -> Tensor:
-    out, blocks = _unset(x, len(x)), min(math.ceil(len(x) / THREADS), _blocks_that_fill(x.device))
+    out, blocks = _new_output(x, len(x)), min(math.ceil(len(x) / THREADS), _blocks_to_fill_gpu(x.device))
     kernel(x, y, out, number, len(x), grid=blocks, block=THREADS)
     return out
 
@@ -49,8 +47,8 @@ def matrix_and_bias(rows: int, cols: int, **options: Any) -> tuple[Tensor, Tenso
 
 
 def launch_bias(kernel: Launcher, x: Tensor, bias: Tensor) -> Tensor:
-    out = _unset(x, *x.shape)
-    kernel(x, bias, out, *x.shape, **_a_thread_each(x.numel()))
+    out = _new_output(x, *x.shape)
+    kernel(x, bias, out, *x.shape, **_thread_per_element(x.numel()))
     return out
 
 
@@ -63,13 +61,13 @@ def row_sums(x: Tensor) -> Tensor:
 
 
 def launch_rows(kernel: Launcher, x: Tensor) -> Tensor:
-    out = _unset(x, len(x))
+    out = _new_output(x, len(x))
     kernel(x, out, x.shape[1], grid=len(x), block=THREADS, shared_bytes=_EXTERN_SHARED_BYTES)
     return out
 
 
 def launch_split_rows(kernel: Launcher, x: Tensor) -> Tensor:
-    out, splits = x.new_zeros(len(x)), max(2, _blocks_that_fill(x.device) // len(x))
+    out, splits = x.new_zeros(len(x)), max(2, _blocks_to_fill_gpu(x.device) // len(x))
     kernel(x, out, x.shape[1], grid=(splits, len(x)), block=THREADS, shared_bytes=_EXTERN_SHARED_BYTES)
     return out
 
@@ -79,13 +77,13 @@ def two_shapes(x: Sequence[int], y: Sequence[int], **options: Any) -> tuple[Tens
 
 
 def launch_broadcast(kernel: Launcher, x: Tensor, y: Tensor, w: float) -> Tensor:
-    out = _unset(y, *y.shape)
-    kernel(x, y, out, w, *y.shape, *x.expand_as(y).stride(), **_a_thread_each(y.numel()))
+    out = _new_output(y, *y.shape)
+    kernel(x, y, out, w, *y.shape, *x.expand_as(y).stride(), **_thread_per_element(y.numel()))
     return out
 
 
 def growing_columns(rows: int, cols: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor]:
-    """Positive, and larger to the right, where a column's sum is beyond float16 though its mean is not."""
+    """Return a positive matrix whose last columns overflow float16 in their sum, though not in their mean."""
     sizes = torch.logspace(0, 2, cols, device=device)
     return (((1 + torch.rand(rows, cols, device=device)) * sizes).to(dtype),)
 
@@ -95,20 +93,20 @@ def column_means(x: Tensor) -> Tensor:
 
 
 def launch_columns(kernel: Launcher, x: Tensor) -> Tensor:
-    out = _unset(x, x.shape[1])
-    kernel(x, out, *x.shape, **_a_thread_each(x.shape[1]))
+    out = _new_output(x, x.shape[1])
+    kernel(x, out, *x.shape, **_thread_per_element(x.shape[1]))
     return out
 
 
 def samples(rows: int, cols: int, reach: int, **options: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """Offsets of up to `reach`. None is near a whole number, where the gradient jumps."""
+    """Return x, offsets of up to `reach`, and a gradient. No offset is near an integer, where the gradient jumps."""
     whole = torch.randint(-reach, reach, (rows, cols), **options)
     offset = whole + 0.1 + 0.8 * torch.rand(rows, cols, **options)
     return torch.randn(rows, cols, **options), offset, torch.randn(rows, cols, **options)
 
 
 def sample_gradients(x: Tensor, offset: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
-    """By autograd, from the forward pass."""
+    """Return the gradients of linear interpolation with respect to `x` and `offset`, by autograd."""
     with torch.enable_grad():
         x, offset = x.detach().requires_grad_(), offset.detach().requires_grad_()
         position = torch.arange(x.shape[1], device=x.device) + offset
@@ -119,6 +117,6 @@ def sample_gradients(x: Tensor, offset: Tensor, grad: Tensor) -> tuple[Tensor, .
 
 
 def launch_samples(kernel: Launcher, x: Tensor, offset: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
-    grads = torch.zeros_like(x), _unset(x, *x.shape)
-    kernel(x, offset, grad, *grads, *x.shape, **_a_thread_each(x.numel()))
+    grads = torch.zeros_like(x), _new_output(x, *x.shape)
+    kernel(x, offset, grad, *grads, *x.shape, **_thread_per_element(x.numel()))
     return grads

@@ -10,7 +10,7 @@ from perfkit.checking.budget import Expected
 from perfkit.checking.diagnosis import diagnose
 from perfkit.checking.scoring import in_budgets, score, wrong_elements
 from perfkit.kernel.emulator.activity import Activity
-from perfkit.learn.exercises.faults import Fault, caught
+from perfkit.learn.exercises.faults import Fault, from_event
 from perfkit.learn.exercises.launch import Launch
 from perfkit.learn.figures import RIGHT, UNWRITTEN, WRONG, plot_elements
 from perfkit.report.style import Plot
@@ -19,8 +19,8 @@ from perfkit.report.style import Plot
 def wrong_values(
     results: Mapping[str, Tensor], expected: dict[str, Expected], launch: Launch, activity: Activity
 ) -> tuple[Fault, Plot] | None:
-    """`results` are tensors of the launch, under the names that `expected` has."""
-    arrays = {array.name: array for array in launch.named(activity) if not array.shared}
+    """Describe and draw the wrong elements, if any. `results` has the launch's outputs, under `expected`'s keys."""
+    arrays = {array.name: array for array in launch.named_arrays(activity) if not array.shared}
     states, counts, details, lines = {}, [], [], []
     for key, got in results.items():
         errors = in_budgets(got, expected[key])
@@ -28,25 +28,25 @@ def wrong_values(
             continue
         name = next(name for name, tensor in launch.tensors.items() if tensor is got)
         wrong = wrong_elements(errors)
-        # The launch filled it with NaN.
-        untouched = got.isnan() & (arrays[name].unwritten_bytes > 0)
-        states[name] = torch.where(untouched, UNWRITTEN, torch.where(wrong, WRONG, RIGHT)).numpy()
+        # The launcher filled the output with NaN.
+        unwritten = got.isnan() & (arrays[name].unwritten_bytes > 0)
+        states[name] = torch.where(unwritten, UNWRITTEN, torch.where(wrong, WRONG, RIGHT)).numpy()
         counts.append(f"{int(wrong.sum()):,} of the {got.numel():,} elements of `{name}`")
-        if untouched.any():
-            first = untouched.nonzero()[0].tolist()
+        if unwritten.any():
+            first = unwritten.nonzero()[0].tolist()
             details.append(
-                f"No thread writes {int(untouched.sum()):,} of them. The first is `{name}{first}`."
+                f"No thread writes {int(unwritten.sum()):,} of them. The first is `{name}{first}`."
             )
-        if (wrong := wrong & ~untouched).any():
+        if (wrong := wrong & ~unwritten).any():
             first = wrong.nonzero()[0].tolist()
             found, truth = (tensor[tuple(first)].item() for tensor in (got, expected[key].truth))
             details.append(f"`{name}{first}` is {found:.6g}, and should be {truth:.6g}.")
             if got.isnan().any() and (arrays[name].atomics or arrays[name].read_bytes):
                 details.append(f"`{name}` does not start at zero, so store to it and do not add to it.")
             elif got.isnan().any() and activity.doubts:
-                cause = caught(activity.doubts[0], launch, activity)
+                cause = from_event(activity.doubts[0], launch, activity)
                 details, lines = [*details, cause.headline, *cause.details], list(cause.lines)
-            elif not untouched.any() and len(results) == 1:
+            elif not unwritten.any() and len(results) == 1:
                 # The picture shows where, and the size of the error says little to a newcomer.
                 details.append(
                     re.split(r"Only |The error is spread", diagnose(key, got, expected))[0].strip()

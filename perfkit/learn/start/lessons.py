@@ -1,4 +1,4 @@
-"""The first notebook's pictures of the limit, of threads, of coalescing, of occupancy and of a reduction."""
+"""The first notebook's figures of the hardware's limit, threads, coalescing, occupancy and a tree reduction."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -19,6 +19,8 @@ from perfkit.timing import limits, measure
 
 
 class Work(NamedTuple):
+    """An op on two matrices, with the bytes that it must move and the FLOPs that it must do."""
+
     fn: Callable[[Tensor, Tensor], object]
     read_bytes: int
     written_bytes: int
@@ -26,8 +28,8 @@ class Work(NamedTuple):
 
 
 def against_the_limit(side: int, ops: Mapping[str, Work]) -> Plot:
-    """Each op's time on two float32 matrices of `side` × `side`, beside what its bytes and its FLOPs must take."""
-    # Each time is stored under its op's hash, so an op that is added or edited lacks only its own.
+    """Plot each op's time on two `side` × `side` float32 matrices, beside what its bytes and its FLOPs need."""
+    # Each time is stored under its op's hash, so adding or editing an op does not lose the others' times.
     keys = {name: code_hash(work.fn, side) for name, work in ops.items()}
     calls = {keys[name]: work.fn for name, work in ops.items()}
     found = measured_or_recorded(
@@ -36,12 +38,12 @@ def against_the_limit(side: int, ops: Mapping[str, Work]) -> Plot:
         lambda: _time_on_matrices(side, calls),
         code_hash(_time_on_matrices),
     )
-    roof, times_us = found.value
+    gpu_limits, times_us = found.value
     table = pd.DataFrame(
         {
             "op": name,
-            "bytes_us": roof.floor_us(Traffic(work.read_bytes, work.written_bytes), "float32"),
-            "flops_us": work.flops / (roof.rate("float32") or 1) / 1e6,
+            "bytes_us": gpu_limits.floor_us(Traffic(work.read_bytes, work.written_bytes), "float32"),
+            "flops_us": work.flops / (gpu_limits.rate("float32") or 1) / 1e6,
             "device_us": times_us.get(keys[name], float("nan")),
         }
         for name, work in ops.items()
@@ -57,14 +59,16 @@ def _time_on_matrices(
 
 
 def threads(elements: int, block: int) -> Plot:
-    """The blocks, warps and threads of a launch that gives each element a thread."""
+    """Draw the blocks, warps and threads of a launch with one thread per element."""
     if not (0 < elements <= 16 * block and 0 < block <= 256):
-        raise ValueError("The picture has room for 16 blocks of up to 256 threads, and needs an element.")
+        raise ValueError(
+            f"The figure takes 1 to 16 blocks of 1 to 256 threads, not {elements} elements in blocks of {block}."
+        )
     return figures.plot_threads(elements, block)
 
 
 def coalescing(stride: int) -> Plot:
-    """The sectors that a warp fetches when its threads read neighbouring floats, and floats `stride` apart."""
+    """Draw the sectors that a warp fetches for consecutive floats, and for floats that are `stride` apart."""
     if stride < 2:
         raise ValueError(f"Give a stride of 2 or more, not {stride}. A stride of 1 is always shown.")
     patterns = {"x[t]": 1, f"x[{stride} * t]": stride}
@@ -73,25 +77,27 @@ def coalescing(stride: int) -> Plot:
 
 
 def tree(values: int) -> Plot:
-    """A sum in pairs, round by round."""
+    """Draw a tree reduction of this many values, round by round."""
     if values not in (2, 4, 8, 16, 32):
-        raise ValueError(f"The picture takes a power of two from 2 to 32, not {values}.")
+        raise ValueError(f"The figure takes a power of two from 2 to 32, not {values}.")
     return figures.plot_tree(values)
 
 
 def occupancy() -> Plot:
-    """The bandwidth of one kernel, by the number of warps that each multiprocessor is given."""
+    """Plot one kernel's bandwidth against the number of warps per SM."""
     kernel = Kernel(EXERCISES["bounds"].solution, EXERCISES["bounds"].kernel_name)
 
     def run() -> tuple[dict[int, float], float]:
         gpu = torch.cuda.get_device_properties(default_device())
         x, y, out = torch.randn(3, 2**24, device=default_device())
-        most = gpu.max_threads_per_multi_processor // 32
+        max_warps = gpu.max_threads_per_multi_processor // 32
         rates = {}
-        for warps in sorted({*(count for count in (1, 2, 4, 8, 16, 24, 32, 48) if count < most), most}):
-            in_a_block = min(warps, 8)
-            grid = gpu.multi_processor_count * warps // in_a_block
-            call = functools.partial(kernel, x, y, out, 0.3, len(x), grid=grid, block=32 * in_a_block)
+        for warps in sorted(
+            {*(count for count in (1, 2, 4, 8, 16, 24, 32, 48) if count < max_warps), max_warps}
+        ):
+            warps_per_block = min(warps, 8)
+            grid = gpu.multi_processor_count * warps // warps_per_block
+            call = functools.partial(kernel, x, y, out, 0.3, len(x), grid=grid, block=32 * warps_per_block)
             rates[warps] = 3 * x.nbytes / measure(call).device_us / 1e6
         return rates, 3 * x.nbytes / limits().floor_us(Traffic(2 * x.nbytes, x.nbytes), "float32") / 1e6
 
