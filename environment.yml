@@ -13,7 +13,7 @@ dependencies:
   - cuda-cudart-dev  # cuda_fp16.h, for NVRTC
   - cxx-compiler  # for the emulator
   - filelock>=3.13
-  - huggingface_hub>=0.26
+  - huggingface_hub>=0.26  # the extra `hub`, with which backends.ipynb downloads its model
   - ipywidgets>=8.1
   - jupyterlab>=4.2
   - loky>=3.5

@@ -8,7 +8,6 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -26,11 +25,11 @@ from perfkit.models.profile import Profile, profile
 from perfkit.models.snapshot import Snapshot, snapshot
 from perfkit.models.snapshot.file import Index
 from perfkit.models.snapshot.take import Call
+from perfkit.plumbing.display import Result, Table, Verdict, View
 from perfkit.plumbing.files import shipped_folder, write_atomically
+from perfkit.report.scales import plain_ticks, round_ticks
+from perfkit.report.style import BLUE, GRID, ORANGE, Plot, literal, tidy
 from perfkit.results.recording import NotRecordedError, measured_or_recorded, measuring
-
-if TYPE_CHECKING:
-    from perfkit.report.style import Plot
 
 DATA = shipped_folder("data") / "upgrade"
 SHAPES = list(itertools.product((1, 8, 32), (16, 64, 128, 512)))  # batch and tokens
@@ -39,10 +38,11 @@ Project = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def normal(*shape: int, seed: int = 0) -> Tensor:
-    """From NumPy, so that every version of torch gets the same numbers."""
+    """Return normal random numbers from NumPy, so that every version of torch gets the same ones."""
     return torch.from_numpy(np.random.default_rng(seed).standard_normal(shape, dtype=np.float32))
 
 
+# `source_hash` covers the exact text of these two classes, so any edit to them orphans the folders that users saved.
 class Attention(nn.Module):
     """BERT's self-attention with its output projection, residual and norm. The default sizes are BERT-base's."""
 
@@ -72,14 +72,14 @@ class _Projection(nn.Module):
 
 
 class _FirstToken(nn.Module):
-    """It is what a classifier reads, it depends on every token, and it keeps a recording small."""
+    """Keeps what a classifier reads. That depends on every token, and keeps a recording small."""
 
     def forward(self, x: Tensor) -> Tensor:
         return x[:, 0]
 
 
 def with_kernel(layer: Attention, project: Project, pack: Callable[[Tensor], Tensor]) -> Attention:
-    """A copy of `layer` whose projections are `project(x, pack(weight), bias)`. Each weight is packed once, now."""
+    """Return a copy of `layer` whose projections are `project(x, pack(weight), bias)`. Weights are packed once."""
     engine = copy.deepcopy(layer)
     for name in ("query", "key", "value", "output"):
         setattr(engine, name, _Projection(getattr(engine, name), project, pack))
@@ -87,6 +87,7 @@ def with_kernel(layer: Attention, project: Project, pack: Callable[[Tensor], Ten
 
 
 def by_shape(layer: Attention, shapes: list[tuple[int, int]]) -> dict[str, Call]:
+    """Return a call of `layer` for each batch size and number of tokens, as `snapshot` takes them."""
     model, weight = nn.Sequential(layer, _FirstToken()), layer.norm.weight
     return {
         _name(batch, tokens): (model, (normal(batch, tokens, len(weight)).to(weight.device),))
@@ -95,7 +96,7 @@ def by_shape(layer: Attention, shapes: list[tuple[int, int]]) -> dict[str, Call]
 
 
 def across_versions() -> dict[str, Call]:
-    """What `benchmarks.versions` runs in each install, on the CPU."""
+    """Return the calls that `benchmarks.versions` runs in each install of torch, on the CPU."""
     layer = Attention()
     return {
         "clone(t(w))": (lambda w: torch.clone(torch.t(w)), (normal(64, 64),)),
@@ -104,21 +105,19 @@ def across_versions() -> dict[str, Call]:
     }
 
 
-class NoProfile:
-    """In the place of a profile that would have needed a GPU."""
+class NoProfile(Result):
+    """Stands in for a profile that would have needed a GPU."""
 
-    def __repr__(self) -> str:
-        return "This kernel is not the one that was recorded, and profiling it needs a GPU."
+    def _view(self) -> View:
+        return View("This kernel is not the one that was recorded, and profiling it needs a GPU.")
 
-    def plot(self) -> "Plot":
-        from perfkit.report.style import Plot
-
-        return Plot(repr(self), 0.6)
+    def plot(self) -> Plot:
+        return Plot(str(self), 0.6)
 
 
-@dataclass(frozen=True)
-class Speeds:
-    """A layer as torch runs it and with the notebook's kernel. It is true if their answers agree."""
+@dataclass(frozen=True, repr=False)
+class Speeds(Verdict):
+    """The layer's times as torch runs it, and with the notebook's kernel. It is true if the answers agree."""
 
     plain: Snapshot
     ours: Snapshot
@@ -128,9 +127,6 @@ class Speeds:
     @property
     def passed(self) -> bool:
         return bool(self.plain.compare(self.ours).df["values"].isin(["identical", "rounding"]).all())
-
-    def __bool__(self) -> bool:
-        return self.passed
 
     def save(self, folder: Path) -> None:
         if isinstance(self.profile, NoProfile):
@@ -146,49 +142,73 @@ class Speeds:
         saved_hash = (folder / "source-hash.txt").read_text().strip()
         return cls(plain, ours, Profile.load(folder / "profile.json"), saved_hash)
 
-    def plot(self) -> "Plot":
-        from perfkit.report.style import Plot
-        from perfkit.report.versions import plot_throughput
+    def plot(self) -> Plot:
+        view = self._view()
+        if isinstance(self.profile, NoProfile):
+            return Plot(view.headline, 0.8, *view.provenance)
+        return _plot_throughput(self._throughput(), view.headline, *view.provenance)
 
+    def _view(self) -> View:
         wrong = "Our kernel's answers are WRONG"
         if isinstance(self.profile, NoProfile):
             title = "Our kernel's answers are right, and timing it needs a GPU" if self else wrong
-            return Plot(title, 0.8, f"On a small layer, against torch's. {self.ours.provenance}")
-        table = pd.DataFrame(
+            return View(title, provenance=[f"On a small layer, against torch's. {self.ours.provenance}"])
+        table = self._throughput()
+        plain, ours = table.per_second.to_numpy().reshape(2, -1)
+        shares = f"{min(ours / plain):.0%} to {max(ours / plain):.0%}"
+        title = f"Our kernel answers {shares} as many queries as torch's layer" if self else wrong
+        caption = f"{self.ours.provenance} One layer in float32; wall time, so the host's work counts."
+        return View(title, body=[Table(table)], provenance=[caption])
+
+    def _throughput(self) -> pd.DataFrame:
+        return pd.DataFrame(
             {"layer": side.index.label, "batch": batch, "tokens": tokens, "per_second": 1000 * batch / ms}
             for side in (self.plain, self.ours)
             for (batch, tokens), ms in zip(SHAPES, side.df.wall_ms, strict=True)
         )
-        plain, ours = table.per_second.to_numpy().reshape(2, -1)
-        shares = f"{min(ours / plain):.0%} to {max(ours / plain):.0%}"
-        title = f"Our kernel answers {shares} as many queries as torch's layer"
-        caption = f"{self.ours.provenance} One layer in float32; wall time, so the host's work counts."
-        return plot_throughput(table, title if self else wrong, caption)
 
 
-class _Side(BaseModel, frozen=True):
+def _plot_throughput(table: pd.DataFrame, title: str, caption: str) -> Plot:
+    """Plot both layers' queries per second, in a panel for each batch size."""
+    figure = Plot(title, 3.8, caption)
+    panels = figure.subplots(1, table.batch.nunique(), sharey=True)
+    for axes, (batch, rows) in zip(panels, table.groupby("batch"), strict=True):
+        layers = rows.groupby("layer", sort=False)
+        for (name, line), colour, marker in zip(layers, (ORANGE, BLUE), "os", strict=False):
+            axes.loglog(line.tokens, line.per_second, color=colour, marker=marker, label=literal(name))
+        tidy(axes).set_xticks(sorted(set(rows.tokens)))
+        plain_ticks(axes.xaxis)
+        axes.tick_params(axis="x", which="minor", bottom=False)
+        axes.set_title(f"batch of {batch}", fontsize=10)
+        axes.set_xlabel("tokens (log scale)")
+        axes.grid(color=GRID)
+    round_ticks(panels[0].yaxis, table.per_second.min(), table.per_second.max())
+    panels[0].set_ylabel("queries per second (log scale)")
+    panels[0].legend(frameon=False, fontsize=9)
+    return figure
+
+
+class _StoredSnapshot(BaseModel, frozen=True):
     """A snapshot inside a recording, so that its values and its times are replaced together."""
 
     index: Index
     values: str  # its safetensors file, in base64
 
     @classmethod
-    def take(cls, layer: Attention, label: str) -> "_Side":
+    def take(cls, layer: Attention, label: str) -> "_StoredSnapshot":
         timed = layer.norm.weight.is_cuda
-        taken = snapshot(
-            by_shape(layer, SHAPES if timed else _SMALL_SHAPES), label=label, budget_s=0.05 * timed
-        )
+        shapes, budget_s = (SHAPES, 0.05) if timed else (_SMALL_SHAPES, 0.0)
+        taken = snapshot(by_shape(layer, shapes), label=label, budget_s=budget_s)
         return cls(index=taken.index, values=base64.b64encode(save(taken.tensors)).decode())
 
     def opened(self, live: bool) -> Snapshot:
-        return Snapshot(
-            self.index, load(base64.b64decode(self.values)), "measured now" if live else "recorded"
-        )
+        tensors = load(base64.b64decode(self.values))
+        return Snapshot(self.index, tensors, "measured now" if live else "recorded")
 
 
 class _Measured(BaseModel, frozen=True):
-    plain: _Side
-    ours: _Side
+    plain: _StoredSnapshot
+    ours: _StoredSnapshot
     profile: Profile | None
 
     def opened(self, source_hash: str, live: bool) -> Speeds:
@@ -198,7 +218,10 @@ class _Measured(BaseModel, frozen=True):
 
 
 def speeds(project: Project, pack: Callable[[Tensor], Tensor], source: str = "", data: Path = DATA) -> Speeds:
-    """Measured now on a GPU. With none, as recorded in `data / "gpu"` or as shipped, or else only checked.
+    """Check and time the layer with this kernel, and as torch runs it.
+
+    With no GPU, return the times saved in `data / "gpu"`, or else the shipped ones. If neither is of this code, only
+    check it, in the emulator.
 
     `source`, the kernel's text, is needed only to match a folder that was saved with a hash of that alone.
     """
@@ -212,9 +235,8 @@ def speeds(project: Project, pack: Callable[[Tensor], Tensor], source: str = "",
         return saved
     if saved is None or saved.source_hash != source_hash(source):
         with contextlib.suppress(NotRecordedError):
-            return measured_or_recorded("upgrade/speeds.json", _Measured, measure, now).value.opened(
-                now, measuring()
-            )
+            recording = measured_or_recorded("upgrade/speeds.json", _Measured, measure, now)
+            return recording.value.opened(now, measuring())
         saved = None
     checked = measure().opened(now, live=True)
     return saved if saved is not None and checked else checked  # that hash does not cover the launcher
@@ -226,16 +248,16 @@ def _measure(project: Project, pack: Callable[[Tensor], Tensor]) -> _Measured:
     layer = Attention().to(device) if on_gpu else Attention(width=80, heads=4)
     engine = with_kernel(layer, project, pack)
     with emulate():  # affects only CPU tensors
-        ours = _Side.take(engine, "with our kernel")
+        ours = _StoredSnapshot.take(engine, "with our kernel")
     return _Measured(
-        plain=_Side.take(layer, "torch's layer"),
+        plain=_StoredSnapshot.take(layer, "torch's layer"),
         ours=ours,
         profile=profile(engine, (normal(32, 128, 768).to(device),)) if on_gpu else None,
     )
 
 
 def source_hash(source: str) -> str:
-    """The hash in folders that were saved before it covered the launcher."""
+    """Return the hash that older saved folders hold. It covers the kernel's text, but not its launcher."""
     return text_hash([source, inspect.getsource(Attention), inspect.getsource(_Projection)])
 
 

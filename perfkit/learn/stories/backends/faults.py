@@ -43,7 +43,7 @@ class ShortcutAvgPool(AvgPool):
 
 
 def engine(resnet: nn.Module, *, cache: bool, shortcut: bool) -> nn.Module:
-    """A copy in float16 and channels-last. Where it pools as a ResNet does, it gets these layers and faults."""
+    """Return a float16, channels-last copy whose ResNet pooling layers are the ones above, with the chosen faults."""
     model = copy.deepcopy(resnet).half().to(memory_format=torch.channels_last)
     maxpool, avgpool = getattr(model, "maxpool", None), getattr(model, "avgpool", None)
     if isinstance(maxpool, nn.MaxPool2d) and maxpool.extra_repr() == nn.MaxPool2d(3, 2, 1).extra_repr():

@@ -1,4 +1,4 @@
-"""The model and the inputs that are studied, and the results on them."""
+"""The notebook's model and inputs, and the results on them, measured or recorded."""
 
 import atexit
 import copy
@@ -14,7 +14,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import torchvision
-from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
@@ -27,18 +26,17 @@ from perfkit.results.recording import NotRecordedError, measured_or_recorded, me
 WEIGHTS_VARIABLE = "PERFKIT_RESNET50"
 _CHECKPOINT = "timm/resnet50.a1_in1k"
 _KINDS: dict[str, Any] = {"honest": Backends, "faulty": Divergence, "fixes": Backends, "profile": Profile}
-_CPU_UNLESS_RECORDED = torch.device(
-    "cpu"
-)  # an ordinary CPU, by which `resnet50` knows to put off its download
+# An ordinary CPU device. `resnet50` knows this very object, and then puts off its download.
+_CPU_UNLESS_RECORDED = torch.device("cpu")
 
 
 def device() -> torch.device:
-    """Where the notebook's model goes: the GPU, or the CPU where there is none."""
+    """Return the device for the notebook's model: the GPU, or the CPU where there is none."""
     return default_device() if measuring() else _CPU_UNLESS_RECORDED
 
 
 def result(name: str, measure: Callable[[], Any]) -> Any:
-    """`measure()`. With no GPU, its recording if the code and the models are the same, and else a run on the CPU."""
+    """Return `measure()`. With no GPU, return its recording, or run it on the CPU if the code or a model differs."""
     kind = _KINDS.get(name, Any)
     try:
         recording: Any = measured_or_recorded(f"backends/{name}.json", kind, measure)
@@ -54,9 +52,9 @@ def result(name: str, measure: Callable[[], Any]) -> Any:
 
 
 def resnet50(device: torch.device) -> nn.Module:
-    """timm/resnet50.a1_in1k, from the hub or from the file that PERFKIT_RESNET50 names.
+    """Return timm/resnet50.a1_in1k, from the Hugging Face hub or from the file that PERFKIT_RESNET50 names.
 
-    On "meta" it has no weights. Nor has it on `device()` with no GPU, until `result` has to run it.
+    On "meta" it has no weights. On `device()` with no GPU, they are loaded only when `result` has to run the model.
     """
     with torch.device("meta"):
         model = torchvision.models.resnet50().eval()  # timm's has the same layers, by the same names
@@ -68,28 +66,37 @@ def resnet50(device: torch.device) -> nn.Module:
 
 def _load_missing_weights(model: nn.Module, device: torch.device) -> None:
     if missing := {name: weight for name, weight in model.state_dict().items() if weight.is_meta}:
-        saved = load_file(
-            os.environ.get(WEIGHTS_VARIABLE) or hf_hub_download(_CHECKPOINT, "model.safetensors")
-        )
+        saved = load_file(os.environ.get(WEIGHTS_VARIABLE) or _download_weights())
         loaded = {
             name: torch.empty_like(like, device=device).copy_(saved[name]) for name, like in missing.items()
         }
         model.load_state_dict(loaded, strict=False, assign=True)
 
 
+def _download_weights() -> str:
+    try:
+        from huggingface_hub import hf_hub_download
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"Downloading {_CHECKPOINT} needs perfkit's extra `hub`. Run `pip install huggingface-hub`, "
+            f"or set {WEIGHTS_VARIABLE} to a safetensors file of the weights."
+        ) from error
+    return hf_hub_download(_CHECKPOINT, "model.safetensors")
+
+
 def images(count: int, device: torch.device) -> Tensor:
-    """Noise with detail at every scale, as a photograph has. On a CPU they are few and small, to be quick."""
+    """Return noise with detail at every scale, like photographs. On a CPU the batch is small, to be quick."""
     description = f"{count} made-up images"
     count, size = (min(count, 2), 64) if device.type == "cpu" else (count, 224)
     generator = torch.Generator().manual_seed(0)
     scales = [torch.randn(count, 3, cells, cells, generator=generator).to(device) for cells in (2, 7, 21, 56)]
-    batch = torch.stack([F.interpolate(each, size, mode="bilinear") for each in scales]).sum(0) * 0.7
+    batch = torch.stack([F.interpolate(noise, size, mode="bilinear") for noise in scales]).sum(0) * 0.7
     vars(batch)["description"] = description  # so that the small batch matches a recording of the large one
     return batch
 
 
 def exported(model: nn.Module, x: Tensor) -> Path:
-    """`model` as an ONNX file in a temporary folder."""
+    """Export `model` to an ONNX file in a temporary folder, and return its path."""
     path = Path(tempfile.mkdtemp(prefix="perfkit-"), "model.onnx")
     atexit.register(shutil.rmtree, path.parent, ignore_errors=True)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the optional packages that it lacks
