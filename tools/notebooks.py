@@ -2,11 +2,12 @@
 
     python -m tools.notebooks [--only NAME]
 
-Any GPU is hidden from them, so they show the recorded results. After all of them, the pages and the figure in docs/
-that are made from data/ are written too.
+Any GPU is hidden from them, so they show the recorded results. Without --only, this also writes the pages and the
+figure in docs/ that are made from data/.
 """
 
 import os
+import re
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,11 +18,11 @@ import typer
 from nbclient import NotebookClient
 
 from perfkit.results.recording import RECORD_VARIABLE
-from tools import sample_report as report
-from tools import tables
+from tools import sample_report, tables
 
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 _WIDGET = "application/vnd.jupyter.widget-view+json"
+_PROGRESS_BAR = re.compile(r"\d+%\|.*\| *\S+/\S+ \[")  # as tqdm draws it
 
 
 def execute(path: Path, variables: Mapping[str, str] | None = None) -> nbformat.NotebookNode:
@@ -29,7 +30,7 @@ def execute(path: Path, variables: Mapping[str, str] | None = None) -> nbformat.
 
 
 def environment(variables: Mapping[str, str] | None = None) -> dict[str, str]:
-    """For a process that imports this checkout from any folder."""
+    """Return the environment for a process that must import this checkout from any folder."""
     paths = [str(NOTEBOOKS.parent), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     return {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths)), **(variables or {})}
 
@@ -37,14 +38,23 @@ def environment(variables: Mapping[str, str] | None = None) -> dict[str, str]:
 def run(
     notebook: nbformat.NotebookNode, variables: Mapping[str, str] | None = None, **options: Any
 ) -> nbformat.NotebookNode:
-    """The notebook after a run in a scratch folder, without its widgets: those are dead once the kernel is."""
+    """Run `notebook` in a scratch folder, and return it with the outputs that are worth storing."""
     client = NotebookClient(notebook, timeout=600, record_timing=False, store_widget_state=False, **options)
     with tempfile.TemporaryDirectory() as scratch:
         client.execute(cwd=scratch, env=environment(variables))
     for cell in notebook.cells:
         if cell.cell_type == "code":
-            cell.outputs = [output for output in cell.outputs if _WIDGET not in output.get("data", {})]
+            cell.outputs = [output for output in cell.outputs if not _is_transient(output)]
     return notebook
+
+
+def _is_transient(output: nbformat.NotebookNode) -> bool:
+    """Say whether it is a widget, which needs a running kernel, or a progress bar, or what a cleared bar left."""
+    data = output.get("data", {})
+    if output.output_type != "display_data" or set(data) - {"text/plain"}:
+        return _WIDGET in data
+    text = data.get("text/plain", "")
+    return not text.strip() or bool(_PROGRESS_BAR.search(text))
 
 
 def main(out: Path = NOTEBOOKS, only: str = "*") -> None:
@@ -56,8 +66,8 @@ def main(out: Path = NOTEBOOKS, only: str = "*") -> None:
         print(f"Saved {out / path.name}", flush=True)
     if only == "*" and out == NOTEBOOKS:
         tables.main()
-        report.main()
-        print(f"Saved {tables.PAGE}, {tables.FIGURE} and {report.PAGE}")
+        sample_report.main()
+        print(f"Saved {tables.PAGE}, {tables.FIGURE} and {sample_report.PAGE}")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ import perfkit as pk
 from perfkit.cases import Case
 from perfkit.learn.stories import deform_conv as story
 from perfkit.ops import deform_conv, expand_as, lerp
-from perfkit.report import readable
+from perfkit.plumbing.tables import readable
 from tools.record import durations
 
 ROOT = Path(__file__).parents[1]
@@ -26,9 +26,9 @@ PAGE = ROOT / "docs" / "results.md"
 FIGURE = ROOT / "docs" / "lerp.png"
 
 
-def markdown(table: pd.DataFrame, words: int) -> str:
-    """The first `words` columns are text, and the rest numbers."""
-    align = ["left"] * words + ["right"] * (len(table.columns) - words)
+def markdown(table: pd.DataFrame, text_columns: int) -> str:
+    """Return Markdown with the first `text_columns` aligned left, and the rest, which hold numbers, right."""
+    align = ["left"] * text_columns + ["right"] * (len(table.columns) - text_columns)
     return str(table.to_markdown(index=False, disable_numparse=True, colalign=align))
 
 
@@ -36,20 +36,20 @@ def timers() -> str:
     rows = pd.DataFrame(json.loads((ROOT / "data" / "timers.json").read_text(encoding="utf-8"))["rows"])
     rows["cell"] = [f"{row.us:,.2f} ({row.cost_ms:,.0f} ms)" for row in rows.itertuples()]
     table = rows.pivot_table("cell", "workload", "timer", aggfunc="first", sort=False)
-    return markdown(table.fillna("").reset_index(), words=1)
+    return markdown(table.fillna("").reset_index(), text_columns=1)
 
 
 def notebooks(data: Path = ROOT / "data") -> str:
     rows = [
-        (name, str(each.environment), f"{each.seconds:.0f}" + " (over the limit)" * each.too_long)
-        for name, each in durations.read(data).items()
+        (name, str(run.environment), f"{run.seconds:.0f}{' (over the limit)' if run.too_long else ''}")
+        for name, run in durations.read(data).items()
     ]
     table = pd.DataFrame(rows, columns=["notebook", "run on", "seconds"])
-    return markdown(table, words=2) if rows else "No run is recorded yet."
+    return markdown(table, text_columns=2) if rows else "No run is recorded yet."
 
 
 def recorded(op: pk.Op, cases: Sequence[Case] | None = None) -> pk.Results:
-    """The rows of `cases`, in their order, or all that were recorded. Unlike a sweep, this never measures."""
+    """Return the recorded rows of `cases` in their order, or all rows. Unlike a sweep, this never measures."""
     assert op.recorded
     results = pk.load(op.recorded)
     if cases is None:
@@ -62,22 +62,13 @@ def recorded(op: pk.Op, cases: Sequence[Case] | None = None) -> pk.Results:
 
 
 def totals(op: pk.Op, cases: Sequence[Case] | None = None) -> pd.DataFrame:
-    """The last rung's summary."""
+    """Return the summary of the op's last version."""
     return recorded(op, cases).summary()
 
 
 def by_case(op: pk.Op) -> str:
-    columns = [
-        "case",
-        "dtype",
-        "device_us",
-        "peer_us",
-        "limit_us",
-        "speedup",
-        "vs_best_peer",
-        "share_of_limit",
-    ]
-    return markdown(readable(totals(op, op.cases)[columns]), words=2)
+    times, ratios = ["device_us", "peer_us", "limit_us"], ["speedup", "vs_best_peer", "share_of_limit"]
+    return markdown(readable(totals(op, op.cases)[["case", "dtype", *times, *ratios]]), text_columns=2)
 
 
 def groups() -> str:
@@ -88,12 +79,11 @@ def groups() -> str:
         "expand_as, seeded random patterns": totals(expand_as.OP, expand_as.PATTERNS),
     }
     rows = [
-        (name, len(each), statistics.geometric_mean(each.vs_best_peer), each.vs_best_peer.min())
-        for name, each in sets.items()
+        (name, len(table), statistics.geometric_mean(table.vs_best_peer), table.vs_best_peer.min())
+        for name, table in sets.items()
     ]
-    return markdown(
-        readable(pd.DataFrame(rows, columns=["set", "cases", "vs_best_peer_mean", "vs_best_peer_worst"])), 1
-    )
+    columns = ["set", "cases", "vs_best_peer_mean", "vs_best_peer_worst"]
+    return markdown(readable(pd.DataFrame(rows, columns=columns)), text_columns=1)
 
 
 def large_expansions() -> str:
@@ -107,7 +97,7 @@ def large_expansions() -> str:
     ]
     count = f"{len(large) - len(short)} of the {len(large)}"
     reached = f"{count} recorded expansions of 20 MB or more reach 85% of the limit."
-    return f"{reached} The others:\n\n{markdown(readable(short), words=2)}" if len(short) else reached
+    return f"{reached} The others:\n\n{markdown(readable(short), text_columns=2)}" if len(short) else reached
 
 
 def host() -> str:
@@ -116,7 +106,9 @@ def host() -> str:
         medians = recorded(op, op.cases).df.groupby(["variant", "phase"]).host_us.median()
         for label, name in [("perfkit", list(op.variants)[-1]), *((peer, peer) for peer in op.peers or ())]:
             rows.append((op.name, label, medians[name, "forward"], medians[name, "backward"]))
-    return markdown(readable(pd.DataFrame(rows, columns=["op", "by", "forward_us", "backward_us"])), words=2)
+    return markdown(
+        readable(pd.DataFrame(rows, columns=["op", "by", "forward_us", "backward_us"])), text_columns=2
+    )
 
 
 def deform_tables() -> dict[str, str]:
@@ -125,20 +117,20 @@ def deform_tables() -> dict[str, str]:
     means = models.df.query("phase != 'total'").pivot_table(
         "device_us", "variant", ["dtype", "phase"], aggfunc=statistics.geometric_mean, sort=False
     )
-    rungs = means.set_axis([f"{dtype}_{phase}_us" for dtype, phase in means], axis="columns").reset_index()
+    versions = means.set_axis([f"{dtype}_{phase}_us" for dtype, phase in means], axis="columns").reset_index()
     return {
-        "deform_targets": markdown(story.targets(models, others), words=1),
+        "deform_targets": markdown(story.targets(models, others), text_columns=1),
         "deform_float16": markdown(
-            story.by_case(models, "float16", recorded(deform_conv.PLAIN, op.cases)), words=1
+            story.by_case(models, "float16", recorded(deform_conv.PLAIN, op.cases)), text_columns=1
         ),
-        "deform_float32": markdown(story.by_case(models, "float32"), words=1),
-        "deform_others": markdown(story.by_case(others, "float16"), words=1),
-        "deform_rungs": markdown(readable(rungs), words=1),
+        "deform_float32": markdown(story.by_case(models, "float32"), text_columns=1),
+        "deform_others": markdown(story.by_case(others, "float16"), text_columns=1),
+        "deform_versions": markdown(readable(versions), text_columns=1),
     }
 
 
 def updated_page() -> str:
-    """The page, with a new table between each `<!-- name -->` and its `<!-- end -->`."""
+    """Return the page with a new table between each `<!-- name -->` and its `<!-- end -->`."""
     tables = {"timers": timers(), "notebooks": notebooks()}
     tables |= {"lerp": by_case(lerp.OP), "expand_as": by_case(expand_as.OP)}
     tables |= {"groups": groups(), "large": large_expansions(), "host": host(), **deform_tables()}

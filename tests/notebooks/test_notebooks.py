@@ -6,7 +6,9 @@ import torch
 
 from tools.notebooks import NOTEBOOKS, execute
 
-EACH = pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
+EVERY_NOTEBOOK = pytest.mark.parametrize(
+    "path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem
+)
 
 
 def outputs(notebook):
@@ -17,7 +19,7 @@ def figures(notebook):
     return sum("image/png" in output.get("data", {}) for output in outputs(notebook))
 
 
-@EACH
+@EVERY_NOTEBOOK
 @pytest.mark.recorded
 def test_it_runs_and_says_where_its_numbers_are_from(path):
     notebook = execute(path)
@@ -28,7 +30,7 @@ def test_it_runs_and_says_where_its_numbers_are_from(path):
     assert figures(notebook) == figures(nbformat.read(path, as_version=4)) > 0
 
 
-@EACH
+@EVERY_NOTEBOOK
 def test_it_is_committed_small_and_clean(path):
     notebook = nbformat.read(path, as_version=4)
     assert path.stat().st_size < 1.5e6

@@ -27,8 +27,8 @@ def main(
     names: Annotated[
         list[str] | None, typer.Argument(help=f"Notebooks, or {', '.join(SCRIPTS)}. By default, all.")
     ] = None,
-    data: Annotated[Path, typer.Option(help="Gets the files, laid out as data/ is.")] = DATA,
-    executed: Annotated[Path | None, typer.Option(help="Gets each notebook as it ran.")] = None,
+    data: Annotated[Path, typer.Option(help="The folder for the recordings, laid out like data/.")] = DATA,
+    executed: Annotated[Path | None, typer.Option(help="A folder for the executed notebooks.")] = None,
     rehearse: Annotated[bool, typer.Option(help="Run with no GPU: sweeps replay their recordings.")] = False,
 ) -> None:
     """Run each notebook and keep what it measures. The status is 1 if anything failed.
@@ -40,23 +40,23 @@ def main(
     data, executed = data.resolve(), executed and executed.resolve()
     if unknown := [name for name in names or () if name not in known]:
         raise typer.BadParameter(f"There is no {unknown[0]!r} to record. There are: {', '.join(known)}.")
-    _require_a_place(data, executed, rehearse)
+    _check_arguments(data, executed, rehearse)
 
     lines, passed = [], True
     for name in dict.fromkeys(names or known):
         print(f"== {name}", flush=True)
-        start, others = time.monotonic(), [each for each in known if each != name]
+        start, others = time.monotonic(), [other for other in known if other != name]
         try:
             if name in SCRIPTS:
                 done = record_script(name, data)
             else:
                 done = record_notebook(NOTEBOOKS / f"{name}.ipynb", data, executed, others)
-            own = _own_cells(name, data) if done else ""
+            duration = _duration_note(name, data) if done else ""
         except Exception:  # the other names can still be recorded
             traceback.print_exc()
-            done, own = False, ""
+            done, duration = False, ""
         passed &= done
-        lines.append(f"{name}: {'done' if done else 'FAILED'} in {time.monotonic() - start:.0f} s.{own}")
+        lines.append(f"{name}: {'done' if done else 'FAILED'} in {time.monotonic() - start:.0f} s.{duration}")
         print(lines[-1], flush=True)
     for path in sorted([data / UNFINISHED, *(data / UNFINISHED).rglob("*")], reverse=True):
         if path.is_file():
@@ -67,8 +67,8 @@ def main(
     raise typer.Exit(not passed)
 
 
-def _require_a_place(data: Path, executed: Path | None, rehearse: bool) -> None:
-    """Now, so that a mistake costs no time on the GPU."""
+def _check_arguments(data: Path, executed: Path | None, rehearse: bool) -> None:
+    """Refuse bad folders before anything runs, so that a mistake costs no time on the GPU."""
     if rehearse and data.is_relative_to(DATA.resolve()):
         raise typer.BadParameter(
             "A rehearsal must not replace the recordings. Give --data a folder outside data/."
@@ -77,7 +77,7 @@ def _require_a_place(data: Path, executed: Path | None, rehearse: bool) -> None:
         raise typer.BadParameter(
             "Recording needs a CUDA GPU, and torch sees none. To try it without one: --rehearse --data FOLDER."
         )
-    if executed and any(executed.is_relative_to(each.resolve()) for each in (data, DATA, NOTEBOOKS)):
+    if executed and any(executed.is_relative_to(folder.resolve()) for folder in (data, DATA, NOTEBOOKS)):
         raise typer.BadParameter("Give --executed a folder outside data/, notebooks/ and the one for --data.")
     try:
         for folder in filter(None, (data, executed)):
@@ -87,10 +87,11 @@ def _require_a_place(data: Path, executed: Path | None, rehearse: bool) -> None:
         raise typer.BadParameter(str(error)) from None
 
 
-def _own_cells(name: str, data: Path) -> str:
-    if not (own := durations.read(data).get(name)):
+def _duration_note(name: str, data: Path) -> str:
+    if not (duration := durations.read(data).get(name)):
         return ""
-    return f" Its own cells took {own.seconds:.0f} s{f', OVER the limit of {durations.LIMIT_S} s' * own.too_long}."
+    over = f", OVER the limit of {durations.LIMIT_S} s" if duration.too_long else ""
+    return f" Its own cells took {duration.seconds:.0f} s{over}."
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""data/notebooks.json: how long each notebook's own cells took, with the start of its kernel."""
+"""data/notebooks.json: how long each notebook's own cells took, including the start of its Jupyter kernel."""
 
 from pathlib import Path
 
@@ -32,7 +32,7 @@ def read(data: Path) -> dict[str, Duration]:
 
 
 def save(data: Path, name: str, seconds: float) -> None:
-    """The other notebooks' times stay."""
+    """Store this notebook's time, and keep those of the others."""
     times = read(data) | {name: Duration(seconds=round(seconds, 1), environment=describe(default_device()))}
     write_atomically(
         data / _FILE, _Durations(notebooks=dict(sorted(times.items()))).model_dump_json(indent=1) + "\n"

@@ -1,4 +1,4 @@
-"""In a notebook's kernel: keep the rows of its sweeps, and afterwards measure those that are still missing."""
+"""Runs inside a notebook: keeps the rows of its sweeps, and afterwards measures those that are still missing."""
 
 import importlib
 import os
@@ -27,15 +27,15 @@ class Listener:
             found = vars(importlib.import_module(f"perfkit.ops.{name}.investigation"))
             self._file(found["OP"], "cold", found.get("FURTHER", ()))
             self._file(found["OP"], "warm", found.get("WARM", ()))
-            for each in found.values():
-                if isinstance(each, pk.Op):
-                    self._file(each, "cold")
+            for value in found.values():
+                if isinstance(value, pk.Op):
+                    self._file(value, "cold")
 
     def finish(self) -> None:
         """Complete each file, and raise an error if any falls short."""
-        for each in list(self._files.values()):
-            self._file(each.op, "cold")
-            self._file(each.op, "warm")
+        for file in list(self._files.values()):
+            self._file(file.op, "cold")
+            self._file(file.op, "warm")
         faults = []
         for (name, _), file in self._files.items():
             try:
@@ -52,17 +52,17 @@ class Listener:
             raise RuntimeError("\n".join(faults))
 
     def _keep(self, op: pk.Op, results: pk.Results) -> None:
-        elsewhere = torch.cuda.is_available() and not results.environment.gpu
-        if results.emulated or elsewhere or not results.rows or not (file := self._file(op, results.cache)):
+        ran_on_cpu = torch.cuda.is_available() and not results.environment.gpu
+        if results.emulated or ran_on_cpu or not results.rows or not (file := self._file(op, results.cache)):
             return
-        if results.origin == "measured now" and (name := _name(op.recorded)):
+        if results.origin == "measured now" and (name := _path_in_data(op.recorded)):
             self._devices[name] = "cuda" if results.environment.gpu else "cpu"
         file.add(results)
         file.save()
 
     def _file(self, op: pk.Op, cache: Cache, further: Sweeps = ()) -> ResultsFile | None:
-        """Where the rows of `op` go, if they are this notebook's to record."""
-        name, path = _name(op.recorded), _name(op.recording(cache))
+        """Return the file for the rows of `op`, or None if this notebook does not record them."""
+        name, path = _path_in_data(op.recorded), _path_in_data(op.recording(cache))
         if op.recorded and not name:
             self._notes.append(f"{op.name} is not recorded, since {op.recorded} is outside data/.")
         if not (name and path) or name.parts[0] in self._others:
@@ -79,8 +79,8 @@ class Listener:
         return self._files[name, cache]
 
 
-def _name(path: str | os.PathLike[str] | None) -> Path | None:
-    """`path` within data/."""
+def _path_in_data(path: str | os.PathLike[str] | None) -> Path | None:
+    """Return `path` relative to data/, or None if it is outside."""
     folder = shipped_folder("data").resolve()
     inside = path and Path(path).resolve().is_relative_to(folder)
     return Path(path).resolve().relative_to(folder) if path and inside else None

@@ -29,7 +29,7 @@ EXTRAS = {
 
 
 def record_notebook(path: Path, data: Path, executed: Path | None = None, others: Sequence[str] = ()) -> bool:
-    """Whether all went well. A cell that fails does not stop the rest, so that one run shows every fault.
+    """Return whether all went well. A cell that fails does not stop the rest, so one run shows every fault.
 
     An investigation may have no notebook yet, and then only its sweeps are recorded.
     """

@@ -9,7 +9,7 @@ import torch
 from tools.notebooks import environment
 from tools.record.sweeps import UNFINISHED
 
-# The arguments of each, and those that make it small enough for a CPU. None if it cannot run on one.
+# Each script's arguments, and further ones that make it small enough for a CPU, or None if it needs a GPU.
 SCRIPTS = {
     "timers": (["--out", "timers.json"], None),
     "gate": (["measure", ".", "--seconds", "inf"], ["--processes", "2"]),
@@ -18,7 +18,7 @@ SCRIPTS = {
 
 
 def record_script(name: str, data: Path) -> bool:
-    """Whether all went well, in a fresh process. Only then does its file replace the one in `data`."""
+    """Run the script in a fresh process, and return whether it succeeded. Only then is its file in `data` replaced."""
     arguments, smaller = SCRIPTS[name]
     if not torch.cuda.is_available():
         if smaller is None:

@@ -18,7 +18,7 @@ UNFINISHED = "unfinished"  # a folder in data/, and laid out like it, for what m
 
 
 def record(op: pk.Op, sweeps: Sweeps, cache: Cache, device: str | None = "cuda") -> pk.Results:
-    """The rows of all of `sweeps`. A row that two share is there once."""
+    """Run all of `sweeps`, and return their rows. A row that two of them share is measured once."""
     known: Known = {}
     runs = [
         plan(op, cases, variants=names, cache=cache, device=device, known=known) for cases, names in sweeps
@@ -47,7 +47,7 @@ class ResultsFile:
             self._needed.setdefault(key, {**row.case, "label": row.label})
 
     def missing(self) -> Sweeps:
-        """The sweeps that would give the rows that are needed, and that no sweep has measured yet."""
+        """Return the sweeps that would measure the rows that are still needed."""
         by_point: dict[tuple[str, str], tuple[Case, list[str]]] = {}
         for key, case in self._needed.items():
             if key not in self.rows or not self.rows[key].timings:
@@ -58,7 +58,7 @@ class ResultsFile:
         return [(cases, variants) for variants, cases in by_variants.items()]
 
     def add(self, results: pk.Results) -> None:
-        """The first timed row of each kind stays, with any label that a later one brings."""
+        """Take a sweep's rows. Of rows with one key the first timed one stays, with any label from a later one."""
         if self._heading is None or not self._heading.limits:
             self._heading = results
         for row in results.rows:
@@ -69,22 +69,24 @@ class ResultsFile:
                 self.rows[self._key(row)] = (first if first.timings else row).model_copy(update=update)
 
     def shortfall(self) -> list[str]:
-        """Why these rows may not replace the recording."""
+        """Return the reasons why these rows may not replace the recording."""
         missing = set(self._needed) - set(self.rows)
         worse = [
-            _told(row)
+            _describe_failure(row)
             for key, row in self.rows.items()
-            if (was := self._earlier.get(key)) and _worth(row) < _worth(was)
+            if (was := self._earlier.get(key)) and _quality(row) < _quality(was)
         ]
-        return [f"{len(missing)} rows were not measured."] * bool(missing) + worse
+        return [f"{len(missing)} rows were not measured.", *worse] if missing else worse
 
     def faults(self) -> list[str]:
-        """The shortfall, and any other row that could not be run."""
-        broken = [_told(row) for row in self.rows.values() if row.status in ("crashed", "skipped")]
+        """Return the shortfall, and a line for any other row that could not be run."""
+        broken = [
+            _describe_failure(row) for row in self.rows.values() if row.status in ("crashed", "skipped")
+        ]
         return list(dict.fromkeys(self.shortfall() + broken))
 
     def save(self) -> Path | None:
-        """In its place if nothing is lost by that, and otherwise as a draft. None if there are no rows."""
+        """Replace the recording if that loses nothing, or else save a draft. Return the path, or None with no rows."""
         if self._heading is None or not self.rows:
             return None
         points = dict.fromkeys(key.point for key in (*self._needed, *self.rows))
@@ -114,9 +116,9 @@ class ResultsFile:
                         yield row
 
 
-def _worth(row: Row) -> tuple[bool, bool]:
+def _quality(row: Row) -> tuple[bool, bool]:
     return bool(row.timings), row.status == "ok"
 
 
-def _told(row: Row) -> str:
+def _describe_failure(row: Row) -> str:
     return f"{row.variant} is {row.status} on {describe(row.case)} in {row.dtype}: {row.message:.300}"
