@@ -55,7 +55,7 @@ async def speed(explorer: Explorer) -> list[Line]:
     await finished(explorer)
     whole_s = time.perf_counter() - began
     complete = sum(
-        row.status == "ok" and [each.method for each in row.timings.values()] == ["cupti"] * 2
+        row.status == "ok" and [timing.method for timing in row.timings.values()] == ["cupti"] * 2
         for row in explorer.results.rows
     )
 
@@ -76,7 +76,7 @@ async def speed(explorer: Explorer) -> list[Line]:
 
 
 async def cancel(explorer: Explorer, name: str) -> Line:
-    """From a click half a second into a sweep until the panel has said so and redrawn."""
+    """Click Cancel half a second into a sweep, and time how long the panel takes to say so and redraw."""
     explorer.again.click()
     clicked = time.perf_counter() + 0.5
     asyncio.get_running_loop().call_later(0.5, explorer.cancel.click)
@@ -86,7 +86,7 @@ async def cancel(explorer: Explorer, name: str) -> Line:
 
 
 async def out_of_memory(explorer: Explorer) -> Line:
-    """torch's allocator is held to 2% of the GPU, since a case that is plainly too large is refused unrun."""
+    """Run out of memory with torch limited to 2% of the GPU. A case that is plainly too large would never be run."""
     torch.cuda.set_per_process_memory_fraction(0.02)
     set_axis(explorer, 0, "y[0]", 2, 16, 8192)
     set_axis(explorer, 1, "y[3]", 32, 224)
@@ -107,7 +107,7 @@ async def picture(explorer: Explorer, view: str) -> Image.Image:
     return Image.open(io.BytesIO(explorer.figure._repr_png_()))
 
 
-async def session(folder: Path) -> list[Line]:
+async def drive(folder: Path) -> list[Line]:
     explorer = pk.explore(OP, OP.cases[2:3], variants=VARIANTS, device="cuda")  # starts the profiler
     display(explorer)
     lines = await speed(explorer)
@@ -123,10 +123,10 @@ async def session(folder: Path) -> list[Line]:
     explorer.fields["x"].value = "1,1,1,1"
     lines.append(await cancel(explorer, "Cancel of a slow kernel"))
 
-    width, height = (max(side) for side in zip(*(each.size for each in pictures), strict=True))
+    width, height = (max(side) for side in zip(*(image.size for image in pictures), strict=True))
     sheet = Image.new("RGB", (2 * width, len(pictures) // 2 * height), "white")
-    for place, each in enumerate(pictures):
-        sheet.paste(each, (place % 2 * width, place // 2 * height))
+    for place, image in enumerate(pictures):
+        sheet.paste(image, (place % 2 * width, place // 2 * height))
     folder.mkdir(parents=True, exist_ok=True)
     sheet.save(folder / "views.png")
     return lines
@@ -135,7 +135,7 @@ async def session(folder: Path) -> list[Line]:
 def main(folder: Path) -> None:
     InteractiveShell.instance()  # so that figures are rendered, as they are for a notebook
     with capture_output():
-        lines = asyncio.run(session(folder))
+        lines = asyncio.run(drive(folder))
     print(torch.cuda.get_device_name())
     print(pd.DataFrame(lines, columns=["what", "found", "met"]).to_markdown(index=False))
     raise typer.Exit(0 if all(met for *_, met in lines) else 1)

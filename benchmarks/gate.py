@@ -1,4 +1,4 @@
-"""Score pk.compare across fresh processes: false alarms on unchanged kernels, and misses of 10% slowdowns.
+"""Score pk.compare's regression check across processes: its false alarms, and its misses of 10% slowdowns.
 
 python -m benchmarks.gate measure data    on a GPU, in about a minute; writes data/gate.json and scores it
 python -m benchmarks.gate score data      scores that file again, with no GPU
@@ -42,7 +42,7 @@ _shared: dict[str, Any] = {}
 def _workload(
     name: str, inputs: Function, reference: Function, cases: Sequence[Case], *functions: Function
 ) -> pk.Op:
-    """As peers, whose values are checked but not their calling convention, which would take most of the time."""
+    """Return an Op with `functions` as peers, which skips the check of calling conventions and most of its time."""
     peers = dict(zip((AS_IS, SLOWED), functions, strict=False))
     return pk.Op(name, inputs, reference, {"reference": reference}, cases, peers=peers)
 
@@ -56,10 +56,10 @@ def _spinning(factor: float) -> Function:
 
 
 def _streaming(name: str, fn: Function, operands: int, sizes_mib: Sequence[float]) -> pk.Op:
-    """An element-wise kernel, which is slowed by running it on over a tail that nobody asked for."""
+    """Return a workload for an element-wise kernel, whose slowed version runs over 10% more elements."""
 
     def inputs(mib: float, dtype: torch.dtype, device: torch.device) -> tuple[Any, ...]:
-        wanted, padded = (1024 * round(256 * each) for each in (mib, mib + 0.1 * (mib + _LAUNCH_MIB)))
+        wanted, padded = (1024 * round(256 * size) for size in (mib, mib + 0.1 * (mib + _LAUNCH_MIB)))
         return wanted, *(torch.randn(padded, dtype=dtype, device=device) for _ in range(operands))
 
     def as_is(wanted: int, *tensors: Tensor) -> Any:
@@ -72,7 +72,7 @@ def _streaming(name: str, fn: Function, operands: int, sizes_mib: Sequence[float
 
 
 def workloads(on_gpu: bool) -> list[pk.Op]:
-    """On a CPU, only the smallest case of each, and no spin."""
+    """Return the workloads. On a CPU each has only its smallest case, and there is no spin kernel."""
     model = {"x": [16, 1, 1, 1], "y": [16, 3, 224, 224], "weight": 0.5}
     lerps = [model, model | {"dtype": "float16"}]
     expansions = expand_as.OP.cases[:3]
@@ -85,7 +85,7 @@ def workloads(on_gpu: bool) -> list[pk.Op]:
         _spinning(1.0),
         _spinning(1.1),
     )
-    return [spins] * on_gpu + [
+    ops = [
         _streaming("torch.neg", torch.neg, 1, few((7.5, 40, 160))),
         _streaming("flat lerp", lambda x, y: lerp.lerp(x, y, 0.3), 2, few((6, 48))),
         _workload("lerp", lerp.OP.inputs, lerp.OP.reference, few(lerps), lerp.lerp),
@@ -94,6 +94,7 @@ def workloads(on_gpu: bool) -> list[pk.Op]:
             "expand_as", expand_as.OP.inputs, expand_as.OP.reference, few(expansions), expand_as.expand_as
         ),
     ]
+    return [spins, *ops] if on_gpu else ops
 
 
 def _warm_up(ops: Sequence[pk.Op], device: torch.device) -> None:
@@ -155,14 +156,14 @@ def measure(folder: Path, processes: int = 11, seconds: float = 60) -> None:
 
 
 def outcomes(runs: Sequence[Sequence[pk.Results]]) -> pd.DataFrame:
-    """A line for each case, ordered pair of processes, and variant that is held against the one as it is."""
+    """Return a line for each case, ordered pair of processes, and variant that is compared with the unchanged one."""
     lines = [
         {
             "workload": f"{after.op} {describe(pair.row.case)} {pair.row.dtype}",
             "planted": name == SLOWED,
             "us": pair.changes["total"].before_us,
             "change": 1 / pair.changes["total"].speedup - 1,
-            "largest_move": max(abs(1 / each.speedup - 1) for each in pair.changes.values()),
+            "largest_move": max(abs(1 / change.speedup - 1) for change in pair.changes.values()),
             "verdict": pair.verdict,
             "fails": pair.fails,
         }
@@ -175,7 +176,7 @@ def outcomes(runs: Sequence[Sequence[pk.Results]]) -> pd.DataFrame:
 
 
 def scores(runs: Sequence[Sequence[pk.Results]]) -> str:
-    """Two Markdown tables, each with its totals."""
+    """Return Markdown tables of the false alarms and of the misses, each with its totals."""
     found = outcomes(runs).assign(
         inconclusive=lambda table: table.verdict == "inconclusive",
         missed=lambda table: table.verdict != "slower",
@@ -192,7 +193,7 @@ def scores(runs: Sequence[Sequence[pk.Results]]) -> str:
     )
     misses = planted.agg(
         **shared,
-        **{"missed": ("missed", "sum"), "real slowdown, %": ("change", lambda each: 100 * each.median())},
+        **{"missed": ("missed", "sum"), "real slowdown, %": ("change", lambda moves: 100 * moves.median())},
     )
     large = misses[misses["µs"] >= 5]
     return "\n\n".join(

@@ -2,7 +2,7 @@
 
     python -m benchmarks.survival [PART ...] [--seconds 70]
 
-The parts run at once, each in a process of its own, so the times that they take are not timings.
+The parts run at once, each in a process of its own, so their durations mean little.
 `--device cpu` rehearses them, with stand-ins for the kernels.
 """
 
@@ -24,6 +24,8 @@ import typer
 from torch import Tensor
 
 import perfkit as pk
+from perfkit.results.rows import Cause
+from perfkit.sweep.faults import RESTART_ADVICE
 
 SOURCE = """
 __global__ void twice(const float* x, float* y, long long n, long long shift) {
@@ -37,7 +39,7 @@ __device__ long long now_ns() {
   return time;
 }
 
-// It ends by itself, so that it cannot wedge the card.
+// It ends by itself, so that it cannot hang the GPU.
 __global__ void spin(const float* unused, long long ns) {
   for (long long end = now_ns() + ns; now_ns() < end;) {}
 }
@@ -84,21 +86,21 @@ def make_op(variants: dict[str, Any], sizes: Any = (4096,), make: Callable[..., 
     return pk.Op("twice", make, lambda x: 2 * x, variants, [{"n": n} for n in sizes], peers={})
 
 
-def expect(say: Say, results: pk.Results, faults: dict[str, str]) -> None:
-    """Each of `faults` has crashed with those words, and every other row is right and timed."""
+def expect(say: Say, results: pk.Results, faults: dict[str, Cause]) -> None:
+    """Report whether each of `faults` crashed for that cause, and every other row is right and timed."""
     for row in results.rows:
         if row.variant in faults:
-            as_wanted = row.status == "crashed" and faults[row.variant] in row.message
+            as_expected = row.status == "crashed" and row.cause == faults[row.variant]
         else:
-            as_wanted = row.status == "ok" and bool(row.timings)
-        timed = "".join(f"timed by {each.method} on {row.gpu}" for each in row.timings.values())
-        say(f"{row.variant}: {row.status}, {timed or row.message[:170]}", as_wanted)
+            as_expected = row.status == "ok" and bool(row.timings)
+        timed = "".join(f"timed by {timing.method} on {row.gpu}" for timing in row.timings.values())
+        say(f"{row.variant}: {row.status}, {timed or row.message[:170]}", as_expected)
 
 
-def isolated(say: Say, device: str, faults: dict[Callable[..., Any], str]) -> None:
+def isolated(say: Say, device: str, faults: dict[Callable[..., Any], Cause]) -> None:
     variants = {"before": good, **{fn.__name__: fn for fn in faults}, "after": good}
     results = pk.sweep(make_op(variants), device=device, progress=False, isolate=True, timeout_s=TIMEOUT_S)
-    expect(say, results, {fn.__name__: words for fn, words in faults.items()})
+    expect(say, results, {fn.__name__: cause for fn, cause in faults.items()})
     if device == "cuda":
         created = torch._C._cuda_hasPrimaryContext(torch.cuda.current_device())  # type: ignore[attr-defined]
         say(f"the sweep created a CUDA context in the parent: {created}")
@@ -107,47 +109,50 @@ def isolated(say: Say, device: str, faults: dict[Callable[..., Any], str]) -> No
 
 
 def address(say: Say, device: str, _: float) -> None:
-    isolated(say, device, {illegal_address: "illegal memory access", out_of_memory: "Out of memory"})
+    cause: Cause = "gpu fault" if device == "cuda" else "process died"
+    isolated(say, device, {illegal_address: cause, out_of_memory: "out of memory"})
 
 
 def hanging(say: Say, device: str, _: float) -> None:
-    isolated(say, device, {hang: "hung"})
+    isolated(say, device, {hang: "hang"})
 
 
 def aborting(say: Say, device: str, _: float) -> None:
-    isolated(say, device, {abort: "aborted"})
+    isolated(say, device, {abort: "process died"})
 
 
 def unisolated(say: Say, device: str, _: float) -> None:
     if device != "cuda":
-        return say("a CPU has no context to spoil")
+        return say("a CPU has no sticky CUDA errors")
     op = make_op({"before": good, "illegal_address": illegal_address, "after": good}, (4096, 8192))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        statuses = [row.status for row in pk.sweep(op, progress=False).rows]
-    say(", ".join(statuses), statuses == ["ok", "crashed", *["skipped"] * 4])
-    explained = [str(each.message) for each in caught if "spoiled" in str(each.message)]
+        rows = pk.sweep(op, progress=False).rows
+    outcomes = [(row.status, row.cause) for row in rows]
+    expected = [("ok", None), ("crashed", "gpu fault"), *[("skipped", "gpu fault")] * 4]
+    say(", ".join(row.status for row in rows), outcomes == expected)
+    explained = [str(warning.message) for warning in caught if RESTART_ADVICE in str(warning.message)]
     say(f"explained {len(explained)} time: {' '.join(explained)}", len(explained) == 1)
     try:
         pk.sweep(op, progress=False)
         say("a second sweep was not refused", False)
     except RuntimeError as error:
-        say(f"a second sweep: {str(error)[:120]}", "spoiled" in str(error))
+        say(f"a second sweep: {str(error)[:120]}", RESTART_ADVICE in str(error))
     expect(say, pk.sweep(make_op({"isolated, from this process": good}), progress=False, isolate=True), {})
 
 
 def memory(say: Say, device: str, seconds: float) -> None:
-    """Bytes held as each case begins. Every case has another size, and each hundredth raises."""
+    """Report the bytes held as each case begins. Every case has another size, and each hundredth raises."""
     held: list[tuple[int, int, int]] = []
 
-    def noting(n: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor]:
+    def record_memory(n: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor]:
         if time.monotonic() - BEGAN > seconds:
             raise KeyboardInterrupt
         host = psutil.Process().memory_info().rss
         held.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved(), host))
         return (torch.arange(n, dtype=dtype, device=device),)
 
-    op = make_op({"mine": lambda x: x * 2 if len(x) % 100 else x[len(x)]}, make=noting)
+    op = make_op({"mine": lambda x: x * 2 if len(x) % 100 else x[len(x)]}, make=record_memory)
     # Integers need no error budget, which is most of the cost of a small case.
     cases = [{"n": n, "dtype": "int32" if n % 10 else "float32"} for n in range(1001, 1001 + POINTS)]
     with tempfile.TemporaryDirectory() as folder:
@@ -161,7 +166,7 @@ def memory(say: Say, device: str, seconds: float) -> None:
         say(
             f"at point {place + 1:,}: {allocated:,} B allocated, {reserved:,} B reserved; host {host >> 20:,} MiB"
         )
-    growth = [max(each[kind] for each in held[10:]) - held[10][kind] for kind in (0, 1)]
+    growth = [max(sample[kind] for sample in held[10:]) - held[10][kind] for kind in (0, 1)]
     say(f"most growth after point 11: {growth[0]:,} B allocated, {growth[1]:,} B reserved", growth == [0, 0])
 
 
@@ -183,10 +188,10 @@ def main(
         print(f"Failed: {', '.join(failed)}" if failed else "All as expected.")
         raise typer.Exit(bool(failed))
 
-    def say(text: str, as_wanted: bool = True) -> None:
-        verdicts.append(as_wanted)
+    def say(text: str, as_expected: bool = True) -> None:
+        verdicts.append(as_expected)
         print(
-            f"{time.monotonic() - BEGAN:3.0f} s {parts[0]}: {'' if as_wanted else 'UNEXPECTED '}{text}",
+            f"{time.monotonic() - BEGAN:3.0f} s {parts[0]}: {'' if as_expected else 'UNEXPECTED '}{text}",
             flush=True,
         )
 

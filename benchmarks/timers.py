@@ -1,4 +1,4 @@
-"""pk.measure beside three other timers, on kernels of known length. Needs a GPU.
+"""Compare pk.measure with three other timers, on kernels of known duration. Needs a GPU.
 
 python -m benchmarks.timers --out data/timers.json
 """
