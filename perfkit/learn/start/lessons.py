@@ -91,10 +91,9 @@ def occupancy() -> Plot:
         gpu = torch.cuda.get_device_properties(default_device())
         x, y, out = torch.randn(3, 2**24, device=default_device())
         max_warps = gpu.max_threads_per_multi_processor // 32
+        fewer = [count for count in (1, 2, 4, 8, 16, 24, 32, 48) if count < max_warps]
         rates = {}
-        for warps in sorted(
-            {*(count for count in (1, 2, 4, 8, 16, 24, 32, 48) if count < max_warps), max_warps}
-        ):
+        for warps in [*fewer, max_warps]:
             warps_per_block = min(warps, 8)
             grid = gpu.multi_processor_count * warps // warps_per_block
             call = functools.partial(kernel, x, y, out, 0.3, len(x), grid=grid, block=32 * warps_per_block)
