@@ -80,7 +80,7 @@ def by_comparison(close: Callable[..., Any], case: cases.Case, make: Callable[..
     return all(close(got, want, equal_nan=True) is not False for got, want in pairs)
 
 
-def by_differences(checker: Callable[..., Any], case: cases.Case, args: Any) -> bool:
+def by_finite_differences(checker: Callable[..., Any], case: cases.Case, args: Any) -> bool:
     if not any(torch.is_tensor(a) and a.requires_grad for a in args):
         return True
     return bool(checker(case.build(), args))
@@ -89,13 +89,13 @@ def by_differences(checker: Callable[..., Any], case: cases.Case, args: Any) -> 
 def rivals(device: str, seeds: int) -> str:
     """The usual checkers on the same cases, with one seed"""
     loose = partial(torch.allclose, rtol=1e-2, atol=1e-2)
-    jacobian = partial(by_differences, torch.autograd.gradcheck)
+    jacobian = partial(by_finite_differences, torch.autograd.gradcheck)
     checkers: dict[str, Callable[[cases.Case, Any], bool]] = {
         "`assert_close`, reference in the same dtype": partial(by_comparison, torch.testing.assert_close),
         "`allclose` at 1e-2": partial(by_comparison, loose),
         "torch's `gradcheck` in float64": lambda c, make: jacobian(c, make(dtype=torch.float64, small=True)),
         "torch's `gradcheck` in the working dtype": lambda c, make: jacobian(c, make(small=True)),
-        "`pk.gradcheck` (no reference)": lambda c, make: by_differences(gradcheck, c, make()),
+        "`pk.gradcheck` (no reference)": lambda c, make: by_finite_differences(gradcheck, c, make()),
         "`pk.check`": lambda c, make: check(c.build(), c.reference, make()).passed,
     }
     rows = []
@@ -104,11 +104,10 @@ def rivals(device: str, seeds: int) -> str:
         for kind, group in KINDS.items():
             verdicts: Counter[bool] = Counter()
             for case, dtype in [(c, d) for c in group for d in c.dtypes]:
+                make = partial(inputs, case, dtype=dtype, device=device, seed=0)
                 try:
                     with warnings.catch_warnings(action="ignore"):
-                        verdicts[
-                            checker(case, partial(inputs, case, dtype=dtype, device=device, seed=0))
-                        ] += 1
+                        verdicts[checker(case, make)] += 1
                 except (AssertionError, RuntimeError):  # how torch's checkers say no
                     verdicts[False] += 1
             row[f"{kind}, of {verdicts.total()}"] = verdicts[group is not cases.CORRECT]
@@ -138,7 +137,7 @@ def torch_ops(device: str, seeds: int) -> str:
 
 
 def timed(name: str, dtype: torch.dtype, device: str, run: Callable[[], Check]) -> dict[str, Any]:
-    """The first run also loads kernels, so it is shown apart."""
+    """Time `run` twice. The first run also loads kernels, so it is shown apart."""
     seconds = []
     for _ in range(2):
         start = time.perf_counter()
@@ -219,7 +218,9 @@ def memory(device: str, seeds: int) -> str:
 
     Judge(reference, args)
     lines = [f"Shape {shape}, {len(alive)} calls.", f"Earlier outputs still alive: {alive}"]
-    return "\n\n".join(lines + [f"MiB allocated: {used}"] * (device == "cuda"))
+    if device == "cuda":
+        lines.append(f"MiB allocated: {used}")
+    return "\n\n".join(lines)
 
 
 PARTS = {
@@ -251,7 +252,7 @@ def main() -> int:
     machine = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads"
     sections, status = [f"# Checkers: {machine}, torch {torch.__version__}"], 0
     print(sections[0], flush=True)
-    # A fault on the GPU spoils its process for good, so the parts run in a worker that can be replaced.
+    # A sticky CUDA error lasts as long as its process, so the parts run in a worker that can be replaced.
     new_worker = partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"))
     worker = new_worker()
     for name in options.parts or [name for name in PARTS if not (on_gpu and name == "rivals")]:

@@ -1,4 +1,4 @@
-"""Does pk.diverge name a planted fault exactly, and blame nothing in an honest run?
+"""Does pk.diverge name a planted fault exactly, and blame nothing in a run with no fault?
 
     python -m benchmarks.planted_faults FILE.json [--faults 20] [--seed 0]
 

@@ -83,7 +83,7 @@ def arguments(name: str, dtype: torch.dtype, device: str, seed: int = 0) -> list
 
 
 def explain(name: str, args: list[Tensor]) -> str | None:
-    """Why the op was rejected, if an experiment shows that the fault is in the op and not in the budget."""
+    """Say why the op was rejected, if an experiment shows that the fault is in the op and not in the budget."""
     op, dtype = OPS[name][0], args[0].dtype
 
     def rounded_once(*inputs: Tensor) -> Tensor:

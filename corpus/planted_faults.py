@@ -58,13 +58,13 @@ FAULTS: dict[str, Callable[[Tensor], Tensor] | None] = {
 
 
 def plant(layer: nn.Module, fault: str) -> Any:
-    """Spoils the layer's first output, until the handle is removed."""
-    spoil = FAULTS[fault]
+    """Corrupt the layer's first output, until the handle is removed."""
+    corrupt = FAULTS[fault]
 
     def hook(module: nn.Module, args: Any, result: Any) -> Any:
         y = result[0] if isinstance(result, tuple) else result
-        if spoil:
-            y = spoil(y)
+        if corrupt:
+            y = corrupt(y)
         else:
             cache = vars(module).setdefault("planted_cache", {})
             y = cache.setdefault((args[0].data_ptr(), y.shape), y.clone()).clone()
@@ -74,19 +74,19 @@ def plant(layer: nn.Module, fault: str) -> Any:
 
 
 def trials(reference: nn.Module, x: Tensor, faults: int, seed: int) -> Iterator[dict[str, Any]]:
-    """Honest runs, and then one fault in each of some random layers, going round the faults and the dtypes."""
+    """Yield a row for each fault-free backend, then for one fault in each of some random layers, in varying dtypes."""
     models = {name: copy.deepcopy(reference).to(dtype) for name, dtype in DTYPES.items()}
-    honest = {name: Backend(model, tf32=False) for name, model in models.items()}
-    honest |= {f"autocast {name}": Backend(reference, autocast=DTYPES[name]) for name in list(DTYPES)[1:]}
+    backends = {name: Backend(model, tf32=False) for name, model in models.items()}
+    backends |= {f"autocast {name}": Backend(reference, autocast=DTYPES[name]) for name in list(DTYPES)[1:]}
     if x.is_cuda:
-        honest["tf32"] = Backend(reference, tf32=True)
+        backends["tf32"] = Backend(reference, tf32=True)
 
-    def trial(way: str, layer: str | None, fault: str) -> tuple[pk.models.Divergence, dict[str, Any]]:
+    def run_trial(backend: str, layer: str | None, fault: str) -> tuple[pk.models.Divergence, dict[str, Any]]:
         start = time.perf_counter()
-        found = pk.diverge(reference, honest[way], (x,))
+        found = pk.diverge(reference, backends[backend], (x,))
         worst = max(found.rows, key=lambda row: row.over_budget)
         row: dict[str, Any] = {
-            "way": way,
+            "way": backend,
             "fault": fault,
             "planted": layer,
             "first": found.first,
@@ -95,12 +95,12 @@ def trials(reference: nn.Module, x: Tensor, faults: int, seed: int) -> Iterator[
         row |= {"right": found.wrong == ([layer] if layer else []), "worst_layer": worst.layer}
         return found, row | {"over_budget": worst.over_budget, "seconds": time.perf_counter() - start}
 
-    for way in honest:
-        found, row = trial(way, None, "none")
+    for backend in backends:
+        found, row = run_trial(backend, None, "none")
         yield row
     # A layer that is given the same values whatever the input has no stale result to give.
     layers = sorted({row.layer for row in found.rows} - {"(model)", "positions"})
     for number, layer in enumerate(random.Random(seed).sample(layers, faults)):
-        way, fault = list(DTYPES)[number % len(DTYPES)], list(FAULTS)[number % len(FAULTS)]
-        with plant(models[way].get_submodule(layer), fault):
-            yield trial(way, layer, fault)[1]
+        backend, fault = list(DTYPES)[number % len(DTYPES)], list(FAULTS)[number % len(FAULTS)]
+        with plant(models[backend].get_submodule(layer), fault):
+            yield run_trial(backend, layer, fault)[1]

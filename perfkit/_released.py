@@ -8,6 +8,8 @@ from types import ModuleType
 from typing import Any
 
 _MOVED = {
+    "checking.differences": "checking.finite_differences",
+    "checking.oracle": "checking.reference",
     "device.files": "plumbing.files",
     "display": "plumbing.display",
     "learn.catalogue": "learn.exercises.catalogue",
@@ -24,6 +26,8 @@ _MOVED = {
     "learn.traps": "learn.start.traps",
     "learn.values": "learn.exercises.values",
     "models.backends_story": "learn.stories.backends",
+    "models.divergence.anchors": "models.divergence.cut_points",
+    "models.divergence.lanes": "models.divergence.stepping",
     "models.upgrade_story": "learn.stories.upgrade",
     "ops._broadcast_lessons": "learn.stories.broadcast",
     "ops._lessons": "learn.versions.lessons",

@@ -1,6 +1,6 @@
-"""Is a kernel right? One callable in, one verdict out. docs/checking.md states the rule."""
+"""Check a kernel's outputs and gradients for correctness. docs/checking.md states the rule."""
 
-from perfkit.checking.differences import gradcheck
+from perfkit.checking.finite_differences import gradcheck
 from perfkit.checking.judge import Judge, check
 from perfkit.checking.precision import Tolerance, tolerance
 from perfkit.checking.result import Check

@@ -1,4 +1,4 @@
-"""How far each element of each result may be from the truth, learnt by moving the reference's inputs."""
+"""Derive each element's error budget from how the reference's results move when its inputs are perturbed."""
 
 import math
 from dataclasses import dataclass
@@ -6,26 +6,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from perfkit.checking.oracle import Oracle
-from perfkit.checking.tensors import (
-    Noise,
-    Tensors,
+from perfkit.checking.primitives import (
+    TF32_ROUNDOFF,
     accumulator,
     finite,
-    is_probability,
     rms,
     roundoff,
     sample,
     typical_size,
 )
-
-# Tensor cores may cut float32 to TF32's 10 bits without rounding, which doubles the error.
-TF32_ROUNDOFF = 2.0**-10
+from perfkit.checking.reference import Reference
+from perfkit.checking.tensors import Noise, Tensors, is_probability
 
 
 @dataclass(frozen=True)
 class Expected:
-    """What one output or gradient should be."""
+    """Holds the float64 ground truth of one output or gradient, and the error that is allowed."""
 
     truth: Tensor  # float64, unless the result is an integer
     budget: Tensor  # per element, in float64
@@ -33,13 +29,13 @@ class Expected:
     terms: int  # roughly how many terms are summed into an element
 
 
-def derive(oracle: Oracle, tf32: bool = False) -> dict[str, Expected]:
-    """The truth and the budget of every result, in about 40 calls, none of which outlives its turn."""
-    dtype = oracle.working_dtype
+def derive(reference: Reference, tf32: bool = False) -> dict[str, Expected]:
+    """Return the truth and the budget of every result. It takes about 40 calls, each freed before the next."""
+    dtype = reference.working_dtype
     u = max(roundoff(dtype), TF32_ROUNDOFF if tf32 else 0)
     ua = roundoff(accumulator(dtype))
-    point = oracle.point()
-    probe = _Probe(oracle, point, oracle(point), Noise(oracle.arguments.seed, stream=1))
+    point = reference.point()
+    probe = _Probe(reference, point, reference(point), Noise(reference.arguments.seed, stream=1))
     conditioning = _conditioning(probe, u, torch.finfo(dtype).tiny)
     terms = _terms(probe, conditioning, u)
     formula = _formula_rounding(probe)
@@ -49,7 +45,7 @@ def derive(oracle: Oracle, tf32: bool = False) -> dict[str, Expected]:
     for name, truth in probe.truth.items():
         moved, own, jump = conditioning.pop(name), formula.pop(name), kinks.pop(name)
         if truth.is_floating_point():
-            limits = torch.finfo(oracle.dtypes[name])
+            limits = torch.finfo(reference.dtypes[name])
             stored = max(u, limits.eps / 2) * finite(truth)
             rounding = (1 + 0.5 * math.sqrt(terms[name]) * ua / u) * torch.hypot(moved, stored)
             # Four samples can all be lucky at one element, so its neighbours set a floor.
@@ -57,13 +53,13 @@ def derive(oracle: Oracle, tf32: bool = False) -> dict[str, Expected]:
             budget = rounding + 2 * ua / 2**-24 * (own + floor) + jump + limits.tiny * limits.eps
         else:  # An index is exact, unless rounding could have chosen another.
             budget = torch.full_like(moved, 1e-3).masked_fill_(moved + jump > 0, math.inf)
-        expected[name] = Expected(truth, budget, oracle.dtypes[name], terms[name])
+        expected[name] = Expected(truth, budget, reference.dtypes[name], terms[name])
     return expected
 
 
 @dataclass(frozen=True)
 class _Probe:
-    oracle: Oracle
+    reference: Reference
     point: Tensors
     truth: Tensors
     noise: Noise
@@ -72,7 +68,7 @@ class _Probe:
         return {name: t.new_zeros(t.shape, dtype=torch.float64) for name, t in self.truth.items()}
 
     def change(self, results: Tensors, base: Tensors | None = None) -> Tensors:
-        """`results` less the truth. A step out of the domain tells nothing, so it counts as no change."""
+        """Return `results` minus the truth. A step out of the function's domain counts as no change."""
         changes = {}
         for name, truth in (base or self.truth).items():
             if results[name].shape != self.truth[name].shape:
@@ -85,7 +81,7 @@ class _Probe:
         return changes
 
     def jitter(self, tensor: Tensor, size: float, smallest_normal: float = 0.0) -> Tensor:
-        """`tensor` as rounding might have left it. Zero is exact, and a subnormal has a normal's spacing."""
+        """Add noise like a rounding error to `tensor`. Zero is exact, and a subnormal has a normal's spacing."""
         spacing = finite(tensor).abs_().clamp_min_(smallest_normal).mul_(tensor != 0)
         return _in_range(tensor.addcmul(spacing, self.noise.normal(tensor), value=size), tensor)
 
@@ -95,7 +91,7 @@ def _in_range(moved: Tensor, original: Tensor) -> Tensor:
 
 
 def _conditioning(probe: _Probe, u: float, smallest_normal: float) -> Tensors:
-    """The RMS change of the results when every input is off by a rounding error."""
+    """Return the RMS change of the results when every input is off by a rounding error."""
     rounds = 8
     size = max(u, 2.0**-48)  # float64 cannot take a step as small as its own roundoff
 
@@ -103,24 +99,24 @@ def _conditioning(probe: _Probe, u: float, smallest_normal: float) -> Tensors:
         return probe.jitter(tensor, size, smallest_normal)
 
     # The backward of softmax or tanh starts from the rounded output, so that is an input too.
-    tamper = jitter if probe.oracle.upstream and _smooth_in_saved_outputs(probe) else None
+    perturb_output = jitter if probe.reference.upstream and _smooth_in_saved_outputs(probe) else None
     total = probe.zeros()
     for _ in range(rounds):
         moved = {name: jitter(tensor) for name, tensor in probe.point.items()}
-        for name, change in probe.change(probe.oracle(moved, tamper=tamper)).items():
+        for name, change in probe.change(probe.reference(moved, perturb_output=perturb_output)).items():
             total[name].hypot_(change)
     return {name: norm.mul_(u / size / math.sqrt(rounds)) for name, norm in total.items()}
 
 
 def _smooth_in_saved_outputs(probe: _Probe) -> bool:
-    """False for a backward like that of `max`, which looks for its output among its inputs with ==."""
-    results = probe.oracle(probe.point, tamper=lambda output: output * (1 - 2.0**-45))
+    """Return False for a backward like that of `max`, which looks for its output among its inputs with ==."""
+    results = probe.reference(probe.point, perturb_output=lambda output: output * (1 - 2.0**-45))
     gradients = [(finite(results[n]), finite(t)) for n, t in probe.truth.items() if n.startswith("grad ")]
     return not any(rms(got - truth) > 1e-3 * rms(truth) for got, truth in gradients)
 
 
 def _terms(probe: _Probe, conditioning: Tensors, u: float) -> dict[str, int]:
-    """The length of the sums: the largest 4^k for which one input in 4^k reaches a quarter of a result."""
+    """Estimate the reduction length: the largest 4^k for which one input in 4^k reaches a quarter of a result."""
     terms = dict.fromkeys(probe.truth, 1)
     live = {name: (moved > 0).sum() for name, moved in conditioning.items()}
     # A reference with atomics differs from run to run, but by much less than this.
@@ -133,9 +129,9 @@ def _terms(probe: _Probe, conditioning: Tensors, u: float) -> dict[str, int]:
         for name, tensor in probe.point.items():
             moved[name] = tensor.clone()
             if count := round(tensor.numel() / one_in):
-                places = probe.noise.places(tensor, count)
+                places = probe.noise.indices(tensor, count)
                 moved[name].view(-1)[places] = tensor.take(places) * (1 - 2.0**-12)
-        changes = probe.change(probe.oracle(moved))
+        changes = probe.change(probe.reference(moved))
         live = {n: count for n, count in live.items() if 4 * (changes[n].abs() > noise[n]).sum() > count}
         terms |= dict.fromkeys(live, one_in)
         one_in *= 4
@@ -145,21 +141,21 @@ def _terms(probe: _Probe, conditioning: Tensors, u: float) -> dict[str, int]:
 
 
 def _formula_rounding(probe: _Probe) -> Tensors:
-    """The RMS error of the reference itself in float32, at the inputs and at three points nearby."""
+    """Return the RMS error of the reference itself in float32, at the inputs and at three points nearby."""
     total = probe.zeros()
     for size in (0.0, 2.0**-12, 2.0**-12, 2.0**-12):
         near = {name: probe.jitter(tensor, size).float() for name, tensor in probe.point.items()}
-        for name, error in probe.change(probe.oracle(near, torch.float32), probe.oracle(near)).items():
+        for name, error in probe.change(probe.reference(near, torch.float32), probe.reference(near)).items():
             total[name].hypot_(error)
     return {name: norm.div_(2) for name, norm in total.items()}
 
 
 def _kinks(probe: _Probe, size: float, jumps_only: bool) -> Tensors:
-    """The height of any jump within a relative distance `size`: there, either side is right."""
+    """Return the height of any discontinuity within a relative distance `size`, where either side is right."""
     steps = {
         name: finite(tensor).abs_().clamp_min_(typical_size(tensor)).mul_(size)
         for name, tensor in probe.point.items()
-        if name in probe.oracle.arguments.tensors and tensor.numel()
+        if name in probe.reference.arguments.tensors and tensor.numel()
     }
 
     def bend(direction: Tensors, length: float) -> Tensors:
@@ -169,7 +165,7 @@ def _kinks(probe: _Probe, size: float, jumps_only: bool) -> Tensors:
                 name: _in_range(probe.point[name].add(step, alpha=signed), probe.point[name])
                 for name, step in direction.items()
             }
-            for name, change in probe.change(probe.oracle(probe.point | moved)).items():
+            for name, change in probe.change(probe.reference(probe.point | moved)).items():
                 total[name] += change
         return total
 

@@ -1,7 +1,7 @@
 """Call a function forward and backward, with a name for every tensor that goes in or comes out."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,17 +10,19 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from perfkit.checking.primitives import flatten, is_dense
 from perfkit.checking.settings import seeded
-from perfkit.checking.tensors import DTYPES, Tensors, dtype_name, replica
+from perfkit.checking.tensors import Tensors, dtype_name, replica
 from perfkit.plumbing import torch_internals
 from perfkit.plumbing.torch_internals import pytree
 
 Function = Callable[..., Any]
+_FLOAT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
 class Arguments:
-    """A private copy of a call's arguments, taken apart so that other tensors can stand in for its own."""
+    """Holds a private, flattened copy of a call's arguments, so that other tensors can be substituted."""
 
     tensors: Tensors
     others: dict[str, Any]  # every leaf in order, with None in the place of a tensor
@@ -34,7 +36,7 @@ class Arguments:
         return pytree.tree_unflatten(list((self.others | tensors).values()), self.structure)
 
 
-def take_apart(fn: Function, args: Sequence[Any], inplace: Iterable[int], seed: int) -> Arguments:
+def copy_arguments(fn: Function, args: Sequence[Any], inplace: Iterable[int], seed: int) -> Arguments:
     """Validate and copy `args`. Their tensors take the names of the parameters of `fn`."""
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple of arguments, not a {type(args).__name__}: write (x,) for one")
@@ -71,7 +73,7 @@ def require_callable(fn: object, name: str) -> None:
 
 
 def parameter_names(fn: Function, count: int, unnamed: str = "args[{}]") -> list[str]:
-    """For `count` positional arguments. Where `fn` has no name for one, `unnamed` is given its position."""
+    """Return names for `count` positional arguments. One that `fn` does not name is `unnamed` with its position."""
     try:
         parameters = list(inspect.signature(fn).parameters.values())
     except (TypeError, ValueError):  # torch's built-in functions have no signature
@@ -81,40 +83,40 @@ def parameter_names(fn: Function, count: int, unnamed: str = "args[{}]") -> list
 
 
 def _require_supported(tensor: Tensor, name: str) -> None:
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+    if not is_dense(tensor) or tensor.is_meta:
         raise TypeError(f"{name} must be a dense tensor with values, not a sparse, nested or meta one")
-    if tensor.is_complex() or (tensor.is_floating_point() and tensor.dtype not in DTYPES):
+    if tensor.is_complex() or (tensor.is_floating_point() and tensor.dtype not in _FLOAT_DTYPES):
         raise TypeError(
             f"{name} is {dtype_name(tensor.dtype)}, and only float64, float32, float16, bfloat16, integers "
             "and bool can be checked: wrap the function so that it takes and returns those"
         )
 
 
-def _named(value: Any, name: str, float_dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        _require_supported(value, name)
-        yield name, value
-    elif isinstance(value, int | float):
-        yield name, torch.tensor(value, dtype=float_dtype if isinstance(value, float) else None)
-    elif isinstance(value, Mapping | tuple | list):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _named(item, f"{name}[{key!r}]", float_dtype)
-    elif value is not None:
-        raise TypeError(
-            f"{name} must be a tensor, a number, or a tuple, list or dict of them, "
-            f"not a {type(value).__name__}"
-        )
+def _named_outputs(returned: Any, float_dtype: torch.dtype) -> Tensors:
+    outputs = {}
+    for name, value in flatten(returned, "output").items():
+        if isinstance(value, Tensor):
+            _require_supported(value, name)
+            outputs[name] = value
+        elif isinstance(value, int | float):
+            outputs[name] = torch.tensor(value, dtype=float_dtype if isinstance(value, float) else None)
+        elif value is not None:
+            raise TypeError(
+                f"{name} must be a tensor, a number, or a tuple, list or dict of them, "
+                f"not a {type(value).__name__}"
+            )
+    return outputs
 
 
 @dataclass
 class Call:
-    """One call. `forward` makes it, and `backward` adds the gradients."""
+    """Holds the results of one call. `forward` creates it, and `backward` adds the gradients."""
 
     arguments: Arguments
     leaves: Tensors
     outputs: Tensors
     gradients: Tensors = field(default_factory=dict)
-    unreached: list[str] = field(default_factory=list)  # gradients that came back as None, and count as zero
+    missing_gradients: list[str] = field(default_factory=list)  # they came back as None, and count as zero
     failures: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -127,17 +129,17 @@ def forward(fn: Function, arguments: Arguments, tensors: Tensors, written: Itera
     """Call `fn` on `tensors` themselves. The arguments named in `written` count as outputs too."""
     given, leaves = dict(tensors), {}
     for name in arguments.wants_grad:
-        if name in arguments.inplace:  # autograd lets nothing write to a leaf
+        if name in arguments.inplace:  # autograd forbids in-place writes to a leaf
             leaves[name] = tensors[name].clone().requires_grad_()
             given[name] = tensors[name].detach().copy_(leaves[name])
         else:
             leaves[name] = tensors[name].requires_grad_()
-    torch.clear_autocast_cache()  # it remembers the cast of a leaf, whose values may have changed since
+    torch.clear_autocast_cache()  # it caches the cast of a leaf, whose values may have changed since
     with seeded(arguments.device, arguments.seed):
         returned = fn(*arguments.rebuild(given))
     # A Python float in the result is as precise as the tensors that it came from.
     float_dtype = next((t.dtype for t in tensors.values() if t.is_floating_point()), torch.float64)
-    outputs = dict(_named(returned, "output", float_dtype))
+    outputs = _named_outputs(returned, float_dtype)
     outputs |= {f"{name} afterwards": given[name] for name in written}
     return Call(arguments, leaves, outputs)
 
@@ -156,20 +158,20 @@ def backward(call: Call, upstream: Tensors) -> Call:
             )
     for (name, leaf), gradient in zip(call.leaves.items(), found, strict=True):
         if gradient is None:
-            call.unreached.append(f"grad {name}")
+            call.missing_gradients.append(f"grad {name}")
         dense = torch.zeros_like(leaf) if gradient is None else gradient.detach().to_dense()
         call.gradients[f"grad {name}"] = dense
     return call
 
 
 def writes_to_leaf(error: RuntimeError) -> bool:
-    """Whether autograd raised `error` to stop a function from mutating an input."""
+    """Return whether autograd raised `error` to stop a function from mutating an input."""
     return "leaf Variable that requires grad" in str(error)
 
 
 @contextmanager
 def _watching_raw_gradients(outputs: list[Tensor], call: Call) -> Iterator[None]:
-    """Look at what each hand-written backward returns. Autograd casts and sums it before any hook runs."""
+    """Check the dtype and shape that each custom backward returns, before autograd casts and sums it."""
     nodes: set[Any] = set()
     stack: list[Any] = [output.grad_fn for output in outputs]
     while stack:
@@ -184,7 +186,7 @@ def _watching_raw_gradients(outputs: list[Tensor], call: Call) -> Iterator[None]
         yield
     finally:
         for node in custom:
-            del node.apply  # a cycle, which would hold the graph until the next garbage collection
+            del node.apply  # or this cycle would hold the graph until the next garbage collection
 
 
 def _watched(node: Any, call: Call) -> Function:

@@ -1,4 +1,4 @@
-"""Faults that right values on one call do not rule out: layouts, stale state and unwritten memory."""
+"""Find the bugs that one correct call does not rule out: ignored strides, stale state and unwritten memory."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -10,12 +10,13 @@ from torch import Tensor
 
 from perfkit.checking.budget import Expected
 from perfkit.checking.calls import Arguments, Call, Function, backward, forward
-from perfkit.checking.oracle import Oracle
-from perfkit.checking.scoring import in_budgets, mismatches, score
+from perfkit.checking.primitives import finite, rms
+from perfkit.checking.reference import Reference
+from perfkit.checking.scoring import mismatches, over_budget
 from perfkit.checking.settings import poisoned_memory
-from perfkit.checking.tensors import Noise, Tensors, finite, memory, replicas, rms, same_bits, unexpanded
+from perfkit.checking.tensors import Noise, Tensors, memory, replicas, same_bits, unexpanded
 
-# A later call may round differently from the first. These faults are gross, so it can be given room.
+# A later call may round differently from the first. These bugs give large errors, so the budget can be wider.
 SLACK = 2.0
 
 MUTATES = "Work on a copy, or list its position in inplace=(...)."
@@ -25,7 +26,7 @@ Findings = tuple[list[str], list[str]]  # failures, warnings
 
 
 def mutations(given: Tensors, original: Tensors, allowed: Iterable[str] = ()) -> list[str]:
-    """The names of the replicas in `given` that no longer equal their `original`."""
+    """Return the names of the copies in `given` that no longer equal their `original`."""
     return [
         name
         for name, tensor in given.items()
@@ -38,43 +39,43 @@ def mutations(given: Tensors, original: Tensors, allowed: Iterable[str] = ()) ->
 
 
 def mutated_inputs(given: Tensors, arguments: Arguments) -> list[str]:
-    """A failure for each of the replicas in `given` that was written to without being declared in-place."""
+    """Return a failure for each tensor in `given` that was written to without being declared in-place."""
     names = mutations(given, arguments.tensors, arguments.inplace)
     return [f"{name}: the function mutates this input. {MUTATES}" for name in names]
 
 
 @dataclass(frozen=True)
 class Conventions:
-    """The trials for one case. What they need from the reference is computed once, on first use."""
+    """Runs the calling-convention trials for one case. Their reference results are computed once, on first use."""
 
-    oracle: Oracle
+    reference: Reference
     expected: dict[str, Expected]
 
-    def examine(self, fn: Function, first: Call, tensors: Tensors) -> Findings:
+    def run_trials(self, fn: Function, first: Call, tensors: Tensors) -> Findings:
         """Run every trial on `fn`, whose `first` call, on `tensors`, gave the right values."""
         original = replicas(first.results)
         failures, warnings = self._repeated(fn, first, tensors, original)
         failures = [f"{name}: {text}" for name, text in self._unwritten(fn, original).items()] or failures
-        if failures:  # they would spoil the trials of layout too, and be blamed on it
+        if failures:  # the layout trials would fail too, and wrongly blame the strides
             return failures, warnings
         for found, noted in (self._strided_inputs(fn), self._strided_upstream(fn)):
             failures, warnings = failures + found, warnings + noted
         return failures, warnings
 
     def causes(self, fn: Function, results: Tensors) -> dict[str, str]:
-        """For a first call with wrong `results`: the causes that further calls can show, by tensor."""
+        """Call `fn` again to find why its first `results` were wrong. Return a cause for each tensor that has one."""
         wrong, causes = self._wrong(results), {}
         for name in wrong:
             if name.startswith("grad "):
-                blind = self._truth_for_ones[name]
-                if rms(results[name] - blind) < 0.02 * rms(finite(self.expected[name].truth - blind)):
+                for_ones = self._truth_for_ones[name]
+                if rms(results[name] - for_ones) < 0.02 * rms(finite(self.expected[name].truth - for_ones)):
                     causes[name] = "The backward ignores its upstream gradient, as if that were all ones."
-        tensors = self.oracle.arguments.tensors
+        tensors = self.reference.arguments.tensors
         strided = [n for n, t in tensors.items() if not t.is_contiguous() and any(t.stride())]
         if wrong and strided:
             dense = replicas(tensors) | {name: tensors[name].contiguous() for name in strided}
-            cured = set(wrong) - set(self._wrong(self._run(fn, dense)))
-            causes |= dict.fromkeys(cured, f"It is right for a contiguous {', '.join(strided)}: use strides.")
+            fixed = set(wrong) - set(self._wrong(self._run(fn, dense)))
+            causes |= dict.fromkeys(fixed, f"It is right for a contiguous {', '.join(strided)}: use strides.")
         return causes | self._unwritten(fn, results)
 
     def _unwritten(self, fn: Function, first: Tensors) -> dict[str, str]:
@@ -91,48 +92,50 @@ class Conventions:
 
     def _repeated(self, fn: Function, first: Call, tensors: Tensors, original: Tensors) -> Findings:
         """Put other values at the same addresses, call again, then go back to the first values."""
-        decoy, decoy_truth = self._decoy
-        _overwrite(tensors, decoy)
+        other, other_truth = self._other_inputs
+        _overwrite(tensors, other)
         held = replicas(first.results)  # taken now, since a result may be a view of an input
         second = self._run(fn, tensors)
         inputs = {tensor.untyped_storage().data_ptr() for tensor in tensors.values()}
         for name, result in first.results.items():
             if result.untyped_storage().data_ptr() not in inputs and not same_bits(result, held[name]):
                 return [f"{name}: the next call overwrote it. Allocate a new buffer for each call."], []
-        if stale := self._far(second, decoy_truth):
-            if self._far(self._run(fn, replicas(decoy)), decoy_truth):
+        if stale := self._far_from(second, other_truth):
+            if self._far_from(self._run(fn, replicas(other)), other_truth):
                 cause = "it depends on the call before, or is right for the first values only"
             else:
                 cause = "something is cached by address"
             return [f"{stale[0]}: wrong for new values in the same tensors, so {cause}."], []
         del second, held
 
-        _overwrite(tensors, self.oracle.arguments.tensors)
-        third = forward(fn, self.oracle.arguments, tensors, self.oracle.written)
+        _overwrite(tensors, self.reference.arguments.tensors)
+        third = forward(fn, self.reference.arguments, tensors, self.reference.written)
         # A model calls a layer again before the backward of its first call, and also without gradients.
         with torch.no_grad():
-            between = forward(fn, self.oracle.arguments, replicas(decoy), self.oracle.written).results
-        results = backward(third, replicas(self.oracle.upstream)).results
+            between = forward(fn, self.reference.arguments, replicas(other), self.reference.written).results
+        results = backward(third, replicas(self.reference.upstream)).results
         if wrong := self._wrong(results):
             return [
                 f"{wrong[0]}: right at first, and wrong for the same inputs later. It depends on other "
                 "calls, or on a race. Keep what the backward needs in ctx, and reset any workspace."
             ], []
-        if wrong := mismatches(between, self.expected) or self._far(between, decoy_truth):
+        if wrong := mismatches(between, self.expected) or self._far_from(between, other_truth):
             return [
                 f"{wrong[0].split(':')[0]}: wrong under torch.no_grad(), though right with gradients."
             ], []
         varying = ", ".join(name for name, got in results.items() if not same_bits(got, original[name]))
-        return [], [f"{varying}: differs from run to run, within the budget, as atomics do."] * bool(varying)
+        if varying:
+            return [], [f"{varying}: differs from run to run, within the budget, as atomics do."]
+        return [], []
 
     def _strided_inputs(self, fn: Function) -> Findings:
-        tensors = self.oracle.arguments.tensors
+        tensors = self.reference.arguments.tensors
         names = [name for name, tensor in tensors.items() if unexpanded(tensor).numel() > 1]
 
         def attempt(chosen: list[str], layout: Callable[[Tensor], Tensor]) -> list[str] | None:
-            """The results that are wrong with `chosen` in that layout, or None if `fn` refuses it."""
+            """Return the results that are wrong with `chosen` in that layout, or None if `fn` rejects it."""
             given = replicas(tensors) | {name: layout(tensors[name]) for name in chosen}
-            results = self._run_or_refuse(fn, given, replicas(self.oracle.upstream))
+            results = self._run_or_refuse(fn, given, replicas(self.reference.upstream))
             return None if results is None else self._wrong(results)
 
         if not names or (together := attempt(names, _scattered)) == []:
@@ -145,48 +148,47 @@ class Conventions:
                 refused.append(name)
                 wrong = attempt([name], _padded)
             if wrong:
-                failures.append(_misread(wrong, name))
+                failures.append(_stride_failure(wrong, name))
         if together and not failures:
-            failures.append(_misread(together, "every input"))
-        return failures, [f"It raises an error for a strided {', '.join(refused)}."] * bool(refused)
+            failures.append(_stride_failure(together, "every input"))
+        return failures, [f"It raises an error for a strided {', '.join(refused)}."] if refused else []
 
     def _strided_upstream(self, fn: Function) -> Findings:
-        upstream = self.oracle.upstream
+        upstream = self.reference.upstream
         if not any(tensor.numel() > 1 for tensor in upstream.values()):
             return [], []
-        tensors = self.oracle.arguments.tensors
+        tensors = self.reference.arguments.tensors
         strided = self._run_or_refuse(fn, replicas(tensors), {n: _scattered(t) for n, t in upstream.items()})
         if strided and (wrong := self._wrong(strided)):
-            return [_misread(wrong, "the upstream gradient")], []
+            return [_stride_failure(wrong, "the upstream gradient")], []
         ones = self._run_or_refuse(fn, replicas(tensors), {n: _expanded_one(t) for n, t in upstream.items()})
-        if ones and (wrong := self._far(ones, self._truth_for_ones)):
+        if ones and (wrong := self._far_from(ones, self._truth_for_ones)):
             return [
                 f"{wrong[0]}: wrong for out.sum().backward(), whose upstream gradient is ones with stride 0. "
                 "It ignores that stride, or adds in low precision."
             ], []
-        return [], ["It raises an error for a strided upstream gradient."] * (not strided or not ones)
+        return [], [] if strided and ones else ["It raises an error for a strided upstream gradient."]
 
     def _run(self, fn: Function, tensors: Tensors | None = None, upstream: Tensors | None = None) -> Tensors:
-        arguments = self.oracle.arguments
-        call = forward(fn, arguments, tensors or replicas(arguments.tensors), self.oracle.written)
+        arguments = self.reference.arguments
+        call = forward(fn, arguments, tensors or replicas(arguments.tensors), self.reference.written)
         if mismatches(call.outputs, self.expected):
             return {name: torch.full_like(want.budget, math.nan) for name, want in self.expected.items()}
-        return backward(call, upstream or replicas(self.oracle.upstream)).results
+        return backward(call, upstream or replicas(self.reference.upstream)).results
 
     def _run_or_refuse(self, fn: Function, tensors: Tensors, upstream: Tensors) -> Tensors | None:
         try:
             return self._run(fn, tensors, upstream)
         except (torch.OutOfMemoryError, torch.AcceleratorError):
             raise
-        except Exception:  # to refuse a layout is sound, whatever the kind of error
+        except Exception:  # a kernel may reject a layout, with any kind of error
             return None
 
     def _wrong(self, results: Tensors) -> list[str]:
-        scores = {name: score(in_budgets(got, self.expected[name])) for name, got in results.items()}
-        return [name for name, found in scores.items() if found.over_budget > SLACK]
+        return [name for name, got in results.items() if over_budget(got, self.expected[name]) > SLACK]
 
-    def _far(self, results: Tensors, truth: Tensors) -> list[str]:
-        """The results that are far from `truth`, which has no budget of its own, so borrows the case's."""
+    def _far_from(self, results: Tensors, truth: Tensors) -> list[str]:
+        """Return the results that are far from `truth`. It has no budget of its own, so the case's is used."""
         far = []
         for name, got in results.items():
             want = self.expected[name]
@@ -200,18 +202,18 @@ class Conventions:
         return far
 
     @cached_property
-    def _decoy(self) -> tuple[Tensors, Tensors]:
-        """Other inputs in the same layouts, and their truth. Shrinking keeps signs and most domains."""
-        noise = Noise(self.oracle.arguments.seed, stream=2)
+    def _other_inputs(self) -> tuple[Tensors, Tensors]:
+        """Return other inputs in the same layouts, and their truth. Shrinking keeps signs and most domains."""
+        noise = Noise(self.reference.arguments.seed, stream=2)
 
         def shrunk(low: float, high: float) -> tuple[Tensors, Tensors]:
-            decoy = replicas(self.oracle.arguments.tensors)
-            for values in map(memory, decoy.values()):
+            other = replicas(self.reference.arguments.tensors)
+            for values in map(memory, other.values()):
                 if values.is_floating_point():
                     zeros, ones = values == 0, values == 1
                     is_mask = zeros.any() & (zeros | ones).all()  # a kernel may count on it being one
                     values.mul_(noise.uniform(values, low, high).masked_fill_(is_mask, 1))
-            return decoy, self.oracle(self.oracle.point(decoy))
+            return other, self.reference(self.reference.point(other))
 
         try:
             return shrunk(0.5, 0.8)
@@ -220,11 +222,11 @@ class Conventions:
 
     @cached_property
     def _truth_for_ones(self) -> Tensors:
-        ones = {name: torch.ones_like(tensor) for name, tensor in self.oracle.upstream.items()}
-        return self.oracle(self.oracle.point(upstream=ones))
+        ones = {name: torch.ones_like(tensor) for name, tensor in self.reference.upstream.items()}
+        return self.reference(self.reference.point(upstream=ones))
 
 
-def _misread(wrong: list[str], what: str) -> str:
+def _stride_failure(wrong: list[str], what: str) -> str:
     return (
         f"{', '.join(wrong)}: wrong when {what} is strided, so that is read as if contiguous. "
         "Use its strides, call .contiguous(), or raise an error."
@@ -244,11 +246,11 @@ def _overwrite(tensors: Tensors, values: Tensors) -> None:
 
 
 # Each layout below starts an allocation at least as long as the tensor. A kernel that reads it as
-# contiguous then gets wrong values, not a fault that would end the process's use of the GPU.
+# contiguous then gets wrong values, not an illegal address, which is a sticky CUDA error.
 
 
 def _scattered(tensor: Tensor) -> Tensor:
-    """The same values with the dimensions in reverse order, and a gap after each element."""
+    """Return the same values with the dimensions in reverse order, and a gap after each element."""
     values = unexpanded(tensor)
     buffer = values.new_zeros([*reversed(values.shape), 2])
     view = buffer[..., 0].permute(list(reversed(range(values.ndim))))
@@ -256,7 +258,7 @@ def _scattered(tensor: Tensor) -> Tensor:
 
 
 def _padded(tensor: Tensor) -> Tensor:
-    """The same values with a gap after each row, for kernels that insist only on contiguous rows."""
+    """Return the same values with a gap after each row, for kernels that insist only on contiguous rows."""
     buffer = tensor.new_zeros([*tensor.shape[:-1], tensor.shape[-1] + 16])
     return buffer[..., :-16].copy_(tensor).detach()
 

@@ -6,24 +6,29 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from perfkit.checking.budget import TF32_ROUNDOFF, Expected
-from perfkit.checking.scoring import in_budgets, relative_size, score, wrong_elements
-from perfkit.checking.tensors import dtype_name, finite, rms, roundoff
+from perfkit.checking.budget import Expected
+from perfkit.checking.primitives import TF32_ROUNDOFF, finite, relative_size, rms, roundoff
+from perfkit.checking.scoring import in_budgets, over_budget, wrong_elements
+from perfkit.checking.tensors import dtype_name
 from perfkit.plumbing.words import cell
 
 
 def diagnose(name: str, got: Tensor, expected: dict[str, Expected]) -> str:
-    """A sentence on what seems to be wrong with the result `name`, or "" if no pattern shows."""
+    """Return a sentence on what seems to be wrong with the result `name`, or "" if no pattern shows."""
     want = expected[name]
     errors = in_budgets(got, want)
     wrong = wrong_elements(errors)
-    place = _place(wrong)
+    location = _location(wrong)
     if not got.is_floating_point():
-        return place
+        return location
     got = got.double()
-    kind = _special_values(got, want, errors) or _lookalike(name, got, expected) or _flushed(got, want, wrong)
-    if kind or place:
-        return f"{kind} {place}".strip()
+    kind = (
+        _special_values(got, want, errors)
+        or _simple_mistake(name, got, expected)
+        or _flushed(got, want, wrong)
+    )
+    if kind or location:
+        return f"{kind} {location}".strip()
     return _precision(got, want, errors)
 
 
@@ -39,12 +44,12 @@ def _special_values(got: Tensor, want: Expected, errors: Tensor) -> str:
     return ""
 
 
-def _lookalike(name: str, got: Tensor, expected: dict[str, Expected]) -> str:
-    """Whether a simple change would make `got` right."""
+def _simple_mistake(name: str, got: Tensor, expected: dict[str, Expected]) -> str:
+    """Name a simple mistake that would explain `got`, such as a swap, a transpose, a factor or an offset."""
     want = expected[name]
 
     def fits(candidate: Tensor, target: Expected = want) -> bool:
-        return candidate.shape == target.truth.shape and score(in_budgets(candidate, target)).over_budget <= 1
+        return candidate.shape == target.truth.shape and over_budget(candidate, target) <= 1
 
     if not got.any():
         return "It is all zeros."
@@ -74,7 +79,7 @@ def _lookalike(name: str, got: Tensor, expected: dict[str, Expected]) -> str:
 
 
 def _factor_text(factor: float) -> str:
-    """`factor` with enough significant digits to tell it from 1."""
+    """Format `factor` with enough significant digits to tell it from 1."""
     extra = -math.floor(math.log10(abs(factor - 1) or 1)) - 1
     return f"{factor:.{3 + extra}g}" if extra > 0 else cell(factor)
 
@@ -89,17 +94,17 @@ def _flushed(got: Tensor, want: Expected, wrong: Tensor) -> str:
     return "The wrong elements are all zero, as if never written."
 
 
-def _place(wrong: Tensor) -> str:
-    """Where the wrong elements lie, if they keep to a part of the tensor."""
+def _location(wrong: Tensor) -> str:
+    """Say where the wrong elements lie, if they are confined to a part of the tensor."""
     count, size = int(wrong.sum()), wrong.numel()
     if size < 4 or count > 0.75 * size:
         return ""
-    rows = {"in flat order": wrong.flatten()}
+    masks = {"in flat order": wrong.flatten()}
     if wrong.squeeze().ndim > 1:
         dims = [dim for dim in range(wrong.ndim) if wrong.shape[dim] > 1]
-        rows = {f"of dimension {d}": wrong.movedim(d, 0).flatten(1).any(1) for d in dims} | rows
+        masks = {f"of dimension {d}": wrong.movedim(d, 0).flatten(1).any(1) for d in dims} | masks
     bands = []
-    for where, hit in rows.items():
+    for where, hit in masks.items():
         first, last = int(hit.byte().argmax()), len(hit) - 1 - int(hit.flip(0).byte().argmax())
         for end, width in [("last", len(hit) - first), ("first", last + 1 if count > 1 else len(hit))]:
             share = width / len(hit)
@@ -111,18 +116,18 @@ def _place(wrong: Tensor) -> str:
     if bands:
         return min(bands, key=lambda band: band[0])[1]
     if wrong.ndim >= 2:
-        high, wide = wrong.shape[-2:]
-        for rim in range(1, min(4, min(high, wide) // 4 + 1)):
-            share = 1 - (high - 2 * rim) * (wide - 2 * rim) / (high * wide)
-            if share**count < 1e-3 and not wrong[..., rim:-rim, rim:-rim].any():
-                return f"Only the border is wrong, {rim} wide: check the padding and the tests of range."
+        rows, columns = wrong.shape[-2:]
+        for border in range(1, min(4, min(rows, columns) // 4 + 1)):
+            share = 1 - (rows - 2 * border) * (columns - 2 * border) / (rows * columns)
+            if share**count < 1e-3 and not wrong[..., border:-border, border:-border].any():
+                return f"Only the border is wrong, {border} wide: check the padding and the bounds checks."
     if count <= 0.01 * size:
         return f"Only {count:,} of {size:,} elements {'is' if count == 1 else 'are'} wrong."
     return ""
 
 
 def _precision(got: Tensor, want: Expected, errors: Tensor) -> str:
-    """An error that is spread over the whole tensor, read by its size."""
+    """Guess the cause of an error that is spread over the whole tensor, from its size."""
     error = relative_size(got - want.truth, want.truth)
     size = f"The error is spread out, {cell(error)} of the values"
     if want.dtype == torch.float64 and 1e-9 < error < 1e-5:

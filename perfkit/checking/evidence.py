@@ -1,4 +1,4 @@
-"""How much a right answer can tell about the function that matches it."""
+"""Classify how much a match with the reference proves, so that NaN or empty results never pass silently."""
 
 from collections.abc import Iterable, Mapping
 from typing import Literal, get_args
@@ -31,7 +31,7 @@ _TENSOR_LIMITS: dict[Evidence, str] = {
 
 
 def evidence_in(truth: Tensor, dtype: torch.dtype | None = None) -> Evidence:
-    """What a match with `truth` shows. A value that overflows the result's `dtype` counts as infinite."""
+    """Return what a match with `truth` proves. A value that overflows the result's `dtype` counts as infinite."""
     if not truth.numel():
         return "empty"
     if not truth.is_floating_point():
@@ -46,7 +46,7 @@ def strongest(found: Iterable[Evidence]) -> Evidence:
 
 
 def untested_tensors(found: Mapping[str, Evidence]) -> list[str]:
-    """A warning for each tensor that is tested less than the others are."""
+    """Return a warning for each tensor that is tested less than the others are."""
     best = strongest(found.values())
     return [
         f"{name}: {_TENSOR_LIMITS[evidence]}"

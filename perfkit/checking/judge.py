@@ -12,21 +12,22 @@ from perfkit.checking.budget import Expected, derive
 from perfkit.checking.calls import (
     Function,
     backward,
+    copy_arguments,
     forward,
     require_callable,
-    take_apart,
     writes_to_leaf,
 )
 from perfkit.checking.conventions import MUTATES_LEAF, Conventions, mutated_inputs, mutations
 from perfkit.checking.diagnosis import diagnose
 from perfkit.checking.evidence import Evidence, evidence_in, strongest, untested_tensors
-from perfkit.checking.oracle import consult
 from perfkit.checking.override import Budget, describe_override, multipliers
-from perfkit.checking.result import Check, Picture, draw, limited_by
-from perfkit.checking.scoring import Score, in_budgets, mismatches, relative_size, score
+from perfkit.checking.primitives import relative_size, typical_size
+from perfkit.checking.reference import prepare_reference
+from perfkit.checking.result import Check, ErrorMap, error_map, limited_by
+from perfkit.checking.scoring import Score, in_budgets, mismatches, score
 from perfkit.checking.settings import recording
-from perfkit.checking.tensors import Tensors, dtype_name, replicas, typical_size
-from perfkit.plumbing.words import cell
+from perfkit.checking.tensors import Tensors, dtype_name, replicas
+from perfkit.plumbing.words import budgets
 
 COLUMNS = ["tensor", "dtype", "shape", "over_budget", "error", "budget", "worst_index", "passed"]
 
@@ -52,7 +53,7 @@ def check(
 
 
 class Judge:
-    """One case's truth and budget, derived once and shared by every function that is checked on it."""
+    """Derives one case's float64 truth and error budget once, and checks any number of functions against them."""
 
     @recording()
     def __init__(
@@ -65,10 +66,10 @@ class Judge:
     ) -> None:
         require_callable(reference, "reference")
         self._override = describe_override(budget)
-        self._oracle = consult(reference, take_apart(reference, args, inplace, seed))
-        factors = multipliers(budget, list(self._oracle.dtypes))
+        self._reference = prepare_reference(reference, copy_arguments(reference, args, inplace, seed))
+        factors = multipliers(budget, list(self._reference.dtypes))
         try:
-            self.expected = derive(self._oracle, tf32=budget == "tf32")
+            self.expected = derive(self._reference, tf32=budget == "tf32")
         except RuntimeError as error:
             error.add_note(
                 "This came while deriving the budget. The reference and its backward must run in float64 "
@@ -80,78 +81,80 @@ class Judge:
         for name, factor in factors.items():
             self.expected[name] = replace(self.expected[name], budget=self.expected[name].budget * factor)
         self._budgets = {name: relative_size(w.budget, w.truth) for name, w in self.expected.items()}
-        self._conventions = Conventions(self._oracle, self.expected)
+        self._conventions = Conventions(self._reference, self.expected)
 
     @recording()
     def check(self, fn: Function, conventions: bool = True) -> Check:
-        """Check `fn`, in 8 calls if it is sound. Without `conventions`: one call, on the given layouts."""
+        """Check `fn`, in 8 calls if it is correct. Without `conventions`, call it once, on the given layouts."""
         require_callable(fn, "fn")
-        oracle, arguments = self._oracle, self._oracle.arguments
-        tensors, upstream = replicas(arguments.tensors), replicas(oracle.upstream)
+        reference, arguments = self._reference, self._reference.arguments
+        tensors, upstream = replicas(arguments.tensors), replicas(reference.upstream)
         try:
-            call = forward(fn, arguments, tensors, oracle.written)
+            call = forward(fn, arguments, tensors, reference.written)
         except RuntimeError as error:
             if not writes_to_leaf(error):
                 raise
-            return self._verdict([MUTATES_LEAF])
+            return self._result([MUTATES_LEAF])
         if failures := mismatches(call.outputs, self.expected):
-            return self._verdict(failures)
+            return self._result(failures)
         backward(call, upstream)
 
         misuse = mutated_inputs(tensors, arguments) + [
             f"{name}: the backward mutates its upstream gradient, which other nodes may share."
-            for name in mutations(upstream, oracle.upstream)
+            for name in mutations(upstream, reference.upstream)
         ]
         results = call.results
-        rows, pictures, wrong = self._score(results)
+        rows, maps, wrong = self._score(results)
         warnings: list[str] = []
-        causes = dict.fromkeys(call.unreached, "No gradient arrives: it is None, or the graph is cut.")
+        causes = dict.fromkeys(
+            call.missing_gradients, "No gradient arrives: it is None, or the graph is cut."
+        )
         if conventions:
             misuse, warnings = misuse + call.failures, call.warnings
             if wrong:
                 results = replicas(results)  # a faulty function may write to them again
                 causes = self._conventions.causes(fn, results) | causes
             elif not misuse:
-                misuse, noted = self._conventions.examine(fn, call, tensors)
+                misuse, noted = self._conventions.run_trials(fn, call, tensors)
                 warnings = warnings + noted
         failures = []
         for name, found in wrong.items():
-            fault = causes.get(name) or diagnose(name, results[name], self.expected)
-            failures.append(_sentence(name, found, fault, results[name], self.expected[name]))
-        return self._verdict(failures + misuse, warnings, rows, pictures)
+            cause = causes.get(name) or diagnose(name, results[name], self.expected)
+            failures.append(_failure(name, found, cause, results[name], self.expected[name]))
+        return self._result(failures + misuse, warnings, rows, maps)
 
-    def _score(self, results: Tensors) -> tuple[list[list[Any]], list[Picture], dict[str, Score]]:
-        """A row and a picture for each result, and the scores of the wrong ones."""
-        rows, pictures, wrong = [], [], {}
+    def _score(self, results: Tensors) -> tuple[list[list[Any]], list[ErrorMap], dict[str, Score]]:
+        """Return a table row and an error map for each result, and the scores of the wrong ones."""
+        rows, maps, wrong = [], [], {}
         for name, want in self.expected.items():
             got = results[name]
             errors = in_budgets(got, want)
             found = score(errors)
             passed = found.over_budget <= 1
             error = relative_size(got.double() - want.truth.double(), want.truth)
-            identity = [name, dtype_name(got.dtype), list(got.shape)]
-            rows.append([*identity, found.over_budget, error, self._budgets[name], list(found.index), passed])
+            labels = [name, dtype_name(got.dtype), list(got.shape)]
+            rows.append([*labels, found.over_budget, error, self._budgets[name], list(found.index), passed])
             if errors.numel():
-                pictures.append(draw(name, errors))
+                maps.append(error_map(name, errors))
             if not passed:
                 wrong[name] = found
-        return rows, pictures, wrong
+        return rows, maps, wrong
 
     def _find_caveats(self) -> list[str]:
-        """Warnings about the case itself, which hold for every function that is checked on it."""
-        oracle, caveats = self._oracle, untested_tensors(self._evidence)
+        """Return warnings about the case itself, which hold for every function that is checked on it."""
+        reference, caveats = self._reference, untested_tensors(self._evidence)
         if self._override:
             caveats.append(f"The budget is overridden: {self._override}.")
-        if oracle.arguments.wants_grad and not oracle.upstream:
+        if reference.arguments.wants_grad and not reference.upstream:
             caveats.append("No gradient is checked: no output of the reference requires grad.")
         caveats += [
             f"{name}: the reference rounds it though given float64, so the truth is no more exact than that."
-            for name in oracle.narrowed
+            for name in reference.narrowed
         ]
         for name, want in self.expected.items():
             if self._evidence[name] != "values":
                 continue
-            # Where the truth is zero, the budget is held against the size of the other elements.
+            # Where the truth is zero, the budget is compared with the size of the other elements.
             sizes = want.truth.double().abs()
             sizes = sizes.where(sizes > 0, typical_size(sizes))
             if (want.budget > sizes / 4).sum() > want.budget.numel() / 3:
@@ -161,15 +164,15 @@ class Judge:
                 )
         return caveats
 
-    def _verdict(
+    def _result(
         self,
         failures: list[str],
         warnings: Sequence[str] = (),
         rows: Sequence[list[Any]] = (),
-        pictures: Sequence[Picture] = (),
+        maps: Sequence[ErrorMap] = (),
     ) -> Check:
         table = pd.DataFrame(rows, columns=COLUMNS)
-        found = Check(failures, [*self._caveats, *warnings], table, self._override, tuple(pictures))
+        found = Check(failures, [*self._caveats, *warnings], table, self._override, tuple(maps))
         return limited_by(strongest(self._evidence.values()), found)
 
 
@@ -179,12 +182,12 @@ def _evidence(want: Expected) -> Evidence:
     return evidence_in(want.truth, want.dtype)
 
 
-def _sentence(name: str, found: Score, fault: str, result: Tensor, want: Expected) -> str:
+def _failure(name: str, found: Score, cause: str, result: Tensor, want: Expected) -> str:
     got, truth = result[found.index].item(), want.truth[found.index].item()
     size, values = "is wrong", f"{got} where {truth} is right"
     if result.is_floating_point():
         digits = next((n for n in range(4, 17) if f"{got:.{n - 1}g}" != f"{truth:.{n - 1}g}"), 17)
         values = f"{got:.{digits}g} where {truth:.{digits}g} is right"
         if found.over_budget < math.inf:
-            size = f"is {cell(found.over_budget)}× its budget"
-    return " ".join(filter(None, [f"{name} {size}.", fault, f"Worst at {list(found.index)}: {values}."]))
+            size = f"is {budgets(found.over_budget)}× its budget"
+    return " ".join(filter(None, [f"{name} {size}.", cause, f"Worst at {list(found.index)}: {values}."]))

@@ -1,4 +1,4 @@
-"""An error budget that the user widens or narrows."""
+"""Validate and apply the `budget=` argument, with which a user widens or narrows the derived budget."""
 
 import math
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ Budget = float | Mapping[str, float] | Literal["tf32"] | None
 
 
 def describe_override(budget: Budget) -> str | None:
-    """`budget` in words, for a report. Raises an error if it is not a valid override."""
+    """Return `budget` in words, for a report. Raise ValueError if it is not a valid override."""
     if budget is None:
         return None
     if isinstance(budget, str) and budget == "tf32":
@@ -25,7 +25,7 @@ def describe_override(budget: Budget) -> str | None:
 
 
 def multipliers(budget: Budget, names: list[str]) -> Mapping[str, float]:
-    """What `budget` multiplies each tensor's by. `names` are the tensors of the case."""
+    """Return the factor for each tensor's budget. `names` are the tensors of the case."""
     if budget is None or isinstance(budget, str):
         return {}
     if not isinstance(budget, Mapping):

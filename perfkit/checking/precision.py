@@ -1,6 +1,5 @@
-"""Is this difference a bug, or rounding? A function's error in each dtype, beside a perfect kernel's."""
+"""Tell a bug from rounding: measure a function's error in each dtype, beside that of a perfect kernel."""
 
-import html
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,8 +10,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from perfkit.checking.budget import TF32_ROUNDOFF, Expected, derive
-from perfkit.checking.calls import Arguments, Function, backward, forward, require_callable, take_apart
+from perfkit.checking.budget import Expected, derive
+from perfkit.checking.calls import Arguments, Function, backward, copy_arguments, forward, require_callable
 from perfkit.checking.evidence import (
     CANNOT_PASS,
     LIMITS,
@@ -22,14 +21,14 @@ from perfkit.checking.evidence import (
     strongest,
     untested_tensors,
 )
-from perfkit.checking.oracle import Oracle, consult
-from perfkit.checking.scoring import in_budgets, mismatches, relative_size, score
+from perfkit.checking.primitives import TF32_ROUNDOFF, finite, relative_size, roundoff
+from perfkit.checking.reference import Reference, prepare_reference
+from perfkit.checking.scoring import mismatches, over_budget
 from perfkit.checking.settings import recording
 from perfkit.checking.simulated_tf32 import SimulatedTF32, to_tf32
-from perfkit.checking.tensors import Tensors, finite, replicas, roundoff, unexpanded
+from perfkit.checking.tensors import Tensors, replicas, unexpanded
 from perfkit.device.tf32 import float32_as, has_tf32
-from perfkit.plumbing.display import Figure, call_report, card
-from perfkit.plumbing.words import cell
+from perfkit.plumbing.display import Figure, Table, Verdict, View, call_report
 
 PRECISIONS = {
     "float32": torch.float32,
@@ -44,8 +43,8 @@ COLUMNS = [
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Tolerance:
-    """True unless a row is suspect or the truth is all NaN, so `assert pk.tolerance(...)` works.
+class Tolerance(Verdict):
+    """The result of `tolerance`. It is true unless a row is suspect or the truth is all NaN.
 
     `df` has a row for each dtype and tensor (see docs/checking.md). `notes` are sentences.
     """
@@ -58,14 +57,12 @@ class Tolerance:
     def passed(self) -> bool:
         return "suspect" not in set(self.df["verdict"]) and self._evidence not in CANNOT_PASS
 
-    def __bool__(self) -> bool:
-        return self.passed
-
     def plot(self) -> Figure:
-        """Each tensor's error in each dtype, beside the error that rounding alone must give."""
+        """Plot each tensor's error in each dtype, beside the error that rounding alone must give."""
         return call_report("plot_tolerance", self)
 
-    def _headline(self) -> str:
+    @property
+    def headline(self) -> str:
         for verdict, text in [("suspect", "More than rounding"), ("overflow", "Rounding, but with overflow")]:
             if dtypes := list(self.df.loc[self.df["verdict"] == verdict, "dtype"].unique()):
                 return f"{text} in {', '.join(dtypes)}."
@@ -85,14 +82,8 @@ class Tolerance:
             lines.append("    },")
         return "\n".join([*lines, "}"])
 
-    def __repr__(self) -> str:
-        table = self.df.to_string(index=False, float_format=cell)
-        return "\n".join([self._headline(), *self.notes, table, "", self._code()]).strip()
-
-    def _repr_html_(self) -> str:
-        table = self.df.to_html(index=False, float_format=cell, border=0)
-        body = f"{table}<pre>{html.escape(self._code())}</pre>"
-        return card(self._headline(), self.notes, body, passed=self.passed)
+    def _view(self) -> View:
+        return View(self.headline, self.notes, [Table(self.df), self._code()])
 
 
 @recording()
@@ -113,15 +104,15 @@ def tolerance(
     reference = fn if reference is None else reference
     require_callable(reference, "reference")
     positions = tuple(inplace) if isinstance(inplace, Iterable) else inplace
-    given = take_apart(reference, args, positions, seed)
+    given = copy_arguments(reference, args, positions, seed)
     if not any(tensor.is_floating_point() for tensor in given.tensors.values()):
         raise ValueError("args holds no floating-point tensor, so there is no dtype to vary")
 
-    def oracle_in(dtype: torch.dtype) -> Oracle:
-        return consult(reference, take_apart(reference, _cast(given, dtype), positions, seed))
+    def reference_in(dtype: torch.dtype) -> Reference:
+        return prepare_reference(reference, copy_arguments(reference, _cast(given, dtype), positions, seed))
 
     try:
-        exact = oracle_in(torch.float64)
+        exact = reference_in(torch.float64)
     except Exception as error:
         error.add_note("If the function has no float64 path, pass reference= one that has.")
         raise
@@ -133,34 +124,34 @@ def tolerance(
     rows, notes = [], untested_tensors(evidence)
     strict: dict[str, Expected] = {}
     for label, dtype in PRECISIONS.items():
-        oracle = oracle_in(dtype)
+        narrow = reference_in(dtype)
         try:
             with _arithmetic(label, given.device):
-                call = forward(fn, oracle.arguments, replicas(oracle.arguments.tensors), oracle.written)
-                results = backward(call, replicas(oracle.upstream)).results
+                call = forward(fn, narrow.arguments, replicas(narrow.arguments.tensors), narrow.written)
+                results = backward(call, replicas(narrow.upstream)).results
         except (torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         except Exception as error:  # a kernel need not have every dtype
             reason = str(error).partition("\n")[0]
             notes.append(f"{label} is left out, since the function raised {type(error).__name__}: {reason}")
             continue
-        expected = derive(oracle, tf32=label == "tf32")
+        expected = derive(narrow, tf32=label == "tf32")
         if problems := mismatches(call.outputs, expected):
             notes.append(f"{label} is left out. {problems[0]}")
             continue
         best = {name: want.truth for name, want in expected.items()}
         if label == "tf32":
-            best = oracle({name: to_tf32(tensor.float()) for name, tensor in oracle.point().items()})
+            best = narrow({name: to_tf32(tensor.float()) for name, tensor in narrow.point().items()})
         for name, want in expected.items():
             if not want.truth.is_floating_point():
                 continue
             u = TF32_ROUNDOFF if label == "tf32" else roundoff(want.dtype)
             got, perfect = results[name].double(), best[name].to(want.dtype).double()
-            if label == "tf32" and name in strict and score(in_budgets(got, strict[name])).over_budget <= 1:
-                # TF32 does not touch this tensor, so it earns no wider tolerance.
+            if label == "tf32" and name in strict and over_budget(got, strict[name]) <= 1:
+                # TF32 does not touch this tensor, so it gets no wider tolerance.
                 want, u = strict[name], roundoff(want.dtype)
                 perfect = want.truth.to(want.dtype).double()
-            rows.append([label, name, *_measure(got, perfect, want, truth[name], u)])
+            rows.append([label, name, *_row(got, perfect, want, truth[name], u)])
         strict = expected if label == "float32" else {}
     if not rows:
         raise ValueError("the function ran in no dtype below float64. " + " ".join(notes))
@@ -173,9 +164,9 @@ def tolerance(
     return Tolerance(pd.DataFrame(rows, columns=COLUMNS), notes, strongest(evidence.values()))
 
 
-def _measure(got: Tensor, perfect: Tensor, want: Expected, truth: Tensor, u: float) -> list[Any]:
-    """A row from "verdict" on. `truth` is for the inputs as given, and `want` for the rounded ones."""
-    over = score(in_budgets(got, want)).over_budget
+def _row(got: Tensor, perfect: Tensor, want: Expected, truth: Tensor, u: float) -> list[Any]:
+    """Return a row from "verdict" on. `truth` is for the inputs as given, and `want` for the rounded ones."""
+    over = over_budget(got, want)
     overflows = int((truth.isfinite() & ~got.isfinite()).sum())
     underflows = int(((got == 0) & (truth != 0) & (truth.abs() < torch.finfo(want.dtype).tiny)).sum())
     verdict = "suspect" if over > 1 else "overflow" if overflows else "rounding"
@@ -183,28 +174,19 @@ def _measure(got: Tensor, perfect: Tensor, want: Expected, truth: Tensor, u: flo
         verdict = "not tested"
 
     # A tolerance fitted to a suspect result would let the bug through, so fit that one to its budget.
-    sound = got if over <= 1 else want.truth + want.budget
+    fit_to = got if over <= 1 else want.truth + want.budget
     rtol = _round_up(4 * u)
 
     def atol(target: Tensor) -> float:
-        # Half of each tolerance is kept in hand for other inputs of the same kind.
-        needed = _largest(finite(2 * (sound - target).abs() - rtol * target.abs()))
+        # Half of each tolerance is a margin for other inputs of the same kind.
+        needed = _largest(finite(2 * (fit_to - target).abs() - rtol * target.abs()))
         return _round_up(max(needed, u * _largest(finite(target).abs()) / 16))
 
     errors = [relative_size(got - truth, truth), relative_size(perfect - truth, truth)]
     largest = _largest(finite(got - truth).abs())
     same_inputs = atol(want.truth)
-    return [
-        verdict,
-        *errors,
-        largest,
-        over,
-        overflows,
-        underflows,
-        rtol,
-        max(atol(truth), same_inputs),
-        same_inputs,
-    ]
+    tolerances = [rtol, max(atol(truth), same_inputs), same_inputs]
+    return [verdict, *errors, largest, over, overflows, underflows, *tolerances]
 
 
 def _largest(tensor: Tensor) -> float:
@@ -212,7 +194,7 @@ def _largest(tensor: Tensor) -> float:
 
 
 def _round_up(value: float) -> float:
-    """The next number with one significant digit."""
+    """Round up to one significant digit."""
     if value <= 0:
         return 0.0
     exponent = math.floor(math.log10(value))

@@ -1,4 +1,4 @@
-"""Hold one result against its budget."""
+"""Compare one result with its truth and its error budget."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from perfkit.checking.budget import Expected
-from perfkit.checking.tensors import Tensors, dtype_name, finite, rms
+from perfkit.checking.primitives import equal_or_nan
+from perfkit.checking.tensors import Tensors, dtype_name
 
 # How many budgets a single element may be off by. Among millions, a few correct ones are far out.
 OUTLIER = 10.0
@@ -21,18 +22,18 @@ class Score:
 
 
 def in_budgets(got: Tensor, expected: Expected) -> Tensor:
-    """Each element's error as a multiple of its budget; inf where a NaN or an inf is out of place."""
+    """Return each element's error divided by its budget, or inf where a NaN or an inf is out of place."""
     truth, budget = expected.truth, expected.budget
     if not truth.is_floating_point():
         return (got != truth) / budget
     got = got.double()
     overflows = got.isinf() & (got.sign() * truth + OUTLIER * budget >= torch.finfo(expected.dtype).max)
-    agrees = (got == truth) | (got.isnan() & truth.isnan()) | (overflows & truth.isfinite())
+    agrees = equal_or_nan(got, truth) | (overflows & truth.isfinite())
     return ((got - truth).abs_() / budget).nan_to_num_(math.inf, math.inf).masked_fill_(agrees, 0)
 
 
 def score(errors: Tensor) -> Score:
-    """Judge the errors from `in_budgets`, together and one by one."""
+    """Score the errors from `in_budgets`, by their RMS and by the worst element."""
     if not errors.numel():
         return Score(0.0, ())
     worst, place = errors.flatten().max(0)
@@ -43,26 +44,22 @@ def score(errors: Tensor) -> Score:
     return Score(max(min(norm / root, largest) / (1 + 3 / root), largest / OUTLIER), index)
 
 
+def over_budget(got: Tensor, expected: Expected) -> float:
+    """Return the error of `got` divided by its budget. Up to 1 passes."""
+    return score(in_budgets(got, expected)).over_budget
+
+
 def wrong_elements(errors: Tensor) -> Tensor:
-    """Of a failed result: those that are plainly wrong, or else those that push the RMS over its limit."""
+    """Return a mask of a failed result's outliers or, if it has none, of the elements over their budget."""
     return errors > (OUTLIER if errors.max() > OUTLIER else 1)
 
 
-def quotient(a: float, b: float) -> float:
-    """`a / b` for sizes, where 0 over 0 is 0 and any more over 0 is inf."""
-    return a / b if b else math.inf if a else 0.0
-
-
-def relative_size(tensor: Tensor, truth: Tensor) -> float:
-    """The RMS of `tensor` over that of `truth`, leaving out NaN and inf; NaN if both are zero."""
-    return float(rms(finite(tensor)) / rms(finite(truth.double())))
-
-
 def mismatches(outputs: Tensors, expected: dict[str, Expected]) -> list[str]:
-    """How `outputs` differ from the reference's in number, shape, dtype or device."""
+    """Return a sentence for each way in which `outputs` differ from the reference's: number, shape, dtype, device."""
     wanted = [name for name in expected if not name.startswith("grad ")]
     if set(outputs) != set(wanted):
-        return [f"the function gives {', '.join(outputs) or 'nothing'}; the reference, {', '.join(wanted)}."]
+        returned = ", ".join(outputs) or "nothing"
+        return [f"the function returns {returned}, but the reference returns {', '.join(wanted)}."]
     found = []
     for name in wanted:
         got, want = outputs[name], expected[name]

@@ -1,4 +1,4 @@
-"""Borrow torch's global state for the length of a block, and give it back as it was."""
+"""Change torch's global state for the length of a block, and then restore it."""
 
 import warnings
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
 
 @contextmanager
 def poisoned_memory() -> Iterator[None]:
-    """Make `torch.empty` and its kin return NaN, or the largest integer, in Python and C++ alike."""
+    """Make `torch.empty` and similar functions return NaN, or the largest integer, in Python and C++ alike."""
     # torch offers this only as a part of its deterministic mode, whose warnings do not concern us.
     options: Any = torch.utils.deterministic
     mode, fill = torch.get_deterministic_debug_mode(), options.fill_uninitialized_memory

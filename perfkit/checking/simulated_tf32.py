@@ -1,10 +1,11 @@
-"""TF32 arithmetic on a device that has none."""
+"""Simulate TF32 arithmetic on a device that has none."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from perfkit.checking.primitives import round_off_bits
 from perfkit.plumbing.torch_internals import TorchDispatchMode
 
 # The positions of the arguments that are multiplied.
@@ -30,5 +31,4 @@ class SimulatedTF32(TorchDispatchMode):
 def to_tf32(tensor: Tensor) -> Tensor:
     if tensor.dtype != torch.float32:
         return tensor
-    rounded = ((tensor.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)  # keeps 10 bits of 23
-    return rounded.where(tensor.isfinite(), tensor)
+    return round_off_bits(tensor, 13).where(tensor.isfinite(), tensor)  # keeps 10 bits of 23

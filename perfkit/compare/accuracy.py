@@ -1,26 +1,26 @@
-"""Whether a variant that is still within its error budget has lost accuracy."""
+"""Detect an accuracy regression in a variant that is still within its error budget."""
 
 import torch
 
-from perfkit.checking.tensors import roundoff
+from perfkit.checking.primitives import roundoff
 from perfkit.plumbing.words import budgets
 from perfkit.results import Row
 
-# A new order of summation moves a small share of the budget freely.
+# A new order of summation alone can change an error that is a small share of the budget.
 _SHARE_GROWTH, _LEAST_SHARE = 1.5, 0.25
 # The error of a tensor with few elements is a matter of luck, so alone it has to grow much more.
 _ERROR_GROWTH, _ERROR_GROWTH_ALONE = 1.5, 10.0
 
 
 def accuracy_loss(before: Row, after: Row, overridden: bool) -> str | None:
-    """What was lost, in words. Where a budget is `overridden`, its share says nothing about the error."""
+    """Describe the loss of accuracy, or return None. An `overridden` budget's share says nothing about the error."""
     was, now = before.error_over_budget or 0.0, after.error_over_budget or 0.0
     share_grew = before.error_over_budget is not None and now > max(_SHARE_GROWTH * was, _LEAST_SHARE)
     tensors = [name for name in after.errors if name in before.errors]
     if not tensors:  # a file that does not hold each tensor's error
         return f"its error went from {budgets(was)} to {budgets(now)} of the budget" if share_grew else None
 
-    rounding = _one_rounding(after.dtype)
+    rounding = _roundoff_of(after.dtype)
     for name in tensors:
         old, new = before.errors[name], after.errors[name]
         grew = new > max(_ERROR_GROWTH * old, rounding)
@@ -29,7 +29,7 @@ def accuracy_loss(before: Row, after: Row, overridden: bool) -> str | None:
     return None
 
 
-def _one_rounding(dtype: str) -> float:
-    """The most relative error that a perfect kernel can have."""
+def _roundoff_of(dtype: str) -> float:
+    """Return the largest relative error of a perfect kernel, or 0 if `dtype` is not a floating-point one."""
     found = getattr(torch, dtype, None)
     return roundoff(found) if isinstance(found, torch.dtype) and found.is_floating_point else 0.0

@@ -1,4 +1,4 @@
-"""Divergence and profile of a whole model. The only room that imports onnx and onnxruntime."""
+"""Compare, profile and snapshot whole models. Only this package imports onnx and onnxruntime."""
 
 from perfkit.models.divergence.backend import Backend
 from perfkit.models.divergence.result import Backends, Divergence

@@ -19,7 +19,7 @@ _FLOATS = {"tensor(float16)": torch.float16, "tensor(float)": torch.float32, "te
 
 @dataclass(frozen=True)
 class Session:
-    """`provider` is the one that ONNX Runtime tries first. `notes` say so if that is not the one asked for."""
+    """Wraps an inference session. `notes` say so if `provider`, which runs first, is not the one asked for."""
 
     session: Any  # an onnxruntime.InferenceSession
     provider: str
@@ -30,12 +30,12 @@ class Session:
         return default_device() if self.provider in NVIDIA_PROVIDERS else torch.device("cpu")
 
     def end_trace(self) -> list[dict[str, Any]]:
-        """The events of each run so far, for a session that was opened with a `profile_prefix`."""
+        """Return the trace events of every run so far. The session must have been opened with `profile_prefix`."""
         return list(json.loads(Path(self.session.end_profiling()).read_bytes()))
 
     def feed(self, args: Sequence[Any]) -> dict[str, Any]:
-        """`args` as arrays on the host, by the names of the model's inputs and in their floating dtypes."""
-        wanted = {each.name: _FLOATS.get(each.type) for each in self.session.get_inputs()}
+        """Return `args` as host arrays, under the names and in the floating-point dtypes of the model's inputs."""
+        wanted = {arg.name: _FLOATS.get(arg.type) for arg in self.session.get_inputs()}
         if len(args) != len(wanted):
             raise ValueError(
                 f"The ONNX model takes the inputs {list(wanted)}, but args has {len(args)} items."
@@ -50,7 +50,7 @@ class Session:
 
 
 def require_onnx() -> tuple[Any, Any]:
-    """The modules `onnx` and `onnxruntime`."""
+    """Import and return `onnx` and `onnxruntime`, or say how to install them."""
     try:
         import onnx
         import onnxruntime
@@ -61,6 +61,11 @@ def require_onnx() -> tuple[Any, Any]:
     return onnx, onnxruntime
 
 
+def require_file(path: str | os.PathLike[str]) -> None:
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"There is no ONNX file at {path}.")
+
+
 def open_session(
     model: str | os.PathLike[str] | bytes,
     provider: str = CPU_PROVIDER,
@@ -68,17 +73,17 @@ def open_session(
     optimize: bool = True,
     profile_prefix: Path | None = None,
 ) -> Session:
-    """`model` is a file or its bytes. With `profile_prefix`, each node is traced to a file there."""
+    """Open `model`, a file or its bytes. With `profile_prefix`, each node is traced to a file with that prefix."""
     _, ort = require_onnx()
-    if not isinstance(model, bytes) and not Path(model).is_file():
-        raise FileNotFoundError(f"There is no ONNX file at {model}.")
+    if not isinstance(model, bytes):
+        require_file(model)
     if provider not in ort.get_all_providers():
         raise ValueError(
             f"{provider!r} is not a provider of ONNX Runtime. This install has {ort.get_available_providers()}."
         )
     options = ort.SessionOptions()
     options.log_severity_level = 3
-    # Left alone, it starts a thread for each core of the host, however few this process may use.
+    # By default it starts a thread for each core of the host, however few this process may use.
     options.intra_op_num_threads = torch.get_num_threads()
     if not optimize:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -4,7 +4,7 @@ import numbers
 import re
 from typing import TYPE_CHECKING, Any
 
-from perfkit.plumbing.words import cell, number, ratio
+from perfkit.plumbing.words import budgets, cell, number, ratio
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,6 +42,8 @@ def _cell(column: str, value: Any) -> str:
     value = float(value) if not isinstance(value, numbers.Integral) else int(value)
     if column.startswith("share"):
         return f"{value:.0%}"
+    if column.endswith("over_budget"):
+        return budgets(value)
     if abs(value) == float("inf") or isinstance(value, int) or column == "calls":
         return f"{value:.0f}" if value % 1 == 0 else f"{value:g}"
     if column == "speedup" or column.startswith("vs_") or column.endswith("gain"):

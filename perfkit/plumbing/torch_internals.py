@@ -13,10 +13,13 @@ from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload as OpOverload
 from torch._prims_common import alert_not_deterministic as alert_not_deterministic
 from torch.autograd import forward_ad
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 pytree = _pytree
+BatchNorm, Dropout = _BatchNorm, _DropoutNd  # the base classes of BatchNorm2d, Dropout2d and the rest
 COMPILED_CHILD = "_orig_mod"  # the name under which a compiled module holds the original
 GENERATED_MODULES = "torch._inductor.runtime"  # where torch.compile imports the code that it writes
 # These cost a launch far less than torch.cuda's public functions. A CPU build has neither.

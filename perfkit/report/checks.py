@@ -1,4 +1,4 @@
-"""Figures of a check's error, and of the error in each dtype."""
+"""Plot the error that `check` found, and the error in each dtype that `tolerance` found."""
 
 from typing import TYPE_CHECKING
 
@@ -12,13 +12,14 @@ from perfkit.report.style import BLUE, GREY, GRID, INK, ORANGE, RED, SKY, Plot, 
 
 if TYPE_CHECKING:
     from perfkit.checking import Check, Tolerance
-    from perfkit.checking.result import Picture
+    from perfkit.checking.result import ErrorMap
 
 # Errors in budgets, over six decades: pale within the budget, and dark where one element alone fails.
 LOW, HIGH = 1e-2, 1e4
 HEAT = LinearSegmentedColormap.from_list(
     "error", [(0, "#FFFFFF"), (1 / 3, SKY), (0.499, BLUE), (0.5, ORANGE), (0.75, RED), (1, "#4A1500")]
 )
+_VERDICT_MARKERS = {"rounding": (BLUE, "o"), "overflow": (ORANGE, "s"), "suspect": (RED, "X")}
 
 
 def plot_check(check: "Check") -> Plot:
@@ -38,13 +39,15 @@ def plot_check(check: "Check") -> Plot:
         title = f"Failed: {worst['tensor']} has a NaN or an inf out of place"
     else:
         title = f"Failed: {worst['tensor']} is {budgets(worst['over_budget'])}× its budget"
-    picture = next((p for p in check._pictures if p.tensor == worst["tensor"] and p.dims), None)
-    heights = [0.5 + 0.3 * len(table), *([2.8] if picture else [])]
+    error_map = next((m for m in check.error_maps if m.tensor == worst["tensor"] and m.dims), None)
+    heights = [0.5 + 0.3 * len(table), *([2.8] if error_map else [])]
     figure = Plot(title, sum(heights) + 0.9 + 0.25 * len(remarks), caption)
     panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
     _bars(tidy(panels[0]), list(table["tensor"]), table["over_budget"].to_numpy(float))
-    if picture:
-        (_map if len(picture.dims) == 2 else _profile)(tidy(panels[1]), picture, worst["worst_index"])
+    if error_map:
+        (_heatmap if len(error_map.dims) == 2 else _errors_along_axis)(
+            tidy(panels[1]), error_map, worst["worst_index"]
+        )
     return figure
 
 
@@ -59,32 +62,37 @@ def _bars(axes: Axes, names: list[str], over: np.ndarray) -> None:
     axes.set_xlabel("error ÷ budget (up to 1 passes)", fontsize=9)
 
 
-def _map(axes: Axes, picture: "Picture", worst: list[int]) -> None:
-    (rows, columns), (high, wide) = picture.dims, picture.block
-    extent = (-0.5, picture.cells.shape[1] * wide - 0.5, picture.cells.shape[0] * high - 0.5, -0.5)
-    cells = picture.cells.clip(LOW, HIGH)
+def _heatmap(axes: Axes, error_map: "ErrorMap", worst: list[int]) -> None:
+    (rows, columns), (block_rows, block_columns) = error_map.dims, error_map.block
+    extent = (
+        -0.5,
+        error_map.cells.shape[1] * block_columns - 0.5,
+        error_map.cells.shape[0] * block_rows - 0.5,
+        -0.5,
+    )
+    cells = error_map.cells.clip(LOW, HIGH)
     image = axes.imshow(
         cells, HEAT, LogNorm(LOW, HIGH), aspect="auto", interpolation="nearest", extent=extent
     )
     _ring(axes, worst[columns], worst[rows])
-    axes.set(xlim=(-0.5, picture.shape[columns] - 0.5), ylim=(picture.shape[rows] - 0.5, -0.5))
+    axes.set(xlim=(-0.5, error_map.shape[columns] - 0.5), ylim=(error_map.shape[rows] - 0.5, -0.5))
     axes.set_ylabel(f"index in dimension {rows}", fontsize=9)
     axes.yaxis.set_major_locator(MaxNLocator(6, integer=True))
     bar = axes.figure.colorbar(image, ax=axes, pad=0.02)
     bar.set_label("largest error in budgets (over 10 fails)", fontsize=8)
-    _label(axes, picture, worst)
+    _label(axes, error_map, worst)
 
 
-def _profile(axes: Axes, picture: "Picture", worst: list[int]) -> None:
-    cells, (dim,) = picture.cells[0].clip(LOW, HIGH), picture.dims
-    edges = (np.arange(len(cells) + 1) * picture.block[1]).clip(max=picture.shape[dim]) - 0.5
+def _errors_along_axis(axes: Axes, error_map: "ErrorMap", worst: list[int]) -> None:
+    cells, (dim,) = error_map.cells[0].clip(LOW, HIGH), error_map.dims
+    edges = (np.arange(len(cells) + 1) * error_map.block[1]).clip(max=error_map.shape[dim]) - 0.5
     axes.stairs(cells, edges, baseline=LOW, fill=True, color=SKY)
     axes.stairs(np.where(cells > 10, cells, LOW), edges, baseline=LOW, fill=True, color=RED)
     axes.axhline(10, color=INK, linewidth=1, linestyle="--")
     _ring(axes, worst[dim], cells.max())
     axes.set(yscale="log", ylim=(LOW, HIGH))
     axes.set_ylabel("largest error in budgets (over 10 fails)", fontsize=8)
-    _label(axes, picture, worst)
+    _label(axes, error_map, worst)
 
 
 def _ring(axes: Axes, x: float, y: float) -> None:
@@ -92,16 +100,16 @@ def _ring(axes: Axes, x: float, y: float) -> None:
         axes.plot(x, y, "o", markersize=13, fillstyle="none", color=colour, mew=width, clip_on=False)
 
 
-def _label(axes: Axes, picture: "Picture", worst: list[int]) -> None:
-    axes.set_xlabel(f"index in dimension {picture.dims[-1]}", fontsize=9)
+def _label(axes: Axes, error_map: "ErrorMap", worst: list[int]) -> None:
+    axes.set_xlabel(f"index in dimension {error_map.dims[-1]}", fontsize=9)
     axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
-    where = f"{picture.tensor} {list(picture.shape)}: the ring marks the worst element, {worst}"
+    where = f"{error_map.tensor} {list(error_map.shape)}: the ring marks the worst element, {worst}"
     axes.set_title(literal(where), loc="left", fontsize=10, pad=9)
 
 
 def plot_tolerance(tolerance: "Tolerance") -> Plot:
     table = tolerance.df
-    figure = Plot(tolerance._headline().rstrip("."), 1.7 + 0.26 * len(table), "\n".join(tolerance.notes))
+    figure = Plot(tolerance.headline.rstrip("."), 1.7 + 0.26 * len(table), "\n".join(tolerance.notes))
     axes = tidy(figure.subplots())
     errors = table[["error", "rounding_error"]].fillna(0).to_numpy(float)
     shown = errors[(errors > 0) & np.isfinite(errors)]
@@ -110,11 +118,7 @@ def plot_tolerance(tolerance: "Tolerance") -> Plot:
     places = np.arange(len(table)) + 0.6 * table["dtype"].factorize()[0]
     axes.hlines(places, floor, error, color=GREY, linewidth=1)
     axes.plot(floor, places, "|", color=INK, markersize=13, label="a perfect kernel", clip_on=False, zorder=4)
-    for verdict, colour, marker in [
-        ("rounding", BLUE, "o"),
-        ("overflow", ORANGE, "s"),
-        ("suspect", RED, "X"),
-    ]:
+    for verdict, (colour, marker) in _VERDICT_MARKERS.items():
         if (chosen := (table["verdict"] == verdict).to_numpy()).any():
             label = f"this function: {verdict}"
             axes.plot(error[chosen], places[chosen], marker, color=colour, ms=8, label=label, clip_on=False)

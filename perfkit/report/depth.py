@@ -1,4 +1,4 @@
-"""Figures of a whole model's errors: by depth, and by backend."""
+"""Plot a whole model's errors, by depth and by backend."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +28,7 @@ def plot_divergence(result: "Divergence") -> Plot:
     low, high = (max(sizes.min(), sizes.max() * 1e-12) / 4, sizes.max() * 4) if sizes.size else (1e-9, 1)
     shown = errors.clip(low, high)
     wrong = table.verdict.str.startswith("wrong")
-    axes.plot(shown.accumulated_error, color=ORANGE, label="piled up, on the first inputs")
+    axes.plot(shown.accumulated_error, color=ORANGE, label="accumulated, on the first inputs")
     axes.plot(
         shown.own_error[table.verdict == "ok"], ".", color=BLUE, markersize=5, label="the layer's own error"
     )
@@ -44,7 +44,7 @@ def plot_divergence(result: "Divergence") -> Plot:
     axes.set(yscale="log", ylim=(low / 1.5, high * 2), ylabel=f"RMS error / RMS of the reference{floor}")
     axes.yaxis.label.set_fontsize(9)
     ticks = np.unique(np.linspace(0, len(table) - 1, _TICKS).round().astype(int))
-    axes.set_xticks(ticks, [literal(_short(table.layer[each])) for each in ticks], rotation=35, ha="right")
+    axes.set_xticks(ticks, [literal(_short(table.layer[depth])) for depth in ticks], rotation=35, ha="right")
     axes.grid(axis="y", color=GRID)
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, fontsize=9, columnspacing=1)
     return figure
@@ -57,30 +57,27 @@ def plot_backends(result: "Backends") -> Plot:
     on_gpu = table.gpu_ms.notna()
     time_ms = table.gpu_ms.where(on_gpu, table.wall_ms)
     clock = np.where(on_gpu | ~on_gpu.any(), "", " wall")
-    colours = [{"ok": BLUE, "wrong": RED}.get(each.verdict, GREY) for each in result.divergences.values()]
+    colours = [
+        {"ok": BLUE, "wrong": RED}.get(divergence.verdict, GREY) for divergence in result.divergences.values()
+    ]
 
     sizes = table.output_error[np.isfinite(table.output_error) & (table.output_error > 0)]
     low, high = (sizes.min() / 10, sizes.max()) if len(sizes) else (1e-9, 1)
     bars = errors.barh(table.index, table.output_error.clip(low, high).fillna(low), color=colours)
     errors.bar_label(
-        bars, ["" if np.isnan(each) else cell(each) for each in table.output_error], padding=3, fontsize=9
+        bars, ["" if np.isnan(error) else cell(error) for error in table.output_error], padding=3, fontsize=9
     )
     errors.set(xscale="log", xlim=(low, high * (high / low) ** 0.25), xlabel="error of the output / its RMS")
     bars = times.barh(table.index, time_ms, color=colours)
-    times.bar_label(
-        bars,
-        [cell(t) + c for t, c in zip(time_ms, clock, strict=True)],
-        padding=3,
-        fontsize=9,
-    )
+    times.bar_label(bars, time_ms.map(cell) + clock, padding=3, fontsize=9)
     times.set_xlabel("GPU time, ms" if on_gpu.any() else "wall time, ms")
     if time_ms.max() > 20 * time_ms.min():
         times.set(xscale="log", xlim=(time_ms.min() / 3, time_ms.max() * 8))
     else:
         times.set_xlim(0, time_ms.max() * 1.25)
     names = [
-        _short(name) + ("" if each.verdict == "ok" else f" ({each.verdict})")
-        for name, each in result.divergences.items()
+        _short(name) + ("" if divergence.verdict == "ok" else f" ({divergence.verdict})")
+        for name, divergence in result.divergences.items()
     ]
     errors.set_yticks(table.index, list(map(literal, names)))
     errors.invert_yaxis()

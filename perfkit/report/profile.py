@@ -1,4 +1,4 @@
-"""The figure of a model's profile."""
+"""Plot a model's profile."""
 
 from typing import Any
 
@@ -15,14 +15,11 @@ _KINDS = {BLUE: "on the GPU", ORANGE: "on the CPU", PINK: "copy"}
 
 
 def plot_profile(table: pd.DataFrame, title: str, caption: str) -> Plot:
-    """`table` is `Profile.df`."""
+    """Draw a bar for each of the largest rows of `table`, which is `Profile.df`."""
     shown, rest = table[:_BARS], table[_BARS:]
     if len(rest):
-        others = {
-            "op": f"({len(rest)} more)",
-            "device": "",
-            **rest[["ms", "share", "calls", "flops_share"]].sum(),
-        }
+        sums = rest[["ms", "share", "calls", "flops_share"]].sum()
+        others = {"op": f"({len(rest)} more)", "device": "", **sums}
         shown = pd.concat([shown, pd.DataFrame([others])], ignore_index=True)
     colours = [_colour(row.op, row.device) for row in shown.itertuples()]
     figure = Plot(title, 1.7 + 0.3 * len(shown), caption)
@@ -33,8 +30,10 @@ def plot_profile(table: pd.DataFrame, title: str, caption: str) -> Plot:
     ends = shown[["ms", "limit_ms"]].max(axis=1)
     for row, end in zip(shown.itertuples(), ends, strict=True):
         words = [f"{row.share:.0%}" if row.share >= 0.01 else "<1%"]
-        words += [plural(row.calls, "call")] * (row.calls > 0)
-        words += [f"{row.flops_share:.0%} of FLOPs"] * (row.flops_share >= 0.005)
+        if row.calls > 0:
+            words.append(plural(row.calls, "call"))
+        if row.flops_share >= 0.005:
+            words.append(f"{row.flops_share:.0%} of FLOPs")
         place: dict[str, Any] = {"xytext": (7, 0), "textcoords": "offset points", "va": "center"}
         axes.annotate(", ".join(words), (end, row.Index), fontsize=8, **place)
     axes.set_yticks(shown.index, [literal(op if len(op) < 34 else f"{op[:32]}…") for op in shown.op])

@@ -1,4 +1,4 @@
-"""Figures of snapshots: what changed speed, and queries per second."""
+"""Plot snapshots: the change in each run's time, and throughput."""
 
 import itertools
 from typing import Any
@@ -7,22 +7,11 @@ import pandas as pd
 from matplotlib.ticker import FuncFormatter, LogLocator
 
 from perfkit.report.scales import plain_ticks
-from perfkit.report.style import (
-    BLUE,
-    GREEN,
-    GRID,
-    INK,
-    ORANGE,
-    PINK,
-    VERDICT_COLOURS,
-    Plot,
-    literal,
-    tidy,
-)
+from perfkit.report.style import BLUE, GREEN, GRID, INK, ORANGE, PINK, VERDICT_COLOURS, Plot, literal, tidy
 
 
 def plot_speed_changes(table: pd.DataFrame, title: str, caption: str) -> Plot:
-    """`table` is `Changes.df`."""
+    """Draw each run's change in time against its noise. `table` is `Changes.df`."""
     judged = table[table.speedup.notna()].reset_index()
     if judged.empty:
         raise ValueError("No run's speed was judged, so there is nothing to plot. The table says why.")
@@ -45,7 +34,7 @@ def plot_speed_changes(table: pd.DataFrame, title: str, caption: str) -> Plot:
 
 
 def plot_throughput(table: pd.DataFrame, title: str, caption: str) -> Plot:
-    """A panel for each batch size, from the columns `batch`, `tokens`, `layer` and `per_second`."""
+    """Draw a panel for each batch size, from the columns `batch`, `tokens`, `layer` and `per_second`."""
     figure = Plot(title, 3.8, caption)
     panels = figure.subplots(1, table.batch.nunique(), sharey=True, squeeze=False)[0]
     for axes, (batch, rows) in zip(panels, table.groupby("batch"), strict=True):

@@ -10,13 +10,13 @@ from perfkit.checking import check
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
-def each(group):
+def cases_in(group):
     params = [pytest.param(c, d, id=f"{c.name}-{str(d)[6:]}") for c in group for d in c.dtypes]
     return pytest.mark.parametrize(("case", "dtype"), params)
 
 
 def checks(case, dtype, device):
-    # A fault of convention does not hang on the values, and a million elements take seconds: for those,
+    # A calling-convention bug does not depend on the values, and a million elements take seconds: for those,
     # each dtype has one seed of its own.
     once = case in cases.CONVENTION_BUGS or case.name == "one wrong element"
     for seed in [cases.ALL.index(dtype)] if once else range(3):
@@ -25,7 +25,7 @@ def checks(case, dtype, device):
 
 
 @DEVICES
-@each(cases.CORRECT)
+@cases_in(cases.CORRECT)
 def test_a_correct_implementation_passes(case, dtype, device):
     for result in checks(case, dtype, device):
         assert result
@@ -33,7 +33,7 @@ def test_a_correct_implementation_passes(case, dtype, device):
 
 
 @DEVICES
-@each(cases.NUMERIC_BUGS + cases.CONVENTION_BUGS)
+@cases_in(cases.NUMERIC_BUGS + cases.CONVENTION_BUGS)
 def test_a_planted_bug_fails_and_is_named(case, dtype, device):
     for result in checks(case, dtype, device):
         assert not result

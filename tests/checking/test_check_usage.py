@@ -55,7 +55,9 @@ def test_several_outputs_and_integer_and_other_arguments():
         *["grad table", "grad parts[0]", "grad parts[1]"],
     ]
     assert check(wrong_index, reference, args).failures[0].startswith("output['where'] is wrong")
-    assert "the reference," in check(lambda *a: reference(*a)["values"], reference, args).failures[0]
+    assert (
+        "but the reference returns" in check(lambda *a: reference(*a)["values"], reference, args).failures[0]
+    )
 
 
 def test_a_python_float_is_held_to_the_precision_of_the_inputs():
@@ -221,7 +223,7 @@ def test_variants_share_the_reference_calls_and_need_few_of_their_own():
     assert (calls.count("second"), calls.count("peer")) == (8, 1)
 
 
-def test_no_call_outlives_its_turn_even_without_the_garbage_collector():
+def test_each_calls_outputs_are_freed_even_without_the_garbage_collector():
     outputs, alive = [], []
 
     def forward(x):

@@ -37,9 +37,9 @@ def mlp():
     return nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64))
 
 
-def spoiled(model, name, spoil=lambda y: y * 1.05):
+def with_fault(model, name, corrupt=lambda y: y * 1.05):
     model = copy.deepcopy(model)
-    model.get_submodule(name).register_forward_hook(lambda module, args, y: spoil(y))
+    model.get_submodule(name).register_forward_hook(lambda module, args, y: corrupt(y))
     return model
 
 
@@ -56,7 +56,7 @@ class Calls(nn.Module):
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("subject", ["convnet", "transformer"])
-def test_planted_faults_are_named_and_honest_runs_are_not_blamed(subject, where):
+def test_planted_faults_are_named_and_correct_runs_are_not_blamed(subject, where):
     model, x = convnet(), torch.randn(2, 3, 12, 12)
     if subject == "transformer":
         model, x = Transformer(2, 32).eval(), torch.randint(1000, (2, 16))
@@ -66,7 +66,7 @@ def test_planted_faults_are_named_and_honest_runs_are_not_blamed(subject, where)
 
 
 def test_rounding_that_piles_up_past_every_budget_is_not_a_fault():
-    model = nn.Sequential(*(each for _ in range(30) for each in (nn.Linear(64, 64), nn.Tanh())))
+    model = nn.Sequential(*(layer for _ in range(30) for layer in (nn.Linear(64, 64), nn.Tanh())))
     for layer in model[::2]:
         nn.init.normal_(layer.weight, std=0.4)
     found = pk.diverge(model, copy.deepcopy(model).bfloat16(), (torch.randn(8, 64),))
@@ -84,7 +84,7 @@ def test_a_layer_whose_terms_cancel_gets_a_wider_budget():
 def test_half_precision_that_nobody_asked_for_is_a_fault():
     model = mlp()
     assert pk.diverge(
-        model, spoiled(model, "1", lambda y: y.half().float()), (torch.randn(8, 64),)
+        model, with_fault(model, "1", lambda y: y.half().float()), (torch.randn(8, 64),)
     ).wrong == ["1"]
 
 
@@ -95,7 +95,7 @@ def test_autocast_from_a_wrapper_or_from_the_caller_is_allowed_for():
 
     model, args = mlp(), (torch.randn(8, 64),)
     assert pk.diverge(model, Calls(under_autocast, inner=model), args).passed
-    assert pk.diverge(model, Calls(under_autocast, inner=spoiled(model, "1")), args).wrong == ["1"]
+    assert pk.diverge(model, Calls(under_autocast, inner=with_fault(model, "1")), args).wrong == ["1"]
     with torch.autocast("cpu", torch.bfloat16):
         found = pk.diverge(model, model, args)
     assert found.passed
@@ -104,7 +104,7 @@ def test_autocast_from_a_wrapper_or_from_the_caller_is_allowed_for():
 
 def test_every_fault_is_found_even_after_a_nan():
     model = convnet()
-    faulty = spoiled(spoiled(model, "2.conv1", lambda y: y * torch.nan), "3.bn2")
+    faulty = with_fault(with_fault(model, "2.conv1", lambda y: y * torch.nan), "3.bn2")
     found = pk.diverge(model, faulty, (torch.randn(1, 3, 8, 8),))
     assert (found.first, found.wrong) == ("2.conv1", ["2.conv1", "3.bn2"])
     assert "NaN" in found.problem
@@ -140,7 +140,7 @@ def test_a_fault_between_modules_is_charged_to_their_caller():
 
 def test_the_second_call_of_a_module_has_its_own_row():
     model = Calls(lambda self, x: self.a(self.a(x)[:4]), a=nn.Linear(64, 64))
-    table = pk.diverge(model, spoiled(model, "a", lambda y: y + (len(y) == 4)), (torch.randn(8, 64),)).df
+    table = pk.diverge(model, with_fault(model, "a", lambda y: y + (len(y) == 4)), (torch.randn(8, 64),)).df
     assert table[table.layer == "a"].verdict.tolist() == ["ok", "wrong"]
 
 
@@ -172,9 +172,9 @@ def test_a_fused_block_is_judged_whole():
         Calls(lambda self, x: self.b(self.a(x)), a=nn.Linear(64, 64), b=nn.Tanh()),
         (torch.randn(8, 64),),
     )
-    honest = pk.diverge(nn.Sequential(plain, nn.ReLU()), model(1), args)
-    assert honest.passed
-    assert "not called alike" in honest.notes[0]
+    correct = pk.diverge(nn.Sequential(plain, nn.ReLU()), model(1), args)
+    assert correct.passed
+    assert "not called alike" in correct.notes[0]
     assert pk.diverge(nn.Sequential(plain, nn.ReLU()), model(1.01), args).wrong == ["0"]
 
 
@@ -191,7 +191,7 @@ def test_layers_on_nested_tensors_are_judged_by_their_caller():
 
 def test_compiled_code_really_runs_and_is_judged_whole():
     def miscompile(graph, inputs):
-        return lambda *args: [each * 1.01 for each in graph(*args)]
+        return lambda *args: [output * 1.01 for output in graph(*args)]
 
     model = nn.Sequential(Calls(lambda self, x: self.a(x).sin(), a=nn.Linear(64, 64)), nn.ReLU())
     compiled = nn.Sequential(torch.compile(model[0], backend=miscompile), model[1])
@@ -218,7 +218,7 @@ def test_models_and_inputs_are_left_as_they_were():
         drop=nn.Dropout(),
         same=nn.Identity(),
     )
-    other, x = spoiled(model, "norm"), torch.randn(8, 64)
+    other, x = with_fault(model, "norm"), torch.randn(8, 64)
     other.function = lambda self, x: self.drop(self.norm(self.relu(x))) + self.same(wrong_table)
     wrong_table = table + 1
 
@@ -227,7 +227,7 @@ def test_models_and_inputs_are_left_as_they_were():
         hooks = [
             len(m._forward_hooks) + len(m._forward_pre_hooks) for m in (*model.modules(), *other.modules())
         ]
-        return [each.tolist() for each in tensors], hooks, model.training
+        return [tensor.tolist() for tensor in tensors], hooks, model.training
 
     before = state()
     found = pk.diverge(model, other, (x,))
@@ -246,10 +246,10 @@ def test_few_activations_are_alive_at_once():
     assert max(most) <= 12
 
 
-def test_an_exception_names_its_layer_and_spoils_no_later_call():
+def test_an_exception_names_its_layer_and_breaks_no_later_call():
     model, args = mlp(), (torch.randn(8, 64),)
     with pytest.raises(ZeroDivisionError) as raised:
-        pk.diverge(model, spoiled(model, "1", lambda y: 1 / 0), args)
+        pk.diverge(model, with_fault(model, "1", lambda y: 1 / 0), args)
     assert raised.value.__notes__ == ["This came from the model, in 1."]
     assert pk.diverge(model, model, args).passed
 
@@ -274,7 +274,7 @@ def test_bad_input(call, message):
 def test_a_table_of_backends_and_names_that_stay_text():
     name = "<b>$\\oops$"
     model = Calls(lambda self, x: getattr(self, name)(x), **{name: nn.Linear(64, 64)})
-    ways = {"half": copy.deepcopy(model).half(), name: spoiled(model, name)}
+    ways = {"half": copy.deepcopy(model).half(), name: with_fault(model, name)}
     table = compare_backends(model, ways, (torch.randn(8, 64),), budget_s=0.01)
     assert table.df.first_wrong.fillna("").tolist() == ["", name]
     assert table.df.output_error[1] == pytest.approx(0.05, rel=0.01)
@@ -345,7 +345,7 @@ def test_nothing_tested_is_in_every_headline(model, x, passes):
         assert shown.plot().get_suptitle().startswith("Nothing was tested")
 
 
-def test_layers_of_nan_after_sound_ones_are_counted_and_numbers_there_are_wrong():
+def test_layers_of_nan_after_correct_ones_are_counted_and_numbers_there_are_wrong():
     model = nn.Sequential(nn.Tanh(), Calls(lambda self, x: (x - 2).sqrt()))
     args = (torch.randn(4, 8),)
     found = pk.diverge(model, model, args)
@@ -353,7 +353,7 @@ def test_layers_of_nan_after_sound_ones_are_counted_and_numbers_there_are_wrong(
     assert found.df.verdict.tolist() == ["ok", "not tested", "not tested"]
     assert "Not judged: 2 of 3 calls" in found.headline
     assert "The output is off by" not in repr(found)
-    assert pk.diverge(model, spoiled(model, "1", torch.nan_to_num), args).wrong == ["1"]
+    assert pk.diverge(model, with_fault(model, "1", torch.nan_to_num), args).wrong == ["1"]
 
 
 def test_a_pass_that_stops_early_does_not_pass():
@@ -373,7 +373,7 @@ def test_backends_are_false_if_one_is_wrong_and_hundreds_have_no_exponent():
     model, args = mlp(), (torch.randn(8, 64),)
     assert compare_backends(model, {"same": model}, args, budget_s=0.01)
     table = compare_backends(
-        model, {"same": model, "bad": spoiled(model, "2", lambda y: y * 581)}, args, budget_s=0.01
+        model, {"same": model, "bad": with_fault(model, "2", lambda y: y * 581)}, args, budget_s=0.01
     )
     assert not table
     assert "off by 580 of its RMS" in repr(table["bad"])

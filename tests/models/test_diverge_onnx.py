@@ -38,10 +38,10 @@ def x():
 @pytest.mark.parametrize("dynamo", [False, True])
 def test_a_wrong_node_is_named_by_its_module(model, x, tmp_path, dynamo):
     path = export(model, x, tmp_path / "model.onnx", dynamo)
-    honest = pk.diverge(model, path, (x,))
-    assert honest.passed
-    assert set(honest.df.ran_on) == {"CPUExecutionProvider"}
-    assert honest.df.set_index("layer").kind["2.1"] == "Add"
+    correct = pk.diverge(model, path, (x,))
+    assert correct.passed
+    assert set(correct.df.ran_on) == {"CPUExecutionProvider"}
+    assert correct.df.set_index("layer").kind["2.1"] == "Add"
     other = copy.deepcopy(model)
     other[2][1].conv1.weight.data *= 1.001
     assert pk.diverge(other, path, (x,)).wrong == ["2.1.conv1"]
@@ -50,7 +50,7 @@ def test_a_wrong_node_is_named_by_its_module(model, x, tmp_path, dynamo):
 def test_two_files_are_compared_node_by_node(model, x, tmp_path):
     good = export(model, x, tmp_path / "good.onnx")
     graph = onnx.load(good)
-    node = next(each for each in graph.graph.node if each.op_type == "Add")
+    node = next(node for node in graph.graph.node if node.op_type == "Add")
     node.op_type = "Sub"
     onnx.save(graph, tmp_path / "bad.onnx")
     assert pk.diverge(good, good, (x,)).passed

@@ -78,7 +78,7 @@ def test_attention_has_flops_whether_or_not_it_is_fused():
 def test_a_limit_counts_only_the_bytes_that_must_move():
     x, table, rows = torch.randn(64, 32), torch.randn(1000, 32), torch.arange(4)
     work = count_work(lambda: (x + x[:1].expand(64, 32), F.embedding(rows, table), x.t()))
-    moved = {each.op: (each.traffic.read_bytes, each.traffic.written_bytes) for each in work}
+    moved = {call.op: (call.traffic.read_bytes, call.traffic.written_bytes) for call in work}
     assert moved["embedding"] == (4 * 32 * 4 + rows.nbytes, 4 * 32 * 4)
     assert moved["add"] == (x.nbytes, x.nbytes)
     assert moved["t"] == (0, 0)
@@ -175,11 +175,11 @@ def test_each_kernel_goes_to_the_outermost_op_that_launched_it():
     (run,) = attribute(gpu_trace(), on_gpu=True)
     x = torch.randn(8, 8)
     work = count_work(lambda: (F.linear(x, x), x.view(64), x.sort(), x.mm(x)))
-    work = [each._replace(device=torch.device("cuda")) if each.traffic.flops else each for each in work]
+    work = [call._replace(device=torch.device("cuda")) if call.traffic.flops else call for call in work]
     mixes = dict.fromkeys(["read", "read 2, write 1", "copy", "read 1, write 2", "write"], (21, 21))
     limits = Limits(gpu="made up", total_bytes=[1, 10**6], stream_us=mixes, tflops={})
     found = entries(run, work, True, limits)
-    assert {(each.op, each.device): each.us for each in found} == {
+    assert {(entry.op, entry.device): entry.us for entry in found} == {
         ("linear", "cuda"): 105,
         ("mine", "cuda"): 30,
         (TO_HOST, "cuda"): 20,
@@ -199,7 +199,7 @@ def test_each_kernel_goes_to_the_outermost_op_that_launched_it():
 
 def test_a_kernel_that_the_profiler_dropped_is_noticed():
     with pytest.raises(LostRecordsError):
-        attribute([each for each in gpu_trace() if "mine" not in each.name()], on_gpu=True)
+        attribute([record for record in gpu_trace() if "mine" not in record.name()], on_gpu=True)
 
 
 @pytest.mark.gpu

@@ -13,6 +13,7 @@ from torch import nn
 
 import perfkit as pk
 from perfkit.learn.stories import upgrade as story
+from perfkit.models.snapshot.changes import Changes
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "snapshot-v1"
 
@@ -136,6 +137,13 @@ def test_empty_outputs_pass_on_their_layouts_and_numbers_in_the_place_of_nan_hav
     assert verdict(math.nan, 1.0) == "changed"
     mixed = returning([math.nan, 1.0])
     assert "output[0]: not tested" in repr(mixed.compare(mixed))
+
+
+@pytest.mark.parametrize("value", [1.0, math.nan, torch.ones(0)])
+def test_changes_built_from_their_fields_give_the_same_verdict(value):
+    changes = returning(value).compare(returning(value))
+    rebuilt = Changes(changes.before, changes.after, changes.df, changes.findings, changes.notes)
+    assert (rebuilt.passed, rebuilt.headline) == (value is not math.nan, changes.headline)
 
 
 def test_the_model_and_its_inputs_are_left_as_they_were():

@@ -48,6 +48,11 @@ def test_a_dispatch_mode_sees_ops_with_their_schemas():
     assert internals.operator_name(torch.ops.aten.mm) == "aten.mm"
 
 
+def test_batch_norms_and_dropouts_have_one_base_class_each():
+    assert all(issubclass(kind, internals.BatchNorm) for kind in (nn.BatchNorm1d, nn.SyncBatchNorm))
+    assert all(issubclass(kind, internals.Dropout) for kind in (nn.Dropout, nn.Dropout2d, nn.AlphaDropout))
+
+
 def test_a_function_mode_can_be_switched_off():
     class Refuse(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, *args, **kwargs):

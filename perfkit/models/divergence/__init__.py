@@ -1,1 +1,1 @@
-"""Which layer of a model is the first to be wrong. docs/models.md states the rule."""
+"""Find the first layer of a model that is wrong. docs/models.md states the rule."""

@@ -1,4 +1,4 @@
-"""Find the layers at which two modules can be held against each other."""
+"""Find the layers at which two modules can be compared."""
 
 import difflib
 from collections import Counter
@@ -8,21 +8,25 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from perfkit.checking.tensors import sample
-from perfkit.models.divergence.lanes import ROOT, Lane, layers_of
+from perfkit.checking.primitives import sample
+from perfkit.models.divergence.stepping import ROOT, SteppedRun, layers_of
 from perfkit.plumbing import torch_internals
 
 
 @dataclass
-class Survey:
-    """A run left to itself: its edges with their inputs' shapes, and a sample of each layer's result."""
+class RunLog:
+    """Records an undisturbed run: each boundary with its inputs' shapes, and a sample of each layer's output."""
 
-    edges: list[tuple[str, bool, Any]] = field(default_factory=list)
+    boundaries: list[tuple[str, bool, Any]] = field(default_factory=list)
     samples: dict[tuple[str, int], dict[str, Tensor]] = field(default_factory=dict)
+
+    @property
+    def layers(self) -> set[str]:
+        return {name for name, _, _ in self.boundaries} - {ROOT}
 
 
 def matching_layers(model: nn.Module, wanted: dict[str, nn.Module]) -> dict[str, nn.Module]:
-    """The layers that the reference has too, looking through any wrappers round the whole model."""
+    """Return the layers that the reference has too, looking through any wrappers around the whole model."""
     best: dict[str, nn.Module] = {}
     while True:
         layers = {name: module for name, module in layers_of(model).items() if name in wanted}
@@ -33,28 +37,31 @@ def matching_layers(model: nn.Module, wanted: dict[str, nn.Module]) -> dict[str,
         (model,) = children.values()
 
 
-def survey_of(lane: Lane) -> Survey:
-    survey, calls = Survey(), Counter[str]()
-    with lane:
-        for edge in lane:
-            shapes = tuple(each.shape for each in edge.tensors.values()) if edge.entering else None
-            survey.edges.append((*edge.key, shapes))
-            if not edge.entering:
-                calls[edge.name] += 1
-                survey.samples[edge.name, calls[edge.name]] = {
-                    path: (each if edge.name == ROOT else sample(each)).to("cpu", copy=True)
-                    for path, each in edge.tensors.items()
+def log_run(run: SteppedRun) -> RunLog:
+    log, calls = RunLog(), Counter[str]()
+    with run:
+        for boundary in run:
+            name, tensors = boundary.name, boundary.tensors
+            shapes = tuple(tensor.shape for tensor in tensors.values()) if boundary.entering else None
+            log.boundaries.append((*boundary.key, shapes))
+            if not boundary.entering:
+                calls[name] += 1
+                log.samples[name, calls[name]] = {
+                    path: (tensor if name == ROOT else sample(tensor)).to("cpu", copy=True)
+                    for path, tensor in tensors.items()
                 }
-    return survey
+    return log
 
 
-def common_layers(expected: Survey, found: Survey) -> tuple[set[str], set[str]]:
-    """The layers that both runs call in one order and on the same shapes, and those that call no other."""
-    stops = {name for name, _, _ in expected.edges} & {name for name, _, _ in found.edges}
-    # A result with no dense tensor in it, such as a nested one, can be judged only further on.
-    stops -= {name for (name, _), tensors in expected.samples.items() if not tensors}
+def common_layers(reference: RunLog, model: RunLog) -> tuple[set[str], set[str]]:
+    """Return the layers that both runs call in the same order and on the same shapes, and the leaves among them."""
+    stops = reference.layers & model.layers | {ROOT}
+    # An output with no dense tensor in it, such as a nested tensor, can be compared only further on.
+    stops -= {name for (name, _), tensors in reference.samples.items() if not tensors}
     while True:
-        a, b = ([edge for edge in survey.edges if edge[0] in stops] for survey in (expected, found))
+        a, b = (
+            [boundary for boundary in log.boundaries if boundary[0] in stops] for log in (reference, model)
+        )
         if a == b:
             break
         for tag, i, j, k, m in difflib.SequenceMatcher(None, a, b, autojunk=False).get_opcodes():

@@ -1,4 +1,4 @@
-"""One way to run a model."""
+"""`Backend`, a model together with the settings that it runs under."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ Model = nn.Module | str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Backend:
-    """A module or an ONNX file, with the settings that it does not hold itself.
+    """Pairs a module or an ONNX file with the settings that it does not hold itself.
 
     Args:
         autocast: for a module, the dtype of `torch.autocast`. By default, the caller's autocast.
@@ -48,13 +48,13 @@ class Backend:
             raise ValueError("autocast and tf32 are for a torch module, not for an ONNX file.")
 
     def products(self, device: torch.device) -> AbstractContextManager[None]:
-        """Sets TF32, which holds for every thread."""
+        """Return a context manager that sets TF32 for matrix products and convolutions, in every thread."""
         if self.tf32 is None or device.type != "cuda":
             return nullcontext()
         return float32_as("tf32" if self.tf32 else "ieee")
 
     def casting(self, device: torch.device) -> Callable[[], AbstractContextManager[Any]]:
-        """Makes the autocast block, which holds for one thread only, from this thread's settings."""
+        """Return a factory of autocast blocks with this thread's settings. Autocast is set for each thread."""
         dtype = self.autocast or autocast_dtype(device)
         return lambda: torch.autocast(device.type, dtype, enabled=dtype is not None)
 
@@ -69,8 +69,8 @@ def weights(model: Model, recurse: bool = True) -> list[Tensor]:
     return list(chain(model.parameters(recurse), model.buffers(recurse)))
 
 
-def placed(args: Sequence[Any], model: Model) -> tuple[Any, ...]:
-    """Copies of `args` on the device of the first floating weight of `model`, the floating ones in its dtype."""
+def inputs_for(args: Sequence[Any], model: Model) -> tuple[Any, ...]:
+    """Copy `args` to the device of the model's first floating-point weight, and floating ones to its dtype."""
     first = next((weight for weight in weights(model) if weight.is_floating_point()), None)
 
     def place(tensor: Tensor) -> Tensor:

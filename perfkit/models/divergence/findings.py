@@ -1,4 +1,4 @@
-"""What a comparison gathers as it goes, whether of modules or of ONNX nodes."""
+"""Collect the scores of a comparison as it runs, whether it compares modules or ONNX nodes."""
 
 import math
 from dataclasses import dataclass, field
@@ -11,8 +11,8 @@ from perfkit.models.divergence.suspect import Suspect
 
 
 @dataclass
-class Visit:
-    """One call of one layer, over both passes."""
+class LayerCall:
+    """Holds the scores of one call of one layer, over both passes."""
 
     layer: str
     call: int
@@ -21,7 +21,7 @@ class Visit:
     ran_on: set[str] = field(default_factory=set)
     accumulated: float = math.nan
     worst: Score = field(default_factory=Score)
-    wrong_in: set[int] = field(default_factory=set)  # the passes
+    wrong_in: set[int] = field(default_factory=set)  # the indices of the passes
     random: bool = False
     evidence: Evidence = "none"
 
@@ -36,33 +36,33 @@ class Visit:
 
 @dataclass
 class Findings:
-    visits: dict[tuple[str, int], Visit] = field(default_factory=dict)  # in the order of their results
+    calls: dict[tuple[str, int], LayerCall] = field(default_factory=dict)  # in the order of return
     notes: list[str] = field(default_factory=list)
-    first: Visit | None = None
+    first: LayerCall | None = None
     suspect: Suspect | None = None
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     finished: bool = True
     _first_step: float = math.inf
 
-    def visit(self, layer: str, call: int, kind: str) -> Visit:
-        return self.visits.setdefault((layer, call), Visit(layer, call, kind))
+    def layer_call(self, layer: str, call: int, kind: str) -> LayerCall:
+        return self.calls.setdefault((layer, call), LayerCall(layer, call, kind))
 
-    def finish(self, visit: Visit) -> None:
-        self.visits[visit.layer, visit.call] = self.visits.pop((visit.layer, visit.call))
+    def finish(self, layer_call: LayerCall) -> None:
+        self.calls[layer_call.layer, layer_call.call] = self.calls.pop((layer_call.layer, layer_call.call))
 
-    def charge(self, visit: Visit, found: Score, number: int, step: int) -> bool:
-        """Add a score from a step of the pass `number`. True if this is now the earliest fault."""
-        visit.worst = max(found, visit.worst, key=lambda each: (each.over_budget, each.budget))
-        visit.evidence = strongest([visit.evidence, found.evidence])
+    def add_score(self, layer_call: LayerCall, found: Score, pass_index: int, step: int) -> bool:
+        """Add a score from a step of a pass. Return True if it is now the earliest fault."""
+        layer_call.worst = max(found, layer_call.worst, key=lambda score: (score.over_budget, score.budget))
+        layer_call.evidence = strongest([layer_call.evidence, found.evidence])
         if found.over_budget <= 1:
             return False
-        visit.wrong_in.add(number)
+        layer_call.wrong_in.add(pass_index)
         if earliest := step < self._first_step:
-            self.first, self._first_step = visit, step
+            self.first, self._first_step = layer_call, step
         return earliest
 
-    def unfinished(self, number: int, visit: Visit, reason: str) -> None:
+    def unfinished(self, pass_index: int, layer_call: LayerCall, reason: str) -> None:
         self.finished = False
         self.notes.append(
-            f"Pass {number + 1} stopped in {visit.layer}, where {reason}. The rest is not judged."
+            f"Pass {pass_index + 1} stopped in {layer_call.layer}, where {reason}. The rest is not judged."
         )

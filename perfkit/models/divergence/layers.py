@@ -1,15 +1,15 @@
 """Compare two torch modules, layer by layer.
 
-Three runs go in step: the model, the reference, and the reference with every op rounded to the model's
-precision. At each module's edge the model is judged, and then all three go on from the reference's values.
-So each stretch of code answers for itself alone, and no activation outlives its use.
+Three runs go in lockstep: the model, the reference, and the reference with every op rounded to the model's
+precision. At each module boundary the model is scored, and then all three continue from the reference's values.
+So an error does not spread to later layers, and no activation has to be kept.
 """
 
 import math
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,11 +19,20 @@ from torch import Tensor, nn
 from perfkit.capture.untouched import untouched
 from perfkit.checking.tensors import replica, unexpanded
 from perfkit.device.tf32 import float32_as, has_tf32, tf32_allowed
-from perfkit.models.divergence.alignment import common_layers, matching_layers, survey_of
-from perfkit.models.divergence.backend import Backend, placed, weights
-from perfkit.models.divergence.findings import Findings, Visit
-from perfkit.models.divergence.lanes import ROOT, Edge, Lane, hooked, layers_of, tensors_in, twin
-from perfkit.models.divergence.rounding import Score, coarsest, distance, fitted, is_plain, score
+from perfkit.models.divergence.alignment import common_layers, log_run, matching_layers
+from perfkit.models.divergence.backend import Backend, inputs_for, weights
+from perfkit.models.divergence.findings import Findings, LayerCall
+from perfkit.models.divergence.rounding import Score, coarsest, distance, is_plain, saturate, score
+from perfkit.models.divergence.stepping import (
+    ROOT,
+    Boundary,
+    SteppedRun,
+    device_of,
+    hooked,
+    layers_of,
+    sharing_weights,
+    tensors_in,
+)
 from perfkit.models.divergence.suspect import Suspect
 from perfkit.plumbing.torch_internals import pytree
 
@@ -32,16 +41,34 @@ _MATMULS = ("mm", "attention", "transformer", "linear")
 
 @dataclass(frozen=True)
 class _Side:
-    model: nn.Module
+    """Holds the model or the reference, with its layers by name."""
+
+    module: nn.Module
     layers: dict[str, nn.Module]
     device: torch.device
+    casting: Callable[[], AbstractContextManager[Any]] = nullcontext
+
+    def layer(self, name: str) -> nn.Module:
+        return self.module if name == ROOT else self.layers[name]
+
+    def run(
+        self,
+        role: str,
+        module: nn.Module,
+        args: Sequence[Any],
+        stops: Collection[str],
+        leaves: set[str] | None = None,
+    ) -> SteppedRun:
+        return SteppedRun(
+            role, module, inputs_for(args, module), self.layers, stops, self.device, self.casting, leaves
+        )
 
 
 @dataclass
 class _Frame:
-    """A call that has not yet returned."""
+    """Holds a call that has not yet returned."""
 
-    visit: Visit
+    call: LayerCall
     inputs: Any
     precision: str
 
@@ -49,71 +76,60 @@ class _Frame:
 def compare_layers(reference: nn.Module, backend: Backend, passes: Sequence[Sequence[Any]]) -> Findings:
     model = backend.model
     assert isinstance(model, nn.Module)
-    ours = _side(reference, layers_of(reference), passes[0])
-    theirs = _side(model, matching_layers(model, ours.layers), passes[0])
-    casting = backend.casting(theirs.device)
+    device = device_of(model, passes[0])
+    trusted = _Side(reference, layers_of(reference), device_of(reference, passes[0]))
+    tested = _Side(model, matching_layers(model, trusted.layers), device, backend.casting(device))
 
-    def lane(role: str, module: nn.Module, args: Sequence[Any], stops: Any, leaves: Any = None) -> Lane:
-        side, cast = (theirs, casting) if role == "model" else (ours, nullcontext)
-        return Lane(role, module, placed(args, module), side.layers, stops, side.device, cast, leaves)
-
-    with ExitStack() as stack:
-        stack.enter_context(untouched(reference, ()))
-        for setting in (backend.products(theirs.device), hooked(ours.layers), hooked(theirs.layers)):
-            stack.enter_context(setting)
+    with untouched(reference, ()), backend.products(device), hooked(trusted.layers), hooked(tested.layers):
         with float32_as("ieee"):
-            expected = survey_of(lane("reference", twin(reference), passes[0], ours.layers))
+            reference_log = log_run(
+                trusted.run("reference", sharing_weights(reference), passes[0], trusted.layers)
+            )
         with untouched(model, ()):
-            found = survey_of(lane("model", model, passes[0], theirs.layers))
-        stops, leaves = common_layers(expected, found)
+            model_log = log_run(tested.run("model", model, passes[0], tested.layers))
+        stops, leaves = common_layers(reference_log, model_log)
 
-        exact, coarse = twin(reference), twin(reference)
-        stack.enter_context(untouched(model, ()))
-        judge = _Judge(ours, theirs, leaves, stack.enter_context(_overwriting()))
-        for number, args in enumerate(passes):
-            decoys = leaves if number else None
-            with (
-                lane("model", model, args, stops, decoys) as got,
-                lane("reference", exact, args, stops, decoys) as truth,
-                lane("rounded reference", coarse, args, stops, decoys) as sound,
-            ):
-                judge.run(got, truth, sound, number)
+        exact, coarse = sharing_weights(reference), sharing_weights(reference)
+        with untouched(model, ()), _overwriting() as overwrite:
+            lockstep = _Lockstep(trusted, tested, leaves, overwrite)
+            for pass_index, args in enumerate(passes):
+                called_twice = leaves if pass_index else None
+                with (
+                    tested.run("model", model, args, stops, called_twice) as model_run,
+                    trusted.run("reference", exact, args, stops, called_twice) as reference_run,
+                    trusted.run("rounded reference", coarse, args, stops, called_twice) as rounded_run,
+                ):
+                    lockstep.run_pass(model_run, reference_run, rounded_run, pass_index)
 
-    findings = judge.findings
-    for key, visit in findings.visits.items():
-        if key in found.samples and key in expected.samples:
-            pairs = _paired(found.samples[key], expected.samples[key]).values()
-            visit.accumulated = distance([a for a, _ in pairs], [b for _, b in pairs])
-    if merged := {name for name, _, _ in expected.edges} - stops - {ROOT}:
+    findings = lockstep.findings
+    for key, call in findings.calls.items():
+        if key in model_log.samples and key in reference_log.samples:
+            pairs = _paired(model_log.samples[key], reference_log.samples[key]).values()
+            call.accumulated = distance([a for a, _ in pairs], [b for _, b in pairs])
+    if merged := reference_log.layers - stops:
         findings.notes.append(
             f"{len(merged)} of the reference's layers, such as {min(merged)}, are not called alike in the model, "
             "or give no dense tensor. Each is judged as a part of the module that calls it."
         )
-    if backend.tf32 and not has_tf32(theirs.device):
-        findings.notes.append(f"TF32 was asked for, but {theirs.device} has none.")
-    if judge.culprit:
-        name, (args, kwargs) = judge.culprit
-        wrong, right = (side.model if name == ROOT else side.layers[name] for side in (theirs, ours))
-        findings.suspect = Suspect(wrong, right, args, kwargs, backend, theirs.device)
-    findings.device = theirs.device
+    if backend.tf32 and not has_tf32(device):
+        findings.notes.append(f"TF32 was asked for, but {device} has none.")
+    if lockstep.first_wrong:
+        name, (args, kwargs) = lockstep.first_wrong
+        findings.suspect = Suspect(tested.layer(name), trusted.layer(name), args, kwargs, backend, device)
+    findings.device = device
     return findings
 
 
-def _side(model: nn.Module, layers: dict[str, nn.Module], args: Sequence[Any]) -> _Side:
-    tensors = [*weights(model), *tensors_in(args).values()]
-    return _Side(model, layers, tensors[0].device)
-
-
 def _paired(got: dict[str, Tensor], truth: dict[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
-    """By path; or by position, where one side gives a tuple or a keyword and the other does not."""
+    """Pair tensors by path, or by position where only one side uses a tuple or a keyword."""
     if len(got) == len(truth) and got.keys() != truth.keys():
         got = dict(zip(truth, got.values(), strict=True))
-    return {path: (got[path], each) for path, each in truth.items() if path in got}
+    return {path: (got[path], tensor) for path, tensor in truth.items() if path in got}
 
 
 @contextmanager
 def _overwriting() -> Iterator[Any]:
-    """Gives a function that writes over a tensor, and so keeps its address, strides and aliases.
+    """Yield a function that overwrites a tensor in place, which keeps its address, strides and aliases.
 
     Memory that outlives the runs, such as a table that the model keeps, gets its values back.
     """
@@ -126,7 +142,7 @@ def _overwriting() -> Iterator[Any]:
             saved[storage] = storage.clone()
         with torch.inference_mode():
             target = unexpanded(tensor)
-            target.copy_(fitted(values[tuple(map(slice, target.shape))], tensor.dtype))
+            target.copy_(saturate(values[tuple(map(slice, target.shape))], tensor.dtype))
 
     try:
         yield overwrite
@@ -148,94 +164,98 @@ def _random_state(device: torch.device) -> Tensor:
     return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
 
 
-class _Judge:
-    """Walks three lanes in step, and charges what it finds at each edge to the innermost running module."""
+class _Lockstep:
+    """Steps three runs together, and gives the error at each boundary to the innermost running module."""
 
-    def __init__(self, ours: _Side, theirs: _Side, leaves: set[str], overwrite: Any) -> None:
+    def __init__(self, trusted: _Side, tested: _Side, leaves: set[str], overwrite: Any) -> None:
         self.findings = Findings()
-        self.culprit: tuple[str, Any] | None = None
-        self._ours, self._theirs, self._leaves, self._overwrite = ours, theirs, leaves, overwrite
+        self.first_wrong: tuple[str, Any] | None = None  # the layer's name and its inputs
+        self._trusted, self._tested, self._leaves, self._overwrite = trusted, tested, leaves, overwrite
 
-    def run(self, model: Lane, reference: Lane, rounded: Lane, number: int) -> None:
+    def run_pass(
+        self, model: SteppedRun, reference: SteppedRun, rounded: SteppedRun, pass_index: int
+    ) -> None:
         calls = Counter[str]()
 
         def frame(name: str, inputs: Any, truth: Any) -> _Frame:
             calls[name] += 1
-            both = [side.model if name == ROOT else side.layers[name] for side in (self._theirs, self._ours)]
-            visit = self.findings.visit(name, calls[name], type(both[0]).__name__)
-            held = [each for module in both for each in weights(module, recurse=name in self._leaves)]
-            dtypes = [each.dtype for each in (*held, *tensors_in((inputs, truth)).values())]
-            kept = pytree.tree_map(lambda each: replica(each) if is_plain(each) else each, inputs)
-            return _Frame(visit, kept, coarsest(dtypes))
+            layers = [self._tested.layer(name), self._trusted.layer(name)]
+            call = self.findings.layer_call(name, calls[name], type(layers[0]).__name__)
+            held = [weight for layer in layers for weight in weights(layer, recurse=name in self._leaves)]
+            dtypes = [tensor.dtype for tensor in (*held, *tensors_in((inputs, truth)).values())]
+            copies = pytree.tree_map(lambda leaf: replica(leaf) if is_plain(leaf) else leaf, inputs)
+            return _Frame(call, copies, coarsest(dtypes))
 
         frames = [frame(ROOT, (model.args, {}), reference.args)]
-        autocast, passing_on_random = None, False
+        autocast, forwards_random = None, False
         for step, got in enumerate(model):
-            owner, before = frames[-1], _random_state(reference.device)
+            current, before = frames[-1], _random_state(reference.device)
             with float32_as("ieee"):
                 truth = reference.step()
             random = not torch.equal(before, _random_state(reference.device))
 
-            # A layer is judged for the dtypes that it shows, not for one that it slips into unasked.
-            shown = [each.dtype for each in (*got.tensors.values(), *truth.tensors.values())]
+            # The budget follows the dtypes at the boundary, so a narrower one that is used inside is a fault.
+            visible_dtypes = [tensor.dtype for tensor in (*got.tensors.values(), *truth.tensors.values())]
             cast = {autocast, got.autocast} & {dtype for _, _, dtype in model.arithmetic.ran}
             tf32 = _may_use_tf32(model.device, {op for op, _, _ in reference.arithmetic.ran})
-            owner.precision = coarsest([owner.precision, *shown, *cast])
-            if tf32 and owner.precision == "float32":
-                owner.precision = "tf32"
-            rounded.arithmetic.precision, autocast = owner.precision, got.autocast
+            current.precision = coarsest([current.precision, *visible_dtypes, *cast])
+            if tf32 and current.precision == "float32":
+                current.precision = "tf32"
+            rounded.arithmetic.precision, autocast = current.precision, got.autocast
             with float32_as("ieee"):
-                sound = rounded.step()
+                rounded_truth = rounded.step()
 
             devices = {device for _, device, _ in model.arithmetic.ran}
-            owner.visit.ran_on |= set(map(str, devices or {each.device for each in got.tensors.values()}))
-            owner.visit.precision = owner.precision
-            if sound.key != truth.key:
-                self.findings.unfinished(number, owner.visit, "rounding changes which layers it calls")
+            current.call.ran_on.update(map(str, devices or {x.device for x in got.tensors.values()}))
+            current.call.precision = current.precision
+            if rounded_truth.key != truth.key:
+                self.findings.unfinished(pass_index, current.call, "rounding changes which layers it calls")
                 return
             if got.key != truth.key:
                 problem = f"it goes on to {got.name} where the reference goes on to {truth.name}"
-                self._charge(owner, Score(math.inf, 0, math.inf, problem), number, step)
-                self.findings.unfinished(number, owner.visit, "the two runs part ways")
+                self._add_score(current, Score(math.inf, 0, math.inf, problem), pass_index, step)
+                self.findings.unfinished(pass_index, current.call, "the models call different layers")
                 return
-            owner.visit.random |= random
+            current.call.random |= random
             # What a random layer returned has been overwritten, so it matches until more work is done on it.
-            passing_on_random = owner.visit.random or (passing_on_random and not model.arithmetic.ran)
-            for found in self._judge(got, truth, sound, owner.precision):
-                if not owner.visit.random:
-                    found = replace(found, evidence="none") if passing_on_random else found
-                    self._charge(owner, found, number, step)
+            forwards_random = current.call.random or (forwards_random and not model.arithmetic.ran)
+            for found in self._score_and_overwrite(got, truth, rounded_truth, current.precision):
+                if not current.call.random:
+                    found = replace(found, evidence="none") if forwards_random else found
+                    self._add_score(current, found, pass_index, step)
 
             if got.entering:
                 frames.append(frame(got.name, got.value, truth.value))
             else:
-                self.findings.finish(frames.pop().visit)
+                self.findings.finish(frames.pop().call)
                 if frames:
-                    frames[-1].precision = coarsest([frames[-1].precision, *shown])
+                    frames[-1].precision = coarsest([frames[-1].precision, *visible_dtypes])
 
-    def _judge(self, got: Edge, truth: Edge, sound: Edge, precision: str) -> list[Score]:
-        """Scores an edge's tensors, and then puts the reference's values in their place."""
+    def _score_and_overwrite(
+        self, got: Boundary, truth: Boundary, rounded_truth: Boundary, precision: str
+    ) -> list[Score]:
+        """Score a boundary's tensors, and then overwrite them with the reference's values."""
         what = f"the input that it gives {got.name}" if got.entering else "its output"
-        pairs, rounded = _paired(got.tensors, truth.tensors), sound.tensors
+        pairs, rounded_tensors = _paired(got.tensors, truth.tensors), rounded_truth.tensors
         scores = []
         missing = [path for path in truth.tensors if path not in pairs]
         if missing and (got.name == ROOT or not pairs):
             scores.append(Score(math.inf, 0, math.inf, f"{what}{missing[0]} is missing"))
         changed = []
-        for path, (mine, right) in pairs.items():
-            coarse = rounded.get(path, right)
+        for path, (actual, expected) in pairs.items():
+            coarse = rounded_tensors.get(path, expected)
             # Most inputs are the output before, which has been judged and replaced already.
-            if not (got.entering and torch.equal(mine, right.to(mine))):
-                found = score(mine, right, coarse, precision)
+            if not (got.entering and torch.equal(actual, expected.to(actual))):
+                found = score(actual, expected, coarse, precision)
                 problem = found.problem and f"{what}{'' if got.entering else path} {found.problem}"
                 scores.append(replace(found, problem=problem))
-                changed.append((mine, right))
-            if not torch.equal(coarse, right):
-                changed.append((coarse, right))
-        for tensor, right in changed:
-            self._overwrite(tensor, right)
+                changed.append((actual, expected))
+            if not torch.equal(coarse, expected):
+                changed.append((coarse, expected))
+        for tensor, expected in changed:
+            self._overwrite(tensor, expected)
         return scores
 
-    def _charge(self, owner: _Frame, found: Score, number: int, step: int) -> None:
-        if self.findings.charge(owner.visit, found, number, step):
-            self.culprit = owner.visit.layer, owner.inputs
+    def _add_score(self, current: _Frame, found: Score, pass_index: int, step: int) -> None:
+        if self.findings.add_score(current.call, found, pass_index, step):
+            self.first_wrong = current.call.layer, current.inputs

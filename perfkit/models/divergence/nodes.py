@@ -1,9 +1,10 @@
 """Compare an ONNX file with a module or with another file, node by node.
 
 The graph is cut at every value that the reference has too. Each piece is fed the reference's values, so
-that it answers for itself alone.
+that an error does not spread to the pieces after it.
 """
 
+import copy
 import tempfile
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
@@ -18,15 +19,15 @@ from torch import Tensor, nn
 
 from perfkit.capture.untouched import untouched
 from perfkit.device.tf32 import float32_as
-from perfkit.models.divergence.anchors import Anchor, find_anchors, trace
-from perfkit.models.divergence.backend import Backend, Model, placed, weights
+from perfkit.models.divergence.backend import Backend, Model, inputs_for, weights
+from perfkit.models.divergence.cut_points import CutPoint, find_cut_points, module_calls
 from perfkit.models.divergence.findings import Findings
-from perfkit.models.divergence.lanes import ROOT, Lane, hooked, layers_of, tensors_in, twin
-from perfkit.models.divergence.rounding import Score, coarsest, distance, fitted, rounded, score
-from perfkit.models.runtime import CPU_PROVIDER, NVIDIA_PROVIDERS, open_session, require_onnx
+from perfkit.models.divergence.rounding import Score, coarsest, distance, rounded, saturate, score
+from perfkit.models.divergence.stepping import ROOT, SteppedRun, device_of, hooked, layers_of, sharing_weights
+from perfkit.models.runtime import CPU_PROVIDER, NVIDIA_PROVIDERS, open_session, require_file, require_onnx
 
 Values = dict[str, Tensor]
-# The reference's values at the anchors. Given a precision it rounds, and given values it goes on from those.
+# Gives the reference's values at the cut points. With a precision it rounds, and with values it continues from them.
 Reference = Callable[[Sequence[Any], str | None, Values], Values]
 
 _FLOATS = {1: "float32", 10: "float16", 11: "float64", 16: "bfloat16"}  # by ONNX's number for the type
@@ -39,60 +40,63 @@ def compare_nodes(reference_model: Model, backend: Backend, passes: Sequence[Seq
     whole = open_session(backend.model, backend.provider)
     findings.notes += whole.notes
     findings.device = whole.device
-    outputs = [each.name for each in model.graph.output]
-    free = _run(model, whole.provider, passes[0])
+    outputs = [output.name for output in model.graph.output]
+    uncut = _run(model, whole.provider, passes[0])
     precision = _precision(model, reference_model, whole.provider)
 
     with ExitStack() as stack:
         if isinstance(reference_model, nn.Module):
-            anchors, reference = _module(reference_model, model.graph, free, passes[0], stack)
+            points, reference = _module_reference(reference_model, model.graph, uncut, passes[0], stack)
         else:
-            anchors, reference = _file(_load(reference_model), model.graph, free, passes[0])
-        anchors = {name: anchors[name] for name in free if name in anchors}  # in the graph's order
-        if anchors.keys() <= set(outputs) and len(model.graph.node) > 1:
+            points, reference = _file_reference(_load(reference_model), model.graph, uncut, passes[0])
+        points = {name: points[name] for name in uncut if name in points}  # in the graph's order
+        if points.keys() <= set(outputs) and len(model.graph.node) > 1:
             findings.notes.append("No inner value of the graph matches the reference, so it is judged whole.")
-        opened = _cut(model, {name: free[name] for name in anchors})
+        cut_model = _cut(model, {name: uncut[name] for name in points})
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        pieces = open_session(opened, whole.provider, optimize=False, profile_prefix=folder / "nodes")
-        root = findings.visit(ROOT, 1, "graph")
+        pieces = open_session(cut_model, whole.provider, optimize=False, profile_prefix=folder / "nodes")
+        root = findings.layer_call(ROOT, 1, "graph")
 
-        for number, args in enumerate(passes):
+        for pass_index, args in enumerate(passes):
             truth = reference(args, None, {})
-            sound = reference(args, precision, truth)
-            fed = [fitted(truth[name], free[name].dtype) for name in anchors]
-            if number == 0:  # a value of the wrong shape is blamed, and cannot be replaced
-                misshapen = {name for name in anchors if truth[name].shape != free[name].shape}
-            fed = [free[name] if name in misshapen else each for name, each in zip(anchors, fed, strict=True)]
-            got = dict(zip(anchors, pieces(*args, *fed), strict=True))
-            for step, (name, anchor) in enumerate(anchors.items()):
-                visit = findings.visit(anchor.layer, anchor.call, "")
-                findings.charge(visit, _score(name, got, truth, sound, precision), number, step)
-                if number == 0:
-                    visit.accumulated = distance([free[name]], [truth[name]])
-                    findings.finish(visit)
+            coarse = reference(args, precision, truth)
+            if pass_index == 0:  # a value of the wrong shape is blamed, and cannot be replaced
+                misshapen = {name for name in points if truth[name].shape != uncut[name].shape}
+            fed = [
+                saturate((uncut if name in misshapen else truth)[name], uncut[name].dtype) for name in points
+            ]
+            got = dict(zip(points, pieces(*args, *fed), strict=True))
+            for step, (name, point) in enumerate(points.items()):
+                call = findings.layer_call(point.layer, point.call, "")
+                findings.add_score(call, _score(name, got, truth, coarse, precision), pass_index, step)
+                if pass_index == 0:
+                    call.accumulated = distance([uncut[name]], [truth[name]])
+                    findings.finish(call)
 
             # Cutting the graph stops ONNX Runtime from fusing nodes, so the graph is also judged as it is used.
             got = dict(zip(outputs, whole(*args), strict=True))
-            if number == 0:
+            if pass_index == 0:
                 root.accumulated = distance(got.values(), [truth[name] for name in outputs])
             if findings.first is None:
-                sound = reference(args, precision, {})
+                coarse = reference(args, precision, {})
                 for name in outputs:
-                    findings.charge(root, _score(name, got, truth, sound, precision), number, len(anchors))
+                    findings.add_score(
+                        root, _score(name, got, truth, coarse, precision), pass_index, len(points)
+                    )
         events = pieces.end_trace()
 
     findings.finish(root)
-    _place(findings, model.graph, anchors, events, whole.provider, precision)
+    _describe_nodes(findings, model.graph, points, events, whole.provider, precision)
     return findings
 
 
-def _score(name: str, got: Values, truth: Values, sound: Values, precision: str) -> Score:
-    found = score(got[name], truth[name], sound[name], precision)
+def _score(name: str, got: Values, truth: Values, coarse: Values, precision: str) -> Score:
+    found = score(got[name], truth[name], coarse[name], precision)
     return replace(found, problem=found.problem and f"the ONNX value {name} {found.problem}")
 
 
-def _place(
-    findings: Findings, graph: Any, anchors: dict[str, Anchor], events: Any, provider: str, precision: str
+def _describe_nodes(
+    findings: Findings, graph: Any, points: dict[str, CutPoint], events: Any, provider: str, precision: str
 ) -> None:
     """Give each row its nodes' op types, and the providers that ONNX Runtime's own trace names for them."""
     ran_on = {
@@ -100,91 +104,101 @@ def _place(
         for event in events
         if "provider" in event.get("args", {})
     }
-    makers = {name: node for node in graph.node for name in node.output}
-    for name, anchor in anchors.items():
-        visit, waiting, nodes = findings.visits[anchor.layer, anchor.call], [name], {}
+    producers = {name: node for node in graph.node for name in node.output}
+    for name, point in points.items():
+        call, waiting, nodes = findings.calls[point.layer, point.call], [name], {}
         while waiting:
-            if (node := makers.get(waiting.pop())) and node.name not in nodes and node.op_type != "Constant":
+            if (
+                (node := producers.get(waiting.pop()))
+                and node.name not in nodes
+                and node.op_type != "Constant"
+            ):
                 nodes[node.name] = node.op_type
-                waiting += [each for each in node.input if each not in anchors]
-        visit.kind = ", ".join(
-            dict.fromkeys(filter(None, [*visit.kind.split(", "), *reversed(nodes.values())]))
+                waiting += [value for value in node.input if value not in points]
+        call.kind = ", ".join(
+            dict.fromkeys(filter(None, [*call.kind.split(", "), *reversed(nodes.values())]))
         )
-        visit.ran_on |= {ran_on[each] for each in nodes if each in ran_on}
-    findings.visits[ROOT, 1].ran_on |= set(ran_on.values())
-    for visit in findings.visits.values():
-        visit.precision = precision
-    if provider != CPU_PROVIDER and (strays := [name for name, on in ran_on.items() if on == CPU_PROVIDER]):
+        call.ran_on |= {ran_on[node_name] for node_name in nodes if node_name in ran_on}
+    findings.calls[ROOT, 1].ran_on |= set(ran_on.values())
+    for call in findings.calls.values():
+        call.precision = precision
+    if provider != CPU_PROVIDER and (on_cpu := [name for name, on in ran_on.items() if on == CPU_PROVIDER]):
         findings.notes.append(
-            f"{len(strays)} nodes fell back from {provider} to the CPU, such as {strays[0]}."
+            f"{len(on_cpu)} nodes fell back from {provider} to the CPU, such as {on_cpu[0]}."
         )
 
 
-def _module(
-    module: nn.Module, graph: Any, free: Values, first_args: Sequence[Any], stack: ExitStack
-) -> tuple[dict[str, Anchor], Reference]:
+def _module_reference(
+    module: nn.Module, graph: Any, uncut: Values, first_args: Sequence[Any], stack: ExitStack
+) -> tuple[dict[str, CutPoint], Reference]:
     layers = layers_of(module)
-    device = [*weights(module), *tensors_in(first_args).values()][0].device
+    device = device_of(module, first_args)
     for setting in (untouched(module, ()), hooked(layers), float32_as("ieee")):
         stack.enter_context(setting)
 
-    def lane(args: Sequence[Any]) -> Lane:
-        return Lane("reference", twin(module), placed(args, module), layers, layers, device)
+    def new_run(args: Sequence[Any]) -> SteppedRun:
+        return SteppedRun(
+            "reference", sharing_weights(module), inputs_for(args, module), layers, layers, device
+        )
 
-    anchors = find_anchors(graph, free, trace(lane(first_args)), layers)
-    names = {anchor.place: name for name, anchor in anchors.items()}
+    points = find_cut_points(graph, uncut, module_calls(new_run(first_args)), layers)
+    names = {point.place: name for name, point in points.items()}
 
     def reference(args: Sequence[Any], precision: str | None, fed: Values) -> Values:
         values = {}
-        with lane(args) as running:
-            running.arithmetic.precision = precision
-            for step, edge in enumerate(running):
-                for path, tensor in edge.tensors.items():
+        with new_run(args) as run:
+            run.arithmetic.precision = precision
+            for step, boundary in enumerate(run):
+                for path, tensor in boundary.tensors.items():
                     if name := names.get((step, path)):
                         values[name] = tensor.to("cpu", copy=True)
                         if name in fed and 0 not in tensor.stride():
                             tensor.data.copy_(fed[name])
         return values
 
-    return anchors, reference
+    return points, reference
 
 
-def _file(
-    model: Any, graph: Any, free: Values, first_args: Sequence[Any]
-) -> tuple[dict[str, Anchor], Reference]:
+def _file_reference(
+    model: Any, graph: Any, uncut: Values, first_args: Sequence[Any]
+) -> tuple[dict[str, CutPoint], Reference]:
     onnx, _ = require_onnx()
     values = _run(model, CPU_PROVIDER, first_args)
-    outputs = [each.name for each in graph.output]
-    if outputs != (wanted := [each.name for each in model.graph.output]):
+    outputs = [output.name for output in graph.output]
+    if outputs != (wanted := [output.name for output in model.graph.output]):
         raise ValueError(f"The model has the outputs {outputs}, but the reference has {wanted}.")
-    anchors = {
-        name: Anchor(node.name, 1)
+    points = {
+        name: CutPoint(node.name, 1)
         for node in graph.node
         for name in node.output
         if name in outputs
-        or (name in free and name in values and free[name].is_floating_point() and node.op_type != "Constant")
+        or (
+            name in uncut
+            and name in values
+            and uncut[name].is_floating_point()
+            and node.op_type != "Constant"
+        )
     }
 
     def reference(args: Sequence[Any], precision: str | None, fed: Values) -> Values:
         if precision is None:
-            return _run(model, CPU_PROVIDER, args, anchors)
-        coarse = onnx.ModelProto.FromString(model.SerializeToString())
-        for weight in coarse.graph.initializer:
+            return _run(model, CPU_PROVIDER, args, points)
+        narrowed = copy.deepcopy(model)
+        for weight in narrowed.graph.initializer:
             if weight.data_type in _FLOATS:
                 held = rounded(torch.tensor(onnx.numpy_helper.to_array(weight)), precision)
                 weight.CopyFrom(onnx.numpy_helper.from_array(held.numpy(), weight.name))
         wanted = list(fed) or outputs
-        session = open_session(_cut(coarse, fed, wanted), optimize=False)
-        results = session(*(rounded(each, precision) for each in (*args, *fed.values())))
-        return {name: rounded(each, precision) for name, each in zip(wanted, results, strict=True)}
+        session = open_session(_cut(narrowed, fed, wanted), optimize=False)
+        results = session(*(rounded(value, precision) for value in (*args, *fed.values())))
+        return {name: rounded(value, precision) for name, value in zip(wanted, results, strict=True)}
 
-    return anchors, reference
+    return points, reference
 
 
 def _load(path: Any) -> Any:
     onnx, _ = require_onnx()
-    if not Path(path).is_file():
-        raise FileNotFoundError(f"There is no ONNX file at {path}.")
+    require_file(path)
     try:
         model = onnx.load(path, format="protobuf")
     except import_module("google.protobuf.message").DecodeError as error:
@@ -197,20 +211,18 @@ def _load(path: Any) -> Any:
 
 
 def _precision(model: Any, reference: Model, provider: str) -> str:
-    graph = model.graph
-    types = [each.data_type for each in graph.initializer] + [
-        e.type.tensor_type.elem_type for e in graph.input
-    ]
-    precision = coarsest([*map(_FLOATS.get, types), *(each.dtype for each in weights(reference))])
+    types = [weight.data_type for weight in model.graph.initializer]
+    types += [arg.type.tensor_type.elem_type for arg in model.graph.input]
+    precision = coarsest([*map(_FLOATS.get, types), *(weight.dtype for weight in weights(reference))])
     return "tf32" if precision == "float32" and provider in NVIDIA_PROVIDERS else precision
 
 
 def _run(model: Any, provider: str, args: Sequence[Any], wanted: Collection[str] = ()) -> Values:
-    """The `wanted` values of a run left to itself. By default, every tensor that a node makes."""
+    """Return the `wanted` values of an uncut run. By default, these are all the tensors that nodes produce."""
     names = list(wanted) or [name for node in model.graph.node for name in node.output if name]
     session = open_session(_cut(model, {}, names), provider, optimize=False)
     arrays = zip(names, session.session.run(None, session.feed(args)), strict=True)
-    return {name: torch.as_tensor(each) for name, each in arrays if _is_numeric(each)}
+    return {name: torch.as_tensor(array) for name, array in arrays if _is_numeric(array)}
 
 
 def _is_numeric(value: Any) -> bool:
@@ -218,9 +230,9 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _cut(model: Any, at: Values, outputs: Collection[str] = ()) -> bytes:
-    """A model that gives out the values `at`, and whose nodes read a further input in the place of each."""
+    """Return a model that outputs the values `at`, and whose nodes read a new input in place of each of them."""
     onnx, _ = require_onnx()
-    model = onnx.ModelProto.FromString(model.SerializeToString())
+    model = copy.deepcopy(model)
     graph = model.graph
     for node in graph.node:
         node.input[:] = [name + _FED if name in at else name for name in node.input]

@@ -1,4 +1,4 @@
-"""The blame rule: how far a sound layer may be from the reference. docs/models.md states it."""
+"""Decide how far a correct layer may be from the reference. docs/models.md states the rule."""
 
 import math
 from collections.abc import Iterable
@@ -9,34 +9,41 @@ import torch
 from torch import Tensor
 
 from perfkit.checking.evidence import Evidence, evidence_in
-from perfkit.checking.scoring import quotient
-from perfkit.checking.tensors import accumulator, dtype_name, finite, norm, replica, unexpanded
+from perfkit.checking.primitives import (
+    accumulator,
+    equal_or_nan,
+    finite,
+    is_dense,
+    norm,
+    quotient,
+    round_off_bits,
+    smallest_subnormal,
+)
+from perfkit.checking.tensors import dtype_name, replica, unexpanded
 from perfkit.plumbing import torch_internals
 from perfkit.plumbing.torch_internals import TorchDispatchMode, pytree
-from perfkit.plumbing.words import cell
+from perfkit.plumbing.words import budgets
 
-# The bits of a significand that a sound kernel keeps. Kernels add up in float32 and float64 themselves, so
-# the order of a long sum costs those two some of their 24 and 53. Tensor cores may cut TF32 without rounding.
+# The bits of a significand that a correct kernel keeps. Kernels accumulate in float32 and float64 themselves, so
+# the order of a long sum costs those two some of their 24 and 53. Tensor cores may truncate to TF32.
 BITS = {"float64": 47, "float32": 18, "tf32": 10, "float16": 11, "bfloat16": 8}
 RMS_MARGIN, PEAK_MARGIN = 4, 8
 _MASKED = -1e9  # at and below this, a value is a mask that stands for minus infinity
 _HALVES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def coarsest(precisions: Iterable[str | torch.dtype | None]) -> str:
-    names = (dtype_name(each) if isinstance(each, torch.dtype) else each for each in precisions)
+    names = (dtype_name(given) if isinstance(given, torch.dtype) else given for given in precisions)
     return min((name for name in names if name in BITS), key=BITS.__getitem__, default="float64")
 
 
 def is_plain(value: Any) -> bool:
-    """Whether `value` is a dense tensor of real numbers."""
-    dense = isinstance(value, Tensor) and value.layout == torch.strided
-    return dense and not (value.is_nested or value.is_quantized or value.is_complex() or value.is_meta)
+    """Return whether `value` is a dense tensor of real numbers."""
+    return is_dense(value) and not (value.is_quantized or value.is_complex() or value.is_meta)
 
 
-def fitted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """`tensor` in `dtype`, with its largest number for whatever would overflow."""
+def saturate(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast `tensor` to `dtype`, clamping finite values that would overflow."""
     if not (dtype.is_floating_point and tensor.is_floating_point()):
         return tensor.to(dtype)
     largest = torch.finfo(dtype).max
@@ -46,7 +53,7 @@ def fitted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def rounded(tensor: Any, precision: str) -> Any:
-    """A floating tensor as `precision` would hold it, in its own dtype and strides."""
+    """Round a floating-point tensor to `precision`, and keep its dtype and strides."""
     if not is_plain(tensor) or dtype_name(tensor.dtype) not in BITS:
         return tensor
     values = _rounded(tensor, precision)
@@ -59,15 +66,14 @@ def rounded(tensor: Any, precision: str) -> Any:
 
 def _rounded(tensor: Tensor, precision: str) -> Tensor:
     if precision in _HALVES and tensor.element_size() > 2:
-        return fitted(tensor, _HALVES[precision]).to(tensor.dtype)
+        return saturate(tensor, _HALVES[precision]).to(tensor.dtype)
     # At least one bit goes, since a reference that is as coarse as the model has errors of its own.
     dropped = max(1, 1 - round(math.log2(torch.finfo(tensor.dtype).eps)) - BITS[precision])
-    bits = tensor.view(_INTEGERS[tensor.element_size()]) + (1 << dropped - 1)
-    return bits.bitwise_and_(-1 << dropped).view(tensor.dtype)
+    return round_off_bits(tensor, dropped)
 
 
 class Arithmetic(TorchDispatchMode):
-    """Notes what runs and where. Given a `precision`, it rounds what each op reads and writes to that."""
+    """Logs which ops run and where. Given a `precision`, it rounds what each op reads and writes instead."""
 
     supports_higher_order_operators = True
 
@@ -78,7 +84,7 @@ class Arithmetic(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        return True  # or torch.compile would stand aside, and its kernels would go unjudged
+        return True  # or torch.compile would fall back to eager, and its kernels would not be tested
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, precision = kwargs or {}, self.precision
@@ -86,29 +92,27 @@ class Arithmetic(TorchDispatchMode):
             return op(*args, **kwargs)
         if precision is None:
             result = op(*args, **kwargs)
-            made = [each for each in pytree.tree_leaves(result) if is_plain(each)][:1]
-            self.ran.update((op.name(), each.device, each.dtype) for each in made if each.dim())
+            outputs = [leaf for leaf in pytree.tree_leaves(result) if is_plain(leaf)][:1]
+            self.ran.update((op.name(), tensor.device, tensor.dtype) for tensor in outputs if tensor.dim())
             return result
 
         def coarse(tree: Any) -> Any:
-            return pytree.tree_map(lambda each: rounded(each, precision), tree)
+            return pytree.tree_map(lambda leaf: rounded(leaf, precision), tree)
 
-        written = [
-            bool(each.alias_info and each.alias_info.is_write) for each in torch_internals.arguments(op)
-        ]
+        written = [bool(arg.alias_info and arg.alias_info.is_write) for arg in torch_internals.arguments(op)]
         result = op(
             *(arg if kept else coarse(arg) for arg, kept in zip(args, written, strict=False)), **kwargs
         )
         if not any(written):
             return coarse(result)
-        for each in filter(is_plain, pytree.tree_leaves(result)):
-            each.copy_(coarse(each))
+        for tensor in filter(is_plain, pytree.tree_leaves(result)):
+            tensor.copy_(coarse(tensor))
         return result
 
 
 @dataclass(frozen=True)
 class Score:
-    """`error` and `budget` are shares of the RMS of the truth. `over_budget` passes up to 1."""
+    """Holds one tensor's error and budget, both relative to the truth's RMS. `over_budget` passes up to 1."""
 
     error: float = 0.0
     budget: float = 0.0
@@ -117,44 +121,44 @@ class Score:
     evidence: Evidence = "values"
 
 
-def score(got: Tensor, truth: Tensor, sound: Tensor, precision: str) -> Score:
-    """Judge `got` by how far from `truth` is `sound`: the reference's result with every step rounded."""
+def score(got: Tensor, truth: Tensor, rounded_truth: Tensor, precision: str) -> Score:
+    """Score `got`. The budget comes from `rounded_truth`, the reference's result with every op rounded."""
     if got.shape != truth.shape:
         return Score(math.inf, 0, math.inf, f"has the shape {list(got.shape)}, not {list(truth.shape)}")
     if not truth.numel():
         return Score(evidence="empty")
-    got, sound = got.to(truth.device), sound if sound.shape == truth.shape else truth
+    got, rounded_truth = got.to(truth.device), rounded_truth if rounded_truth.shape == truth.shape else truth
     if not (truth.is_floating_point() and got.is_floating_point()):
-        differ, flipped = (int((each != truth).sum()) / truth.numel() for each in (got, sound))
+        differ, flipped = (int((x != truth).sum()) / truth.numel() for x in (got, rounded_truth))
         over = quotient(differ, RMS_MARGIN * flipped)
         return Score(differ, RMS_MARGIN * flipped, over, "has other integers" if over > 1 else "")
 
-    limits, wide = torch.finfo(got.dtype), accumulator(truth.dtype)
-    got, truth, sound = got.to(wide), truth.to(wide), fitted(sound, got.dtype).to(wide)
+    limits, smallest, wide = torch.finfo(got.dtype), smallest_subnormal(got.dtype), accumulator(truth.dtype)
+    got, truth, rounded_truth = got.to(wide), truth.to(wide), saturate(rounded_truth, got.dtype).to(wide)
     evidence: Evidence = "values"
     if not (truth.abs().max() < min(limits.max, -_MASKED)) & got.isfinite().all():
         evidence = evidence_in(truth)
         masked = (truth <= _MASKED) & (got <= max(_MASKED / 2, limits.min))
-        same = masked | (truth.isinf() & (got == truth)) | (got.isnan() & truth.isnan())
-        got, truth, sound = (each.masked_fill(same, 0) for each in (got, truth, sound))
+        same = masked | (~truth.isfinite() & equal_or_nan(got, truth))
+        got, truth, rounded_truth = (x.masked_fill(same, 0) for x in (got, truth, rounded_truth))
         if count := int((~(got.isfinite() & truth.isfinite())).sum()):
             overflows = bool((finite(truth).abs() > limits.max).any())
             problem = f"overflows {limits.dtype}" if overflows else "differs in NaN or inf"
             return Score(math.inf, 0, math.inf, f"{problem} at {count:,} of {got.numel():,} elements")
 
-    tensors = (got - truth, finite(sound - truth), truth)
-    sizes = torch.stack([size for each in tensors for size in (norm(each), each.abs().max().double())])
+    tensors = (got - truth, finite(rounded_truth - truth), truth)
+    sizes = torch.stack([size for x in tensors for size in (norm(x), x.abs().max().double())])
     error, peak_error, rounding, peak_rounding, size, peak = sizes.tolist()
-    u, smallest = 2.0 ** -BITS[precision], limits.tiny * limits.eps
+    u = 2.0 ** -BITS[precision]
     budget = RMS_MARGIN * max(rounding, u / 2 * size, smallest * math.sqrt(truth.numel()))
     peak_budget = PEAK_MARGIN * max(peak_rounding, u / 2 * peak, smallest)
     over = max(quotient(error, budget), quotient(peak_error, peak_budget))
-    problem = f"is {cell(over)}× its {precision} budget" if over > 1 else ""
+    problem = f"is {budgets(over)}× its {precision} budget" if over > 1 else ""
     return Score(quotient(error, size), quotient(budget, size) if size else 0.0, over, problem, evidence)
 
 
 def distance(got: Iterable[Tensor], truth: Iterable[Tensor]) -> float:
-    """The largest relative RMS error over pairs of tensors. A NaN or inf that the truth lacks makes it inf.
+    """Return the largest relative RMS error over pairs of tensors. A NaN or inf that the truth lacks makes it inf.
 
     It is NaN if every truth is NaN or empty, since then there is no error to measure.
     """

@@ -1,35 +1,35 @@
-"""`diverge` and `compare_backends`: a model beside its reference."""
+"""`diverge` and `compare_backends`, which run a model beside its reference."""
 
 import os
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from perfkit.capture.untouched import untouched
 from perfkit.checking.evidence import strongest
 from perfkit.checking.tensors import Noise
 from perfkit.device import describe
-from perfkit.models.divergence.backend import Backend, Model, placed, weights
-from perfkit.models.divergence.findings import Findings
-from perfkit.models.divergence.lanes import tensors_in
+from perfkit.models.divergence.backend import Backend, Model, inputs_for, weights
+from perfkit.models.divergence.findings import Findings, LayerCall
 from perfkit.models.divergence.layers import compare_layers
 from perfkit.models.divergence.nodes import compare_nodes
 from perfkit.models.divergence.result import Backends, Divergence, Row
 from perfkit.models.divergence.rounding import is_plain
+from perfkit.models.divergence.stepping import tensors_in
 from perfkit.models.runtime import open_session
 from perfkit.plumbing.torch_internals import pytree
 from perfkit.plumbing.words import first_few
 from perfkit.timing import Timing, TimingWarning, measure
 
-_ONE_AT_A_TIME = threading.Lock()  # a comparison borrows torch's global settings, and three threads
+_ONE_AT_A_TIME = threading.Lock()  # a comparison changes torch's global settings, and uses three threads
 
 
 def _renew_lock() -> None:
-    """Gives a forked child its own lock, since a thread that held the parent's is not there to release it."""
+    """Give a forked child its own lock, since a thread that held the parent's is not there to release it."""
     global _ONE_AT_A_TIME
     _ONE_AT_A_TIME = threading.Lock()
 
@@ -50,7 +50,7 @@ def diverge(
     The reference runs with neither TF32 nor autocast. A second pass, which catches a stale cache, runs on
     `second_args`: by default, `args` with their values shifted and scaled.
     """
-    backend = model if isinstance(model, Backend) else Backend(model)
+    backend = _as_backend(model)
     if isinstance(reference_model, Backend):
         raise TypeError("The reference runs with neither TF32 nor autocast. Pass its module or file itself.")
     Backend(reference_model)  # refuses anything but a module or a path
@@ -73,20 +73,24 @@ def compare_backends(
     *,
     budget_s: float = 0.5,
 ) -> Backends:
-    """`diverge` and `measure` for each of several named backends. `budget_s` limits each one's timing."""
+    """Run `diverge` and `measure` on each of several named backends. `budget_s` limits each one's timing."""
     if not isinstance(backends, Mapping) or not backends or not all(isinstance(n, str) for n in backends):
         raise TypeError('backends is a dict of models by name, such as {"float16": half_model}.')
-    ways = {name: each if isinstance(each, Backend) else Backend(each) for name, each in backends.items()}
-    divergences = {name: diverge(reference_model, backend, args) for name, backend in ways.items()}
-    timings = {name: _time(backend, args, budget_s) for name, backend in ways.items()}
-    environments = [each.environment for each in divergences.values()]
+    named = {name: _as_backend(model) for name, model in backends.items()}
+    divergences = {name: diverge(reference_model, backend, args) for name, backend in named.items()}
+    timings = {name: _time(backend, args, budget_s) for name, backend in named.items()}
+    environments = [divergence.environment for divergence in divergences.values()]
     return Backends(
-        environment=max(environments, key=lambda each: each.gpu is not None),
+        environment=max(environments, key=lambda environment: environment.gpu is not None),
         divergences=divergences,
-        wall_ms={name: each.wall_us / 1000 for name, each in timings.items()},
+        wall_ms={name: timing.wall_us / 1000 for name, timing in timings.items()},
         gpu_ms={name: None if t.method == "wall" else t.device_us / 1000 for name, t in timings.items()},
-        notes=[f"{name}: {warning}" for name, each in timings.items() for warning in each.warnings],
+        notes=[f"{name}: {warning}" for name, timing in timings.items() for warning in timing.warnings],
     )
+
+
+def _as_backend(model: Model | Backend) -> Backend:
+    return model if isinstance(model, Backend) else Backend(model)
 
 
 def _require_args(args: Sequence[Any], name: str) -> Sequence[Any]:
@@ -100,7 +104,7 @@ def _require_args(args: Sequence[Any], name: str) -> Sequence[Any]:
 
 
 def _other_values(args: Sequence[Any]) -> Sequence[Any]:
-    """Values that keep the range, signs and zeros of `args`. Only the first tensor moves: the rest may be masks."""
+    """Return new inputs with the range, signs and zeros of `args`. Only the first is rolled: others may be masks."""
     noise, first = Noise(0, stream=2), next(iter(tensors_in(args).values()))
 
     def other(tensor: Any) -> Any:
@@ -114,47 +118,51 @@ def _other_values(args: Sequence[Any]) -> Sequence[Any]:
     return pytree.tree_map(other, list(args))
 
 
-def _result(findings: Findings) -> Divergence:
-    visits, notes, first = list(findings.visits.values()), findings.notes, findings.first
-    strays = list(dict.fromkeys(each.layer for each in visits if "cpu" in each.ran_on))
-    if strays and findings.device.type == "cuda":
-        notes.append(f"Work ran on the CPU, not on {findings.device}, in {first_few(strays)}.")
-    if random := list(dict.fromkeys(each.layer for each in visits if each.random)):
-        notes.append(
-            f"Random numbers are drawn in {first_few(random)}: not judged. Call .eval() on both models."
+def _notes(findings: Findings) -> list[str]:
+    def layers_where(condition: Callable[[LayerCall], bool]) -> str:
+        return first_few(
+            list(dict.fromkeys(call.layer for call in findings.calls.values() if condition(call)))
         )
-    for kind, text in [
-        ("nan", "only NaN in {}: not tested"),
-        ("inf", "no finite value in {}: only signs are tested"),
-    ]:
-        if layers := list(dict.fromkeys(each.layer for each in visits if each.evidence == kind)):
-            notes.append(f"The reference gives {text.format(first_few(layers))}.")
+
+    notes = list(findings.notes)
+    if findings.device.type == "cuda" and (layers := layers_where(lambda call: "cpu" in call.ran_on)):
+        notes.append(f"Work ran on the CPU, not on {findings.device}, in {layers}.")
+    if layers := layers_where(lambda call: call.random):
+        notes.append(f"Random numbers are drawn in {layers}: not judged. Call .eval() on both models.")
+    if layers := layers_where(lambda call: call.evidence == "nan"):
+        notes.append(f"The reference gives only NaN in {layers}: not tested.")
+    if layers := layers_where(lambda call: call.evidence == "inf"):
+        notes.append(f"The reference gives no finite value in {layers}: only signs are tested.")
+    return notes
+
+
+def _result(findings: Findings) -> Divergence:
+    calls, first = findings.calls.values(), findings.first
     problem = first.worst.problem if first else ""
     if first and 0 not in first.wrong_in:
         problem = f"on new inputs {problem}. It was right on the first inputs, as a stale cache would be"
     rows = [
         Row(
-            layer=each.layer,
-            call=each.call,
-            kind=each.kind,
-            ran_on=" + ".join(sorted(each.ran_on)),
-            precision=each.precision,
-            accumulated_error=each.accumulated,
-            own_error=each.worst.error,
-            budget=each.worst.budget,
-            over_budget=each.worst.over_budget,
-            verdict=each.verdict,
+            layer=call.layer,
+            call=call.call,
+            kind=call.kind,
+            ran_on=" + ".join(sorted(call.ran_on)),
+            precision=call.precision,
+            accumulated_error=call.accumulated,
+            own_error=call.worst.error,
+            budget=call.worst.budget,
+            over_budget=call.worst.over_budget,
+            verdict=call.verdict,
         )
-        for each in visits
+        for call in calls
     ]
-    environment = describe(findings.device)
     result = Divergence(
-        environment=environment,
+        environment=describe(findings.device),
         first=first.layer if first else None,
         problem=problem,
         rows=rows,
-        notes=notes,
-        evidence=strongest(each.evidence for each in visits),
+        notes=_notes(findings),
+        evidence=strongest(call.evidence for call in calls),
         finished=findings.finished,
     )
     result._suspect = findings.suspect
@@ -168,8 +176,7 @@ def _time(backend: Backend, args: Sequence[Any], budget_s: float) -> Timing:
             session = open_session(model, backend.provider)
             feed = session.feed(args)
             return measure(lambda: session.session.run(None, feed), budget_s=budget_s, device="cpu")
-        inputs = placed(args, model)
-        tensors: list[Tensor] = list(tensors_in(inputs).values())
-        device = tensors[0].device
+        inputs = inputs_for(args, model)
+        device = next(iter(tensors_in(inputs).values())).device
         with untouched(model, ()), torch.no_grad(), backend.products(device), backend.casting(device)():
             return measure(lambda: model(*inputs), cache="warm", budget_s=budget_s, device=device)

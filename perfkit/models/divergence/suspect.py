@@ -1,4 +1,4 @@
-"""The wrong layer, in the form that `pk.check` takes."""
+"""Turn the first wrong layer into the arguments that `pk.check` takes."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from perfkit.models.divergence.backend import Backend
-from perfkit.models.divergence.lanes import tensors_in, twin
+from perfkit.models.divergence.stepping import sharing_weights, tensors_in
 from perfkit.plumbing.torch_internals import pytree
 
 
@@ -21,8 +21,12 @@ class Suspect:
     device: torch.device
 
     def for_check(self) -> tuple[Any, Any, tuple[Any, ...]]:
-        """The layer, its reference and its inputs, with the keyword arguments after the others."""
-        module, reference_module, count = twin(self.module), twin(self.reference_module), len(self.args)
+        """Return the layer, its reference and its inputs, with the keyword arguments after the others."""
+        module, reference_module, count = (
+            sharing_weights(self.module),
+            sharing_weights(self.reference_module),
+            len(self.args),
+        )
         casting = self.backend.casting(self.device)
 
         def split(inputs: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -35,12 +39,12 @@ class Suspect:
 
         def reference(*inputs: Any) -> Any:
             # pk.check calls this in float64 and in float32, so the weights follow the inputs.
-            floating = [each.dtype for each in tensors_in(inputs).values() if each.is_floating_point()]
+            floating = [x.dtype for x in tensors_in(inputs).values() if x.is_floating_point()]
             state = dict([*reference_module.named_parameters(), *reference_module.named_buffers()])
-            for name, each in state.items():
-                dtype = floating[0] if floating and each.is_floating_point() else each.dtype
-                state[name] = each.detach().to(self.device, dtype, copy=True)
-            # The same goes for an activation that works in place: it must not write to the check's own inputs.
+            for name, weight in state.items():
+                dtype = floating[0] if floating and weight.is_floating_point() else weight.dtype
+                state[name] = weight.detach().to(self.device, dtype, copy=True)
+            # An in-place activation must not write to the check's own inputs.
             args, kwargs = split(pytree.tree_map_only(Tensor, Tensor.clone, inputs))
             with torch.no_grad():
                 return torch.func.functional_call(reference_module, state, args, kwargs)

@@ -1,4 +1,4 @@
-"""Where a whole model's time goes, by type of op."""
+"""Profile a whole model: its time, FLOPs and speed of light by type of op."""
 
 from perfkit.models.profile.result import Profile
 from perfkit.models.profile.run import profile

@@ -1,4 +1,4 @@
-"""The profile of an ONNX file, from ONNX Runtime's own trace."""
+"""Profile an ONNX file, from ONNX Runtime's own trace."""
 
 import math
 import os
@@ -19,28 +19,28 @@ _UNCOUNTED = ("ConvTranspose", "Einsum", "Attention", "LSTM", "GRU", "RNN", "QLi
 
 def profile_onnx(path: str | os.PathLike[str], args: Sequence[Any], provider: str, repeats: int) -> Profile:
     with tempfile.TemporaryDirectory() as scratch:
-        opened = open_session(path, provider, profile_prefix=Path(scratch, "trace"))
+        session = open_session(path, provider, profile_prefix=Path(scratch, "trace"))
         try:
-            feed = opened.feed(args)
+            feed = session.feed(args)
             for _ in range(1 + repeats):
-                opened.session.run(None, feed)
+                session.session.run(None, feed)
         finally:
-            events = opened.end_trace()
-    runs = sorted([each for each in events if each["name"] == "model_run"][1:], key=lambda run: run["dur"])
+            events = session.end_trace()
+    runs = sorted([event for event in events if event["name"] == "model_run"][1:], key=lambda run: run["dur"])
     if len(runs) < repeats:
         raise RuntimeError("ONNX Runtime's trace was full before the last run. Ask for fewer repeats.")
-    typical = runs[0]  # the one that waited least for other processes
-    found, notes = entries(events, typical), list(opened.notes)
+    fastest = runs[0]  # the one that waited least for other processes
+    found, notes = entries(events, fastest), list(session.notes)
     if uncounted := [entry.op for entry in found if any(word in entry.op for word in _UNCOUNTED)]:
         notes.append(f"FLOPs are not counted for {', '.join(uncounted)}.")
-    if opened.provider != CPU_PROVIDER:
+    if session.provider != CPU_PROVIDER:
         notes.append("These are the host's times. Work that a provider only queues is in the op that waits.")
     return Profile(
         model=Path(path).name,
-        environment=describe(opened.device),
-        method=f"ONNX Runtime {require_onnx()[1].__version__} on {opened.provider}, "
+        environment=describe(session.device),
+        method=f"ONNX Runtime {require_onnx()[1].__version__} on {session.provider}, "
         f"wall time, the fastest of {repeats} runs",
-        wall_us=typical["dur"],
+        wall_us=fastest["dur"],
         entries=found,
         notes=notes,
         origin="measured now",
@@ -48,8 +48,8 @@ def profile_onnx(path: str | os.PathLike[str], args: Sequence[Any], provider: st
 
 
 def entries(events: Sequence[dict[str, Any]], run: dict[str, Any]) -> list[Entry]:
-    """The nodes of the graph as it ran, after fusion. One in the body of a Loop or an If is part of that."""
-    nodes = [each for each in events if each["cat"] == "Node" and each["name"].endswith("_kernel_time")]
+    """Group the fused graph's nodes by op and device. A node inside a Loop or an If counts as part of that."""
+    nodes = [event for event in events if event["cat"] == "Node" and event["name"].endswith("_kernel_time")]
     groups, until = defaultdict(list), run["ts"]
     for node in sorted(nodes, key=lambda node: (node["ts"], -node["dur"])):
         if until <= node["ts"] < run["ts"] + run["dur"]:
@@ -70,10 +70,10 @@ def entries(events: Sequence[dict[str, Any]], run: dict[str, Any]) -> list[Entry
     return [*found, Entry(op=BETWEEN, device="cpu", calls=0, us=rest_us)]
 
 
-def _flops(op: str, facts: dict[str, Any]) -> int:
-    """The trace leaves out a matrix that was packed in advance, so a sum's length comes from the first input."""
+def _flops(op: str, node_args: dict[str, Any]) -> int:
+    """Count a node's FLOPs. The trace omits a prepacked matrix, so the reduction length comes from the first input."""
     inputs, outputs = (
-        [shape for typed in facts.get(key, []) for shape in typed.values()]
+        [shape for typed in node_args.get(key, []) for shape in typed.values()]
         for key in ("input_type_shape", "output_type_shape")
     )
     if not (inputs and outputs and (size := math.prod(outputs[0]))):

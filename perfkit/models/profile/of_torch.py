@@ -1,4 +1,4 @@
-"""The profile of a torch module, or of a function."""
+"""Profile a torch module or a function."""
 
 import contextlib
 import warnings
@@ -14,7 +14,7 @@ from perfkit.capture.watcher import uncompiled
 from perfkit.device import Limits, describe
 from perfkit.models.profile.result import Entry, Profile
 from perfkit.models.profile.work import Work, count_work
-from perfkit.plumbing.torch_internals import pytree
+from perfkit.plumbing.torch_internals import BatchNorm, Dropout, pytree
 from perfkit.plumbing.words import first_few
 from perfkit.timing import TimingWarning, limits, measure
 from perfkit.timing.by_op import BETWEEN, TO_GPU, TO_HOST, Run, time_by_op
@@ -33,31 +33,30 @@ def profile_torch(
         with uncompiled():
             work = count_work(run)
         given = [x.device for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-        gpus = [each for each in (*given, *(w.device for w in work)) if each and each.type == "cuda"]
+        gpus = [device for device in (*given, *(w.device for w in work)) if device and device.type == "cuda"]
         device = gpus[0] if gpus else torch.device("cpu")
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", TimingWarning)  # they become the profile's notes
+        with warnings.catch_warnings(action="ignore", category=TimingWarning):  # they become notes
             timing = measure(run, cache="warm", budget_s=0.05, device=device)
         try:
             runs = time_by_op(run, device, repeats)
         except LostRecordsError as error:
             raise RuntimeError(f"{error}, so time cannot be given to ops. pk.measure still works.") from None
 
-    known = limits(device) if gpus and limit else None
-    tables = sorted((entries(each, work, bool(gpus), known) for each in runs), key=_total_us)
+    gpu_limits = limits(device) if gpus and limit else None
+    tables = sorted((entries(timed_run, work, bool(gpus), gpu_limits) for timed_run in runs), key=_total_us)
     # On a CPU, any op may have waited for another process, and the fastest run did so least.
     typical, notes = tables[(repeats - 1) // 2 if gpus else 0], list(timing.warnings)
     if not typical:
         raise ValueError(
             "The model ran no kernel and no op on these arguments, so there is nothing to profile."
         )
-    if sum(entry.flops for entry in typical) < sum(each.traffic.flops for each in work):
+    if sum(entry.flops for entry in typical) < sum(op_work.traffic.flops for op_work in work):
         notes.append("Some ops are compiled, or differ from run to run, so they have no FLOPs and no limit.")
-    seen = {each.op for each in work} | {TO_GPU, TO_HOST, BETWEEN}
-    if foreign := [entry.op for entry in typical if entry.device == "cuda" and entry.op not in seen]:
-        names = first_few(foreign)
+    seen = {op_work.op for op_work in work} | {TO_GPU, TO_HOST, BETWEEN}
+    if unknown := [entry.op for entry in typical if entry.device == "cuda" and entry.op not in seen]:
+        names = first_few(unknown)
         notes.append(f"No op of torch's describes the work of {names}, so its FLOPs and limit are left out.")
-    if is_module and getattr(model, "training", False) and _trains_differently(model):
+    if _is_training(model):
         notes.append("The model is in training mode. Call .eval() first to profile inference.")
     clock = "GPU busy (CUPTI), the median" if gpus else "wall time, the fastest"
     return Profile(
@@ -71,12 +70,12 @@ def profile_torch(
     )
 
 
-def entries(run: Run, work: Sequence[Work], on_gpu: bool, known: Limits | None) -> list[Entry]:
-    """One run's calls by op and device, with the work that was counted in another run."""
+def entries(run: Run, work: Sequence[Work], on_gpu: bool, gpu_limits: Limits | None) -> list[Entry]:
+    """Group one run's calls by op and device, and add the work that was counted in another run."""
     counted: dict[tuple[str, str], list[Work]] = defaultdict(list)
-    for each in work:
-        if each.device:
-            counted[each.op, each.device.type].append(each)
+    for op_work in work:
+        if op_work.device:
+            counted[op_work.op, op_work.device.type].append(op_work)
     times: dict[tuple[str, str], list[float]] = defaultdict(list)
     for call in run.calls:
         if call.gpu_us is not None:
@@ -85,13 +84,16 @@ def entries(run: Run, work: Sequence[Work], on_gpu: bool, known: Limits | None) 
             times[call.op, "cpu"].append(call.host_us)
 
     found = []
-    timed_calls, counted_calls = Counter(call.op for call in run.calls), Counter(each.op for each in work)
+    timed_calls, counted_calls = (
+        Counter(call.op for call in run.calls),
+        Counter(op_work.op for op_work in work),
+    )
     for (op, device), us in times.items():
         same = counted[op, device] if timed_calls[op] == counted_calls[op] else []
         limit_us = None
-        if known and same and device == "cuda":
-            limit_us = sum(known.floor_us(each.traffic, each.dtype) for each in same)
-        flops = sum(each.traffic.flops for each in same)
+        if gpu_limits and same and device == "cuda":
+            limit_us = sum(gpu_limits.floor_us(op_work.traffic, op_work.dtype) for op_work in same)
+        flops = sum(op_work.traffic.flops for op_work in same)
         found.append(Entry(op=op, device=device, calls=len(us), us=sum(us), flops=flops, limit_us=limit_us))
     if not on_gpu:
         found.append(Entry(op=BETWEEN, device="cpu", calls=0, us=max(0.0, run.wall_us - _total_us(found))))
@@ -102,6 +104,7 @@ def _total_us(table: Sequence[Entry]) -> float:
     return sum(entry.us for entry in table)
 
 
-def _trains_differently(model: Any) -> bool:
-    kinds = nn.modules.dropout._DropoutNd | nn.modules.batchnorm._BatchNorm
-    return any(isinstance(module, kinds) for module in model.modules())
+def _is_training(model: Any) -> bool:
+    """Return whether `model` is a module that would run differently after `.eval()`."""
+    modules = model.modules() if isinstance(model, nn.Module) and model.training else ()
+    return any(isinstance(module, (BatchNorm, Dropout)) for module in modules)

@@ -9,16 +9,17 @@ import pandas as pd
 from pydantic import BaseModel, Field
 
 from perfkit.device import Environment
-from perfkit.plumbing.display import Figure, call_report, card
+from perfkit.plumbing.display import Figure, Result, Table, View, call_report
 from perfkit.plumbing.files import read_saved, write_atomically
 from perfkit.timing.by_op import BETWEEN, TO_GPU, TO_HOST
 
 Microseconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _SHOWN = 12
+_SHARES = {"share": "share_of_time", "flops_share": "share_of_FLOPs", "of_limit": "share_of_limit"}
 
 
 class Entry(BaseModel, frozen=True):
-    """All the calls of one type of op on one device, in one run of the model."""
+    """Sums all the calls of one type of op on one device, in one run of the model."""
 
     op: str
     device: str
@@ -28,8 +29,8 @@ class Entry(BaseModel, frozen=True):
     limit_us: Microseconds | None = None
 
 
-class Profile(BaseModel, frozen=True):
-    """Time by type of op, in one typical run. docs/models.md describes the columns of `df`."""
+class Profile(Result, BaseModel, frozen=True):
+    """Holds a model's time by type of op, in one typical run. docs/models.md describes the columns of `df`."""
 
     format: str = "perfkit-profile"
     version: int = 1
@@ -43,7 +44,7 @@ class Profile(BaseModel, frozen=True):
 
     @property
     def df(self) -> pd.DataFrame:
-        """A line for each type of op and device, the longest first."""
+        """Return a row for each type of op and device, the longest first."""
         table = pd.DataFrame([entry.model_dump() for entry in self.entries]).astype({"limit_us": float})
         table = table.sort_values("us", ascending=False, kind="stable", ignore_index=True)
         return table.assign(
@@ -67,7 +68,7 @@ class Profile(BaseModel, frozen=True):
 
     @property
     def findings(self) -> list[str]:
-        """What is left to gain, what ran on the CPU, and what was copied."""
+        """Return sentences on what is left to gain, what ran on the CPU, and what was copied."""
         table, found = self.df, []
         total_ms, on_gpu = table.ms.sum(), table.device != "cpu"
         gains = table.assign(gain=(table.ms - table.limit_ms) / total_ms)
@@ -76,8 +77,8 @@ class Profile(BaseModel, frozen=True):
                 f"{row.op} runs at {row.of_limit:.0%} of this GPU's limit. "
                 f"Reaching it would save {row.gain:.0%} of the time."
             )
-        if on_gpu.any() and len(fallen := table[~on_gpu & (table.op != BETWEEN)]):
-            found.append(f"On the CPU, for {fallen.ms.sum():,.3f} ms: {', '.join(fallen.op)}.")
+        if on_gpu.any() and len(on_cpu := table[~on_gpu & (table.op != BETWEEN)]):
+            found.append(f"On the CPU, for {on_cpu.ms.sum():,.3f} ms: {', '.join(on_cpu.op)}.")
         if len(copies := table[table.op.isin([TO_GPU, TO_HOST])]):
             found.append(f"Copies between host and GPU: {copies.calls.sum()}, for {copies.ms.sum():,.3f} ms.")
         if on_gpu.any() and self.wall_us / 1000 > 1.5 * total_ms:
@@ -88,7 +89,7 @@ class Profile(BaseModel, frozen=True):
         return found + self.notes
 
     def plot(self) -> Figure:
-        """A bar for each of the largest entries, with its limit."""
+        """Plot a bar for each of the largest entries, with its limit (its speed of light)."""
         return call_report("plot_profile", self.df, self.headline, self.provenance)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
@@ -100,25 +101,11 @@ class Profile(BaseModel, frozen=True):
     def load(path: str | os.PathLike[str]) -> "Profile":
         return read_saved(Path(path), Profile, "profile").model_copy(update={"origin": "recorded"})
 
-    def __repr__(self) -> str:
-        table = self._table().to_string(index=False)
-        return "\n".join([f"{self.headline}.", self.provenance, *self._lines(), table])
-
-    __str__ = __repr__
-
-    def _repr_html_(self) -> str:
-        table = self._table().to_html(index=False, border=0)
-        return card(f"{self.headline}.", self._lines(), table, [self.provenance])
-
-    def _lines(self) -> list[str]:
-        rest = self.df[_SHOWN:]
-        hidden = [f"{len(rest)} smaller entries, {rest.share.sum():.1%} of the time, are in .df."]
-        return [*self.findings, *hidden[: len(rest)]]
-
-    def _table(self) -> pd.DataFrame:
-        table = self.df[:_SHOWN]
-        shown = table[["op", "device", "calls"]].assign(ms=table.ms.map("{:,.3f}".format))
-        for column, name in (("share", "time"), ("flops_share", "FLOPs"), ("of_limit", "of the limit")):
-            if (table[column] > 0).any():
-                shown[name] = [f"{share:.1%}" if share > 0 else "" for share in table[column]]
-        return shown
+    def _view(self) -> View:
+        shown, rest, notes = self.df[:_SHOWN], self.df[_SHOWN:], self.findings
+        if len(rest):
+            notes.append(f"{len(rest)} smaller entries, {rest.share.sum():.1%} of the time, are in .df.")
+        shares = shown[list(_SHARES)].rename(columns=_SHARES)
+        shares = shares.where(shares > 0).dropna(axis="columns", how="all")
+        table = shown[["op", "device", "calls", "ms"]].join(shares)
+        return View(f"{self.headline}.", notes, [Table(table)], [self.provenance])

@@ -1,4 +1,4 @@
-"""`profile`: check the arguments, and hand them to the profiler for that kind of model."""
+"""`profile`, which validates its arguments and calls the profiler for that kind of model."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -19,13 +19,13 @@ def profile(
     limit: bool = True,
     provider: str | None = None,
 ) -> Profile:
-    """The time of `model(*args, **kwargs)` by type of op. The model and its inputs are left as they were.
+    """Time `model(*args, **kwargs)` by type of op. The model and its inputs are left as they were.
 
     Args:
         model: a module, which runs without autograd; a function, which may also run a backward pass; or the
             path of an ONNX file.
         repeats: the runs to time. On a GPU the median one is reported, and by wall time the fastest.
-        limit: whether to compare each op with this GPU's limits, which take 20 s to measure the first time.
+        limit: whether to compare each op with this GPU's speed of light, which takes 20 s to measure once.
         provider: for an ONNX file, the provider of ONNX Runtime to use. By default the CPU's.
     """
     if not isinstance(args, tuple | list):

@@ -1,4 +1,4 @@
-"""The bytes and the arithmetic that each op of a torch model cannot avoid."""
+"""Count the memory traffic and the FLOPs that each op of a torch model cannot avoid."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
+from perfkit.checking.primitives import is_dense
 from perfkit.checking.tensors import dtype_name
 from perfkit.device import Traffic
 from perfkit.plumbing import torch_internals
@@ -20,7 +21,7 @@ _READ_IN_PART = ("embedding", "index", "index_select", "gather", "take")
 
 
 class Work(NamedTuple):
-    """One call that the model made."""
+    """Holds the unavoidable work of one op that the model called."""
 
     op: str
     device: torch.device | None  # None for a view, or a copy between devices
@@ -29,7 +30,7 @@ class Work(NamedTuple):
 
 
 class _Step(NamedTuple):
-    """One of the dispatcher's calls. Tensors are given as bytes, by the address of their storage and offset."""
+    """Holds one dispatcher call. `read` and `written` map a storage's address and an offset to a count of bytes."""
 
     device: torch.device
     read: dict[tuple[int, int], int]
@@ -39,31 +40,31 @@ class _Step(NamedTuple):
 
 
 def count_work(fn: Callable[[], object]) -> list[Work]:
-    """Runs `fn` once. Watching it is slow, so this is apart from the runs that are timed."""
-    watcher = _Watcher()
+    """Run `fn` once, and return the work of each op. Counting is slow, so this run is not one of those timed."""
+    recorder = _StepRecorder()
 
     def watched(tag: Callable[[], None]) -> None:
-        watcher.tag = tag
-        with watcher:
+        recorder.tag = tag
+        with recorder:
             fn()
 
-    return [_work(op, [watcher.steps[n] for n in numbers]) for op, numbers in tagged_by_op(watched)]
+    return [_work(op, [recorder.steps[n] for n in numbers]) for op, numbers in tagged_by_op(watched)]
 
 
 def _work(op: str, steps: list[_Step]) -> Work:
-    """What passes from one step of an op to the next need never have been in memory."""
+    """Add up an op's steps. Their intermediate tensors do not count, since a fused kernel would not store them."""
     if not steps:
         return Work(op, None, Traffic(0, 0), "")
     read: dict[tuple[int, int], int] = {}
-    made: set[int] = set()
+    produced: set[int] = set()
     for step in steps:
-        read |= {place: size for place, size in step.read.items() if place[0] not in made}
-        made |= {storage for storage, _ in step.written}
+        read |= {place: size for place, size in step.read.items() if place[0] not in produced}
+        produced |= {storage for storage, _ in step.written}
     traffic = Traffic(sum(read.values()), sum(steps[-1].written.values()), sum(step.flops for step in steps))
     return Work(op, steps[-1].device, traffic, max(steps, key=lambda step: step.flops).dtype)
 
 
-class _Watcher(TorchDispatchMode):
+class _StepRecorder(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
@@ -107,11 +108,11 @@ def _step(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -
 
 
 def _flops(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int:
-    """By torch's formulas, except for attention: those lack some kernels, and count what a causal mask skips."""
+    """Count FLOPs by torch's formulas, except for attention, where they miss kernels and ignore a causal mask."""
     match func.overloadpacket.__name__:
         case name if name.startswith("_scaled_dot_product") and "backward" not in name:
             named = {
-                each.name: value for each, value in zip(torch_internals.arguments(func), args, strict=False)
+                arg.name: value for arg, value in zip(torch_internals.arguments(func), args, strict=False)
             }
             q, k, v = args[:3]
             pairs = math.prod(q.shape[:-1]) * k.shape[-2]
@@ -119,7 +120,7 @@ def _flops(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) 
                 pairs = pairs * min(q.shape[-2], k.shape[-2]) // (2 * k.shape[-2])
             return int(2 * pairs * (q.shape[-1] + v.shape[-1]))
         case "_native_multi_head_attention" | "_transformer_encoder_layer_fwd":
-            x, weights = args[0], [each for each in _tensors(args[:17]) if each.dim() == 2]
+            x, weights = args[0], [arg for arg in _tensors(args[:17]) if arg.dim() == 2]
             weights = weights[: 2 if "native" in func.__name__ else 4]  # a mask may follow them
             return int(2 * x[..., 0].numel() * sum(map(torch.numel, weights)) + 4 * x.numel() * x.shape[-2])
     formula = flop_registry.get(func.overloadpacket)
@@ -127,12 +128,11 @@ def _flops(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) 
 
 
 def _tensors(tree: Any) -> list[Tensor]:
-    leaves = (x for x in pytree.tree_leaves(tree) if type(x) in (Tensor, torch.nn.Parameter))
-    return [x for x in leaves if x.layout == torch.strided and not x.is_nested]
+    return [x for x in pytree.tree_leaves(tree) if type(x) in (Tensor, torch.nn.Parameter) and is_dense(x)]
 
 
 def _bytes(tensors: Sequence[Tensor]) -> dict[tuple[int, int], int]:
-    """An expanded dimension is read once, and so is the longest of the views that start at one place."""
+    """Count the bytes of `tensors`. A broadcast dimension counts once, and so do views that start at one address."""
     found: dict[tuple[int, int], int] = {}
     for x in tensors:
         place = x.untyped_storage().data_ptr(), int(x.storage_offset())

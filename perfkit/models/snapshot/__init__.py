@@ -1,4 +1,4 @@
-"""Outputs, strides and times, saved by one environment and compared by another."""
+"""Save outputs, strides and times in one environment, and compare them in another."""
 
 from perfkit.models.snapshot.result import Snapshot
 from perfkit.models.snapshot.take import snapshot

@@ -1,10 +1,11 @@
-"""What changed between two snapshots: values, layouts and speed."""
+"""Find what changed between two snapshots: values, layouts and speed."""
 
 import math
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -19,10 +20,10 @@ from perfkit.checking.evidence import (
 )
 from perfkit.compare.noise import DRIFT, Change, change
 from perfkit.models.snapshot.file import Output, Run, Times
-from perfkit.models.snapshot.result import Shown, Snapshot
+from perfkit.models.snapshot.result import Snapshot
 from perfkit.models.snapshot.values import over_budget
-from perfkit.plumbing.display import Figure, call_report
-from perfkit.plumbing.words import cell, plural
+from perfkit.plumbing.display import Figure, Table, Verdict, View, call_report
+from perfkit.plumbing.words import budgets, cell, plural
 from perfkit.timing import Timing
 
 _COLUMNS = ["run", "values", "over_budget", "layout", "before_ms", "after_ms", "noise_ms", "speedup", "speed"]
@@ -35,8 +36,8 @@ _NO_VALUES = {
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Changes(Shown):
-    """True if some run was compared, no value, layout or dtype changed, and nothing is slower.
+class Changes(Verdict):
+    """Lists what changed. It is true if some run was compared, and no value, layout, dtype or time regressed.
 
     `findings` are sentences that say what changed. `notes` say why a run was not compared.
     """
@@ -46,14 +47,21 @@ class Changes(Shown):
     df: pd.DataFrame
     findings: list[str]
     notes: list[str]
-    _evidence: tuple[Evidence, ...]  # of each run
+
+    @cached_property
+    def _evidence(self) -> list[Evidence]:
+        """Return how much the comparison of each run's values proves."""
+        evidence: list[Evidence] = []
+        for name, values in zip(self.df.run, self.df["values"], strict=True):
+            if values == "not compared":
+                evidence.append(strongest(_output_evidence(self.before, name).values()))
+            else:
+                evidence.append("values" if values in ("identical", "rounding", "changed") else "none")
+        return evidence
 
     @property
     def passed(self) -> bool:
         return not self.findings and strongest(self._evidence) not in CANNOT_PASS
-
-    def __bool__(self) -> bool:
-        return self.passed
 
     @property
     def headline(self) -> str:
@@ -79,30 +87,34 @@ class Changes(Shown):
         return f"Before: {self.before.provenance}\nAfter: {self.after.provenance}"
 
     def plot(self) -> Figure:
-        """Each run's change of speed, against its noise."""
+        """Plot each run's change of speed, against its noise."""
         title = f"From {self.before.index.label} to {self.after.index.label}. {self._speed()}"
         judged = self.df.assign(after_ms=self.df.before_ms / self.df.speedup)  # by rounds, if they are paired
         return call_report("plot_speed_changes", judged, title, self.provenance)
 
     def _speed(self) -> str:
         counts = Counter(verdict for verdict in self.df.speed if verdict)
-        return f"Speed: {', '.join(f'{n} {verdict}' for verdict, n in counts.most_common())}." * bool(counts)
+        summary = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
+        return f"Speed: {summary}." if summary else ""
 
-    def _parts(self) -> tuple[Sequence[str], pd.DataFrame]:
+    def _view(self) -> View:
         filled = [name for name, column in self.df.items() if (column.notna() & (column != "")).any()]
-        return [self.headline, *self.findings, *self.provenance.splitlines(), *self.notes], self.df[filled]
+        return View(
+            self.headline,
+            [*self.findings, *self.notes],
+            [Table(self.df[filled])],
+            self.provenance.splitlines(),
+        )
 
 
 def compare(before: Snapshot, after: Snapshot, budget: float) -> Changes:
     rows, findings, notes = [], [], set()
-    evidence: dict[str, Evidence] = {}
     if budget != 1:
         notes.add(f"The budget for rounding is multiplied by {budget:g}.")
     for name in before.index.runs | after.index.runs:
         old, new = before.index.runs.get(name), after.index.runs.get(name)
         row: dict[str, Any] = {"run": name, "values": "", "layout": "", "speed": ""}
         rows.append(row)
-        evidence[name] = "none"
         if new is None:
             row["values"], problems = "missing", ["it was not run afterwards."]
         elif new.error:
@@ -119,20 +131,23 @@ def compare(before: Snapshot, after: Snapshot, budget: float) -> Changes:
                 problems.append(
                     f"it is slower, from {cell(row['before_ms'])} ms to {cell(row['after_ms'])} ms."
                 )
-            if row["values"] == "changed":
-                evidence[name] = "values"
-            elif row["values"] != "other inputs":
-                outputs = {
-                    place: evidence_in(before.tensors[x.key].double()) for place, x in old.outputs.items()
-                }
-                evidence[name] = strongest(outputs.values())
+            if row["values"] in ("identical", "rounding"):
+                outputs = _output_evidence(before, name)
                 notes.update(f"{name}: {warning}" for warning in untested_tensors(outputs))
-                if evidence[name] in UNTESTED:
+                if (evidence := strongest(outputs.values())) in UNTESTED:
                     row |= {"values": "not compared", "over_budget": math.nan}
-                    notes.add(f"{name}: no values were compared, since {_NO_VALUES[evidence[name]]}.")
+                    notes.add(f"{name}: no values were compared, since {_NO_VALUES[evidence]}.")
         findings += [f"{name}: {problem}" for problem in problems]
     table = pd.DataFrame(rows, columns=_COLUMNS)
-    return Changes(before, after, table, findings, sorted(notes - {""}), tuple(evidence.values()))
+    return Changes(before, after, table, findings, sorted(notes - {""}))
+
+
+def _output_evidence(snapshot: Snapshot, run: str) -> dict[str, Evidence]:
+    outputs = snapshot.index.runs[run].outputs
+    return {
+        output_name: evidence_in(snapshot.tensors[output.key].double())
+        for output_name, output in outputs.items()
+    }
 
 
 def _values(
@@ -143,45 +158,47 @@ def _values(
         yield "its inputs or weights differ, so values cannot be compared. Load them from one file on both sides."
         return
     worst = 0.0
-    for place in old.outputs | new.outputs:
-        if place not in old.outputs or place not in new.outputs:
+    for output_name in old.outputs | new.outputs:
+        if output_name not in old.outputs or output_name not in new.outputs:
             worst = math.inf
-            yield f"{place} is {'new' if place in new.outputs else 'gone'}."
+            yield f"{output_name} is {'new' if output_name in new.outputs else 'gone'}."
             continue
-        was, now = old.outputs[place], new.outputs[place]
+        was, now = old.outputs[output_name], new.outputs[output_name]
         a, b = before.tensors[was.key], after.tensors[now.key]
         size = over_budget(a, b) / budget if (was.shape, a.shape) == (now.shape, b.shape) else math.inf
         worst = max(worst, size)
-        if size > 1 and a.shape == b.shape:  # another shape is told with the layout
+        if size > 1 and a.shape == b.shape:  # a changed shape is reported with the layout
             gap = float((a.double() - b.double()).abs().nan_to_num(0, math.inf).max())
             if math.isfinite(size):
-                yield f"{place} changed by up to {cell(gap)}, {size:,.{int(size < 10)}f} times what rounding explains."
+                yield f"{output_name} changed by up to {cell(gap)}, {budgets(size)} times what rounding explains."
             elif b.is_floating_point():
-                yield f"{place} changed where one side is NaN or infinite."
+                yield f"{output_name} changed where one side is NaN or infinite."
             else:
-                yield f"{place} changed in {int((a != b).sum()):,} of its {a.numel():,} elements."
+                yield f"{output_name} changed in {int((a != b).sum()):,} of its {a.numel():,} elements."
     row |= {"values": "changed" if worst > 1 else "rounding" if worst else "identical", "over_budget": worst}
 
 
 def _layouts(row: dict[str, Any], old: Run, new: Run) -> Iterator[str]:
     row["layout"] = "same"
-    for place, was in old.outputs.items():
-        now = new.outputs.get(place, was)
+    for output_name, was in old.outputs.items():
+        now = new.outputs.get(output_name, was)
         traits = [
             trait for trait in ("dtype", "shape", "device") if getattr(was, trait) != getattr(now, trait)
         ]
-        for trait in traits + ["strides"] * (was.shape == now.shape and _steps(was) != _steps(now)):
+        if was.shape == now.shape and _used_strides(was) != _used_strides(now):
+            traits.append("strides")
+        for trait in traits:
             row["layout"] = "changed"
-            yield f"the {trait} of {place} went from {getattr(was, trait)} to {getattr(now, trait)}."
+            yield f"the {trait} of {output_name} went from {getattr(was, trait)} to {getattr(now, trait)}."
 
 
-def _steps(x: Output) -> list[int]:
-    """The strides that an address depends on."""
+def _used_strides(x: Output) -> list[int]:
+    """Return the strides that an address depends on."""
     return [stride for size, stride in zip(x.shape, x.strides, strict=True) if size > 1 and all(x.shape)]
 
 
 def _judge_speed(row: dict[str, Any], old: Times, new: Times, before: Snapshot, after: Snapshot) -> str:
-    """Fills in `row`, and returns what limits its verdict."""
+    """Fill in the speed columns of `row`, and return a note on what limits the verdict."""
     before_ms, after_ms = (statistics.median(_samples_us(times)) / 1000 for times in (old, new))
     row |= {"before_ms": before_ms, "after_ms": after_ms, "speed": "not judged"}
     machines = {
@@ -196,17 +213,18 @@ def _judge_speed(row: dict[str, Any], old: Times, new: Times, before: Snapshot, 
     row |= {"noise_ms": judged.noise_us / 1000, "speedup": judged.speedup, "speed": judged.verdict}
     if old.method == "cupti":
         return ""
-    advice = " A busy host can move them by more: take turns, with save(add=True)."
-    few = min(len(old.rounds_us), len(new.rounds_us)) < _FEWEST_PAIRS
     share, least_us = DRIFT[old.method]
-    return (
+    note = (
         f"These times include the host's, so the noise is at least {share:.0%} or {least_us:g} µs, "
-        f"and more where they were unsteady.{advice * few}"
+        "and more where they were unsteady."
     )
+    if min(len(old.rounds_us), len(new.rounds_us)) < _FEWEST_PAIRS:
+        note += " A busy host can move them by more: alternate the two environments, with save(add=True)."
+    return note
 
 
 def _change(old: Times, new: Times) -> Change:
-    """Where the sides took turns, each round is held against its partner, so that a load on both cancels.
+    """Compare two runs' times. Where the sides alternated, rounds are paired, so that a load on both cancels.
 
     Pairs of rounds that were not neighbours are as valid, only noisier. The allowance for drift stays, since all
     of a side's rounds may come from one process, and then cannot show how another process would differ.
@@ -220,7 +238,7 @@ def _change(old: Times, new: Times) -> Change:
 
 
 def _samples_us(times: Times) -> list[float]:
-    """The spread between rounds shows what a round's own samples cannot, such as a neighbour that comes and goes."""
+    """Return each round's median, which shows a load that comes and goes, or the samples of a lone round."""
     return times.rounds_us if len(times.rounds_us) > 1 else times.samples_us
 
 

@@ -1,4 +1,4 @@
-"""A snapshot's folder: snapshot.json, and a safetensors file named for its checksum."""
+"""Read and write a snapshot's folder: snapshot.json, and a safetensors file named for its checksum."""
 
 import hashlib
 from pathlib import Path
@@ -16,7 +16,7 @@ _Times = Annotated[list[Annotated[float, Field(gt=0, allow_inf_nan=False)]], Fie
 
 
 class Output(BaseModel, frozen=True):
-    """A tensor as it was returned. Its values are stored in row-major order, under `key`."""
+    """Describes a tensor as it was returned. Its values are stored in row-major order, under `key`."""
 
     key: str
     dtype: str
@@ -51,7 +51,7 @@ class Index(BaseModel, frozen=True):
 
 
 def write(folder: Path, index: Index, tensors: dict[str, Tensor]) -> None:
-    """The index is replaced last, so that a process that dies midway leaves the earlier snapshot whole."""
+    """Write a snapshot. The index goes last, so that a crash midway leaves the earlier snapshot whole."""
     from safetensors.torch import save
 
     earlier = read_saved(folder / INDEX, Index, "snapshot") if (folder / INDEX).exists() else None
@@ -64,7 +64,7 @@ def write(folder: Path, index: Index, tensors: dict[str, Tensor]) -> None:
 
 
 def read(path: Path) -> tuple[Index, dict[str, Tensor]]:
-    """`path` is the folder, or the index in it."""
+    """Read and validate a snapshot. `path` is its folder, or the index in it."""
     from safetensors.torch import load
 
     path = path / INDEX if path.is_dir() else path
@@ -80,7 +80,7 @@ def read(path: Path) -> tuple[Index, dict[str, Tensor]]:
     tensors = load(content)
     for name, run in index.runs.items():
         for output in run.outputs.values():
-            shape = output.shape + [2] * output.dtype.startswith("complex")
+            shape = [*output.shape, 2] if output.dtype.startswith("complex") else output.shape
             held = list(tensors[output.key].shape) if output.key in tensors else None
             if held != shape or len(output.strides) != len(output.shape):
                 raise ValueError(f"{path} is damaged: the run {name!r} does not match {values.name}.")

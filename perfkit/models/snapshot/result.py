@@ -1,10 +1,8 @@
 """`Snapshot`: what some calls returned in one environment, and how long they took."""
 
-import abc
 import math
 import os
 import statistics
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -14,33 +12,15 @@ from torch import Tensor
 
 from perfkit.models.snapshot import file
 from perfkit.models.snapshot.file import Index
-from perfkit.plumbing.display import card
-from perfkit.plumbing.words import cell
+from perfkit.plumbing.display import Result, Table, View
 
 if TYPE_CHECKING:
     from perfkit.models.snapshot.changes import Changes
 
 
-class Shown(abc.ABC):
-    """A headline, some sentences and a table, in a terminal and in a notebook."""
-
-    @abc.abstractmethod
-    def _parts(self) -> tuple[Sequence[str], pd.DataFrame]:
-        """The lines, headline first, and the table."""
-
-    def __repr__(self) -> str:
-        lines, table = self._parts()
-        return "\n".join([*lines, table.to_string(index=False, na_rep="", float_format=cell)])
-
-    def _repr_html_(self) -> str:
-        lines, table = self._parts()
-        cells = table.to_html(index=False, na_rep="", float_format=cell, border=0)
-        return card(lines[0], lines[1:], cells, passed=getattr(self, "passed", None))
-
-
 @dataclass(frozen=True, eq=False, repr=False)
-class Snapshot(Shown):
-    """Save it in one environment, load it in another, and `compare`. docs/models.md has the rules."""
+class Snapshot(Result):
+    """Holds some calls' outputs and times. Save it in one environment, then `load` and `compare` it in another."""
 
     index: Index
     tensors: dict[str, Tensor]
@@ -48,7 +28,7 @@ class Snapshot(Shown):
 
     @property
     def df(self) -> pd.DataFrame:
-        """A line for each run. `ms` is the time for which a GPU was busy, or on a CPU the wall time."""
+        """Return a row for each run. `ms` is the time for which a GPU was busy, or on a CPU the wall time."""
         return pd.DataFrame(
             {
                 "run": name,
@@ -63,11 +43,12 @@ class Snapshot(Shown):
 
     @property
     def provenance(self) -> str:
-        cpu = "" if self.index.environment.gpu else f" ({self.index.cpu})"
-        return " ".join([f"{self.origin.capitalize()} on {self.index.environment}{cpu}.", *self.index.notes])
+        index = self.index
+        line = index.environment.provenance(self.origin, "" if index.environment.gpu else index.cpu)
+        return " ".join([line, *index.notes])
 
     def compare(self, after: "Snapshot", *, budget: float = 1.0) -> "Changes":
-        """What changed from this snapshot to `after`. `budget` multiplies what is allowed for rounding."""
+        """Return what changed from this snapshot to `after`. `budget` multiplies what is allowed for rounding."""
         from perfkit.models.snapshot.changes import compare
 
         if not isinstance(after, Snapshot):
@@ -79,7 +60,7 @@ class Snapshot(Shown):
         return compare(self, after, budget)
 
     def save(self, folder: str | os.PathLike[str], *, add: bool = False) -> Path:
-        """Write it in `folder`, in place of any snapshot there. With `add`, that one's times stay as earlier rounds."""
+        """Write it to `folder`, replacing any snapshot there. With `add`, that one's times stay as earlier rounds."""
         folder, index = Path(folder), self.index
         if add and (folder / file.INDEX).exists():
             index = _with_rounds_of(file.read(folder)[0], index, folder)
@@ -90,10 +71,11 @@ class Snapshot(Shown):
     def load(folder: str | os.PathLike[str]) -> "Snapshot":
         return Snapshot(*file.read(Path(folder)))
 
-    def _parts(self) -> tuple[Sequence[str], pd.DataFrame]:
-        failed = sum(bool(run.error) for run in self.index.runs.values())
-        raised = f" {failed} of its runs raised an error." * bool(failed)
-        return [f"Snapshot of {self.index.label}.{raised}", self.provenance], self.df
+    def _view(self) -> View:
+        headline = f"Snapshot of {self.index.label}."
+        if failed := sum(bool(run.error) for run in self.index.runs.values()):
+            headline += f" {failed} of its runs raised an error."
+        return View(headline, body=[Table(self.df)], provenance=[self.provenance])
 
 
 def _with_rounds_of(earlier: Index, index: Index, folder: Path) -> Index:

@@ -14,12 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from perfkit.capture.untouched import untouched
+from perfkit.checking.primitives import is_dense
 from perfkit.checking.tensors import dtype_name
 from perfkit.device import describe
 from perfkit.kernel import emulated_launches
 from perfkit.models.snapshot.file import Index, Output, Run, Times
 from perfkit.models.snapshot.result import Snapshot
 from perfkit.plumbing.torch_internals import pytree
+from perfkit.plumbing.words import plural
 from perfkit.results.private import without_paths
 from perfkit.timing import TimingWarning, measure
 
@@ -27,7 +29,7 @@ Call = tuple[Callable[..., Any], Sequence[Any]]
 
 
 def snapshot(runs: Mapping[str, Call], *, label: str = "", budget_s: float = 0.5) -> Snapshot:
-    """The outputs, strides and time of each run, as in `snapshot({"small": (model, (x,))})`.
+    """Record the outputs, strides and time of each run, as in `snapshot({"small": (model, (x,))})`.
 
     A module runs without autograd, and is left as it was. A run that raises is recorded with its error, since
     that may be what an upgrade changed. `label` names this side of a comparison, and is torch's version by
@@ -37,18 +39,18 @@ def snapshot(runs: Mapping[str, Call], *, label: str = "", budget_s: float = 0.5
         raise TypeError('runs maps each name to a callable and its arguments: {"small": (model, (x,))}.')
     if not 0 <= budget_s < float("inf"):
         raise ValueError(f"budget_s is a number of seconds, or 0 to time nothing, not {budget_s!r}.")
-    taker = _Taker(budget_s)
+    collector = _Collector(budget_s)
     index = Index(
-        runs={name: taker.run(name, *call) for name, call in runs.items()},
+        runs={name: collector.run(name, *call) for name, call in runs.items()},
         label=label or f"torch {torch.__version__}",
-        environment=describe(taker.device),
+        environment=describe(collector.device),
         cpu=_cpu(),
-        notes=list(dict.fromkeys(taker.notes)),
+        notes=list(dict.fromkeys(collector.notes)),
     )
-    return Snapshot(index, taker.tensors, "measured now")
+    return Snapshot(index, collector.tensors, "measured now")
 
 
-class _Taker:
+class _Collector:
     def __init__(self, budget_s: float) -> None:
         self.budget_s, self.device = budget_s, torch.device("cpu")
         self.tensors: dict[str, Tensor] = {}
@@ -71,9 +73,8 @@ class _Taker:
                 self.notes.append("Kernels ran in the emulator, which is never timed.")
             if emulated or not self.budget_s:
                 return Run(inputs=inputs, outputs=outputs)
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", TimingWarning)  # they become the snapshot's notes
-                device = gpus[0] if gpus else "cpu"
+            device = gpus[0] if gpus else "cpu"
+            with warnings.catch_warnings(action="ignore", category=TimingWarning):  # they become notes
                 timing = measure(lambda: fn(*args), cache="warm", budget_s=self.budget_s, device=device)
         self.notes += timing.warnings
         times = Times(
@@ -104,12 +105,13 @@ def _is_run(item: tuple[Any, Any]) -> bool:
 
 
 def _named_tensors(name: str, result: Any) -> dict[str, Tensor]:
+    """Name the tensors by torch's pytree paths, which saved snapshots hold and so must not change."""
     found = {}
     for path, x in pytree.tree_flatten_with_path(result)[0]:
         place = f"output{pytree.keystr(path)}"
         if isinstance(x, int | float | np.ndarray | np.generic):
             found[place] = torch.as_tensor(np.array(x))
-        elif isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested:
+        elif is_dense(x):
             found[place] = x
         elif x is not None:
             raise TypeError(f"{place} of {name!r} is a {type(x).__name__}. Return dense tensors or numbers.")
@@ -117,18 +119,18 @@ def _named_tensors(name: str, result: Any) -> dict[str, Tensor]:
 
 
 def _values(x: Tensor) -> Tensor:
-    """A copy on the host, in row-major order."""
+    """Return a copy on the host, in row-major order."""
     values = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x.detach())
     return torch.view_as_real(values) if values.is_complex() else values
 
 
 def _fingerprint(leaves: Sequence[Any]) -> str:
-    """Of values and not of layouts: a layout that changed is a finding, and no reason to refuse."""
+    """Hash values but not layouts: a changed layout is a finding, and no reason to refuse a comparison."""
     digest = hashlib.sha256()
     for x in leaves:
         if isinstance(x, np.ndarray):
             digest.update(x.tobytes())
-        elif isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested:
+        elif is_dense(x):
             digest.update(f"{x.dtype}{list(x.shape)}".encode())
             digest.update(_values(x).flatten().view(torch.uint8).numpy().data)
         elif isinstance(x, int | float | str | torch.dtype):
@@ -137,7 +139,6 @@ def _fingerprint(leaves: Sequence[Any]) -> str:
 
 
 def _cpu() -> str:
-    facts = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", facts.read_text() if facts.exists() else "")
-    threads = torch.get_num_threads()
-    return f"{model[1] if model else platform.machine()}, {threads} thread{'s' * (threads > 1)}"
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
+    return f"{model[1] if model else platform.machine()}, {plural(torch.get_num_threads(), 'thread')}"

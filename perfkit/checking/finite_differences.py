@@ -1,4 +1,4 @@
-"""Check a backward against its own forward, by finite differences along a few directions.
+"""Check a backward against its backward_roundoff forward, by finite differences along a few directions.
 
 Five points on a line give the slope, and also how far to trust it: their third and fourth differences
 vanish on a gentle curve, and show rounding noise, truncation and kinks alike.
@@ -19,33 +19,22 @@ from perfkit.checking.calls import (
     Call,
     Function,
     backward,
+    copy_arguments,
     forward,
     require_callable,
-    take_apart,
     writes_to_leaf,
 )
 from perfkit.checking.conventions import MUTATES_LEAF, mutated_inputs
 from perfkit.checking.evidence import Evidence, strongest
+from perfkit.checking.primitives import accumulator, finite, norm, quotient, roundoff, typical_size
 from perfkit.checking.result import Check, limited_by
-from perfkit.checking.scoring import quotient
 from perfkit.checking.settings import recording
-from perfkit.checking.tensors import (
-    Noise,
-    Tensors,
-    accumulator,
-    dtype_name,
-    finite,
-    is_probability,
-    norm,
-    replicas,
-    roundoff,
-    typical_size,
-)
-from perfkit.plumbing.words import cell
+from perfkit.checking.tensors import Noise, Tensors, dtype_name, is_probability, replicas
+from perfkit.plumbing.words import budgets, cell
 
 DIRECTIONS = 5
 SIGMAS = 3.0
-BLURRED = 0.5  # a resolution from which the differences say little
+COARSE = 0.5  # from this resolution up, finite differences say little
 COLUMNS = [
     "tensor",
     "dtype",
@@ -72,7 +61,7 @@ def gradcheck(fn: Function, args: Sequence[Any], *, inplace: Iterable[int] = (),
     `scale_resolution` the smallest constant factor. `inplace` lists the args that `fn` may write to.
     """
     require_callable(fn, "fn")
-    arguments = take_apart(fn, args, inplace, seed)
+    arguments = copy_arguments(fn, args, inplace, seed)
     if not arguments.wants_grad:
         raise ValueError("no tensor in args requires grad: call .requires_grad_() on those to check")
     tensors = replicas(arguments.tensors)
@@ -95,12 +84,12 @@ def gradcheck(fn: Function, args: Sequence[Any], *, inplace: Iterable[int] = (),
     evidence: dict[str, Evidence] = {}
     for name in arguments.wants_grad:
         tensor, label = arguments.tensors[name], f"grad {name}"
-        found = _Line(fn, arguments, name, centre, noise).examine()
-        identity = [label, dtype_name(tensor.dtype), list(tensor.shape)]
+        found = _InputProbe(fn, arguments, name, centre, noise).estimate()
+        labels = [label, dtype_name(tensor.dtype), list(tensor.shape)]
         nans = _unexplained_nans(call, name)
         over = math.inf if nans else found.over_budget
         rows.append(
-            [*identity, over, found.error, found.resolution, found.scale_resolution, found.step, over <= 1]
+            [*labels, over, found.error, found.resolution, found.scale_resolution, found.step, over <= 1]
         )
         evidence[label] = found.evidence
         if found.evidence == "values" and over <= 1 and not call.gradients[label].isfinite().any():
@@ -108,8 +97,8 @@ def gradcheck(fn: Function, args: Sequence[Any], *, inplace: Iterable[int] = (),
         if nans:
             failures.append(f"{label}: {nans:,} elements are NaN, though every input and output is finite.")
         elif over > 1:
-            failures.append(_sentence(label, found, label in call.unreached))
-        elif found.resolution > BLURRED and evidence[label] == "values":
+            failures.append(_failure(label, found, label in call.missing_gradients))
+        elif found.resolution > COARSE and evidence[label] == "values":
             warnings.append(
                 f"{label}: barely tested, since rounding or kinks swamp the slope at these inputs "
                 f"(resolution {cell(found.resolution)}). Try other inputs, a wider dtype, or check()."
@@ -129,7 +118,7 @@ def gradcheck(fn: Function, args: Sequence[Any], *, inplace: Iterable[int] = (),
 
 
 @dataclass(frozen=True)
-class _Finding:
+class _Estimate:
     over_budget: float = 0.0
     error: float = 0.0  # relative to the gradient, as are the resolutions
     resolution: float = 0.0
@@ -141,17 +130,17 @@ class _Finding:
 
 @dataclass(frozen=True)
 class _Stencil:
-    """What five points on a line say about each output element. Only the `usable` ones count."""
+    """Holds the five-point finite difference of each output element. Only the `usable` ones count."""
 
     moved: Tensor  # the step that the input really took, after rounding
     slope: Tensors  # the change of the outputs over that step
-    doubt: Tensors  # how far off that may be
+    uncertainty: Tensors  # how far off that may be
     usable: Tensors
 
 
 @dataclass(frozen=True)
-class _Line:
-    """Moves one input of `fn`, and holds the others still."""
+class _InputProbe:
+    """Perturbs one input of `fn`, and holds the others fixed."""
 
     fn: Function
     arguments: Arguments
@@ -167,10 +156,10 @@ class _Line:
     def u(self) -> float:
         return max(roundoff(tensor.dtype) for tensor in [self.x, *self.centre.values()])
 
-    def examine(self) -> _Finding:
+    def estimate(self) -> _Estimate:
         outputs = sum(output.numel() for output in self.centre.values())
         if not self.x.numel() or not outputs:
-            return _Finding()
+            return _Estimate()
         # Relative steps keep every sign, so they stay clear of the kinks and the poles at zero.
         sizes = finite(self.x).abs().to(accumulator(self.x.dtype))
         sizes = torch.where(sizes > 0, sizes.clamp_min(torch.finfo(self.x.dtype).tiny), typical_size(sizes))
@@ -178,26 +167,30 @@ class _Line:
             sizes = torch.where(sizes < 1, sizes.minimum(1 - sizes), sizes)
         step = self._best_step(sizes)
         # The backward rounds too, and more so in a long sum.
-        own = 2 * self.u + roundoff(accumulator(self.x.dtype)) * math.sqrt(outputs / self.x.numel())
+        backward_roundoff = 2 * self.u + roundoff(accumulator(self.x.dtype)) * math.sqrt(
+            outputs / self.x.numel()
+        )
 
-        measured, claimed, doubt, size, usable = np.array(
-            [self._random_trial(self._direction(sizes, step), own) for _ in range(DIRECTIONS)]
+        numeric, analytic, uncertainty, size, usable = np.array(
+            [self._random_trial(self._direction(sizes, step), backward_roundoff) for _ in range(DIRECTIONS)]
         ).T
         signal = math.hypot(*size)
-        limit = _wary(SIGMAS * math.hypot(*doubt), signal)
-        gap = math.hypot(*(claimed - measured))
-        along, along_claimed, along_limit = self._aligned_trial(self._direction(sizes, step).abs_(), own)
-        over = max(quotient(gap, limit), quotient(abs(along_claimed - along), along_limit))
-        factor = along_claimed / along if along else math.nan
+        limit = _widened(SIGMAS * math.hypot(*uncertainty), signal)
+        gap = math.hypot(*(analytic - numeric))
+        along, along_analytic, along_limit = self._aligned_trial(
+            self._direction(sizes, step).abs_(), backward_roundoff
+        )
+        over = max(quotient(gap, limit), quotient(abs(along_analytic - along), along_limit))
+        factor = along_analytic / along if along else math.nan
         constant = (
-            math.hypot(*(claimed - factor * measured)) <= abs(factor) * limit < math.hypot(*claimed) / 3
+            math.hypot(*(analytic - factor * numeric)) <= abs(factor) * limit < math.hypot(*analytic) / 3
         )
         resolution = quotient(limit, signal)
         scale_resolution = min(resolution, quotient(along_limit, abs(along)))
         error = max(quotient(gap, signal), abs(factor - 1) if scale_resolution < resolution else 0)
         constant = constant and self.x.numel() > 1
         evidence: Evidence = "values" if usable.any() else "nan"
-        return _Finding(
+        return _Estimate(
             over, error, resolution, scale_resolution, step, factor if constant else None, evidence
         )
 
@@ -206,16 +199,20 @@ class _Line:
         return sizes * lengths.add_(lengths.sign(), alpha=0.5).mul_(step)
 
     def _best_step(self, sizes: Tensor) -> float:
-        """The relative step, of four, at which the slope stands out most from its doubt."""
+        """Return the relative step, of four, at which the slope is largest against its uncertainty."""
 
-        def blur(step: float) -> float:
+        def relative_uncertainty(step: float) -> float:
             stencil = self._stencil(self._direction(sizes, step))
             usable = sum(int(mask.sum()) for mask in stencil.usable.values())
             lost = 1 - usable / sum(mask.numel() for mask in stencil.usable.values())
-            slope = _length(stencil.slope.values())
-            return (_length(stencil.doubt.values()) / slope if slope else math.inf) * (1 + 20 * lost)
+            slope = _total_norm(stencil.slope.values())
+            return (_total_norm(stencil.uncertainty.values()) / slope if slope else math.inf) * (
+                1 + 20 * lost
+            )
 
-        return min(np.geomspace(self.u**0.25, max(4 * self.u, self.u**0.75), 4).tolist(), key=blur)
+        return min(
+            np.geomspace(self.u**0.25, max(4 * self.u, self.u**0.75), 4).tolist(), key=relative_uncertainty
+        )
 
     def _stencil(self, direction: Tensor) -> _Stencil:
         wide = direction.dtype
@@ -228,7 +225,7 @@ class _Line:
             changes[k] = {
                 name: outputs[name].detach().to(accumulator(y.dtype)) - y for name, y in self.centre.items()
             }
-        slope, doubt, usable = {}, {}, {}
+        slope, uncertainty, usable = {}, {}, {}
         for name, y in self.centre.items():
             back2, back1, ahead1, ahead2 = (change.pop(name) for change in changes.values())
             near, far = ahead1 - back1, ahead2 - back2
@@ -239,47 +236,57 @@ class _Line:
             rounding = y.abs().clamp_min_(limits.tiny).to(near.dtype).mul_(limits.eps / 4)
             spread = third.hypot_(fourth).hypot_(rounding)
             estimate = near.mul_(8).sub_(far).div_(12)
-            # The few outputs that cross a kink would hold nearly all the doubt. They get no upstream
+            # The few outputs that cross a kink would hold nearly all the uncertainty. They get no upstream
             # gradient this time, and another direction tests them.
             usual = rounding.clamp_min_(typical_size(spread))
             kinked = (spread > 8 * usual) & (spread > estimate.abs() / 50)
             usable[name] = spread.isfinite() & ~kinked
-            slope[name], doubt[name] = estimate.where(usable[name], 0), spread.where(usable[name], 0)
+            slope[name], uncertainty[name] = estimate.where(usable[name], 0), spread.where(usable[name], 0)
         moved = (inputs[1] - inputs[-1]).mul_(8).sub_(inputs[2] - inputs[-2]).div_(12)
-        return _Stencil(moved, slope, doubt, usable)
+        return _Stencil(moved, slope, uncertainty, usable)
 
-    def _random_trial(self, direction: Tensor, own: float) -> tuple[float, float, float, float, bool]:
-        """The measured and the claimed change, their doubt and usual size, and whether any output counted.
+    def _random_trial(
+        self, direction: Tensor, backward_roundoff: float
+    ) -> tuple[float, float, float, float, bool]:
+        """Return the numeric and analytic change, their uncertainty and size, and whether any output counted.
 
         The upstream gradient is drawn apart from the direction, so the elements' errors add as noise does.
         """
         stencil, upstream, terms = self._compare(direction, _upstream(self.centre, self.noise))
-        doubt = math.hypot(_length(stencil.doubt.values()), own * _length([terms]))
+        uncertainty = math.hypot(
+            _total_norm(stencil.uncertainty.values()), backward_roundoff * _total_norm([terms])
+        )
         usable = any(mask.any() for mask in stencil.usable.values())
-        return _dot(upstream, stencil.slope), _sum(terms), doubt, _length(stencil.slope.values()), usable
+        return (
+            _dot(upstream, stencil.slope),
+            _sum(terms),
+            uncertainty,
+            _total_norm(stencil.slope.values()),
+            usable,
+        )
 
-    def _aligned_trial(self, lengths: Tensor, own: float) -> tuple[float, float, float]:
-        """The measured and the claimed change straight uphill, and how far apart they may be.
+    def _aligned_trial(self, lengths: Tensor, backward_roundoff: float) -> tuple[float, float, float]:
+        """Return the numeric and the analytic change along the gradient's signs, and how far apart they may be.
 
         All the terms have one sign, so rounding averages out and a small bias shows. Errors beyond
         rounding may have one sign as well, so those are added in full.
         """
         upstream = _upstream(self.centre, self.noise)
         stencil, upstream, terms = self._compare(lengths * finite(self._gradient(upstream)).sign(), upstream)
-        measured, claimed = _dot(upstream, stencil.slope), _sum(terms)
-        limit = 2 * SIGMAS * _length(g * stencil.doubt[name] for name, g in upstream.items())
-        for name, doubt in stencil.doubt.items():
-            y = finite(self.centre[name]).to(doubt.dtype)
-            beyond = (doubt - self.u * (y.abs() + y.abs().mean())).clamp_min_(0)
+        numeric, analytic = _dot(upstream, stencil.slope), _sum(terms)
+        limit = 2 * SIGMAS * _total_norm(g * stencil.uncertainty[name] for name, g in upstream.items())
+        for name, uncertainty in stencil.uncertainty.items():
+            y = finite(self.centre[name]).to(uncertainty.dtype)
+            beyond = (uncertainty - self.u * (y.abs() + y.abs().mean())).clamp_min_(0)
             limit += 2 * _sum(upstream[name].abs() * beyond)
-        return measured, claimed, _wary(limit + own * abs(claimed), abs(measured))
+        return numeric, analytic, _widened(limit + backward_roundoff * abs(analytic), abs(numeric))
 
     def _compare(self, direction: Tensor, upstream: Tensors) -> tuple[_Stencil, Tensors, Tensor]:
-        """The stencil, `upstream` on its usable outputs, and each input's share of the claimed change."""
+        """Return the stencil, `upstream` on its usable outputs, and each input's share of the analytic change."""
         stencil = self._stencil(direction)
         upstream = {name: g * stencil.usable[name] for name, g in upstream.items()}
         gradient = self._gradient(upstream)
-        # Near a pole the gradient overflows before the output does. Those few inputs are held still.
+        # Near a pole the gradient overflows before the output does. Those few inputs are held fixed.
         overflowed = gradient.isinf() & (direction != 0)
         if 0 < overflowed.sum() <= gradient.numel() / 100:
             return self._compare(direction.masked_fill(overflowed, 0), upstream)
@@ -306,13 +313,13 @@ def _dot(a: Tensors, b: Tensors) -> float:
     return sum(_sum(a[name] * b[name]) for name in a)
 
 
-def _length(tensors: Iterable[Tensor]) -> float:
+def _total_norm(tensors: Iterable[Tensor]) -> float:
     return math.hypot(*(float(norm(tensor)) for tensor in tensors))
 
 
-def _wary(limit: float, signal: float) -> float:
-    """Where the doubt rivals the slope, the steps are too long for the curve, and the doubt is rough."""
-    return 4 * limit if limit > BLURRED * signal else limit
+def _widened(limit: float, signal: float) -> float:
+    """Widen a limit that rivals the slope: the steps are then too long for the curve, so the limit is rough."""
+    return 4 * limit if limit > COARSE * signal else limit
 
 
 def _unexplained_nans(call: Call, name: str) -> int:
@@ -326,10 +333,10 @@ def _share(value: float) -> str:
     return f"{value:.1e}" if value < 1 else cell(value)
 
 
-def _sentence(label: str, found: _Finding, unreached: bool) -> str:
-    if unreached:
+def _failure(label: str, found: _Estimate, missing: bool) -> str:
+    if missing:
         return f"{label}: no gradient arrives, though the output depends on this input."
-    text = f"{label} is {cell(found.over_budget)}× its budget; it is off by about {_share(found.error)} of its size."
+    text = f"{label} is {budgets(found.over_budget)}× its budget; it is off by about {_share(found.error)} of its size."
     if found.factor is not None:
         factor = f"{found.factor:.4g}" if abs(found.factor) < 100 else cell(found.factor)
         text += f" It looks like the right gradient times a constant factor, {factor}."

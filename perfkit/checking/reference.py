@@ -1,4 +1,4 @@
-"""The reference as a function from float64 inputs to float64 results, upstream gradients included."""
+"""Wrap the reference as a function from float64 inputs and upstream gradients to float64 results."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from perfkit.checking.calls import Arguments, Function, backward, forward, writes_to_leaf
-from perfkit.checking.tensors import Noise, Tensors, replicas, roundoff, same_bits, unexpanded
+from perfkit.checking.primitives import roundoff
+from perfkit.checking.tensors import Noise, Tensors, replicas, same_bits, unexpanded
 from perfkit.device.tf32 import float32_as
 
 
 @dataclass(frozen=True)
-class Oracle:
-    reference: Function
+class Reference:
+    fn: Function
     arguments: Arguments
     written: tuple[str, ...]  # the in-place arguments that the reference does write to
     dtypes: dict[str, torch.dtype]  # what each result's dtype must be
@@ -23,16 +24,16 @@ class Oracle:
 
     @property
     def working_dtype(self) -> torch.dtype:
-        """The coarsest floating dtype among the results, or failing that among the inputs."""
+        """Return the coarsest floating dtype among the results, or failing that among the inputs."""
         inputs = [tensor.dtype for tensor in self.arguments.tensors.values()]
-        # As in torch's type promotion, a scalar weight has no say.
+        # As in torch's type promotion, a 0-dimensional tensor does not count.
         scalars = {f"grad {name}" for name, tensor in self.arguments.tensors.items() if not tensor.ndim}
         floats = [d for name, d in self.dtypes.items() if d.is_floating_point and name not in scalars]
         return max(floats or [d for d in inputs if d.is_floating_point] or [torch.float64], key=roundoff)
 
     def point(self, tensors: Tensors | None = None, upstream: Tensors | None = None) -> Tensors:
-        """What the results depend on smoothly: the floating arguments, and the upstream gradients."""
-        values = _compact(self.arguments, tensors or self.arguments.tensors)
+        """Return the differentiable inputs in float64: the floating-point arguments and the upstream gradients."""
+        values = _floating_tensors(self.arguments, tensors or self.arguments.tensors)
         values |= {f"upstream {name}": tensor for name, tensor in (upstream or self.upstream).items()}
         return {name: tensor.double().contiguous() for name, tensor in values.items()}
 
@@ -40,29 +41,29 @@ class Oracle:
         self,
         point: Tensors,
         dtype: torch.dtype = torch.float64,
-        tamper: Callable[[Tensor], Tensor] | None = None,
+        perturb_output: Callable[[Tensor], Tensor] | None = None,
     ) -> Tensors:
-        """The results at `point`, computed in `dtype`. Backward sees each output as `tamper` leaves it."""
+        """Return the results at `point`, computed in `dtype`. `perturb_output` changes what backward sees."""
         with torch.autocast(self.arguments.device.type, enabled=False), float32_as("ieee"):
-            call = forward(self.reference, self.arguments, _fill(self.arguments, point, dtype), self.written)
+            call = forward(self.fn, self.arguments, _call_tensors(self.arguments, point, dtype), self.written)
             upstream = {name: point[f"upstream {name}"] for name in self.upstream}
-            intact = []
+            originals = []
             for output in (call.outputs[name].data for name in self.upstream):
-                if tamper and 0 not in output.stride():
-                    intact.append((output, output.clone()))
-                    output.copy_(tamper(output))
+                if perturb_output and 0 not in output.stride():
+                    originals.append((output, output.clone()))
+                    output.copy_(perturb_output(output))
             backward(call, {name: tensor.to(call.outputs[name].dtype) for name, tensor in upstream.items()})
             # A gradient or another output may share memory with what is about to be put back.
-            call.gradients = replicas(call.gradients) if intact else call.gradients
-            for output, value in reversed(intact):
+            call.gradients = replicas(call.gradients) if originals else call.gradients
+            for output, value in reversed(originals):
                 output.copy_(value)
         return {name: t.double() if t.is_floating_point() else t for name, t in call.results.items()}
 
 
-def consult(reference: Function, arguments: Arguments) -> Oracle:
+def prepare_reference(reference: Function, arguments: Arguments) -> Reference:
     """Learn from two forward calls what `reference` returns and writes to, and draw upstream gradients."""
-    point = _compact(arguments, arguments.tensors)
-    before = _fill(arguments, point, torch.float64)
+    point = _floating_tensors(arguments, arguments.tensors)
+    before = _call_tensors(arguments, point, torch.float64)
     tensors = replicas(before)
     advice = "list its position in inplace=(...), or make the reference work on a copy"
     try:
@@ -94,32 +95,32 @@ def consult(reference: Function, arguments: Arguments) -> Oracle:
     if upstream:
         dtypes |= {f"grad {name}": arguments.tensors[name].dtype for name in arguments.wants_grad}
     narrowed = tuple(n for n, t in outputs.items() if t.is_floating_point() and t.dtype != torch.float64)
-    return Oracle(reference, arguments, written, dtypes, upstream, narrowed)
+    return Reference(reference, arguments, written, dtypes, upstream, narrowed)
 
 
 def _output_dtypes(
-    reference: Function, arguments: Arguments, written: tuple[str, ...], wide: Tensors
+    reference: Function, arguments: Arguments, written: tuple[str, ...], float64_outputs: Tensors
 ) -> dict[str, torch.dtype]:
-    """The dtypes that the reference returns for the arguments as given. Its values are not trusted."""
+    """Return the dtypes of the reference's outputs for the arguments as given. Its values are not used."""
     floats = [tensor for tensor in arguments.tensors.values() if tensor.is_floating_point()]
     deciding = [t.dtype for t in floats if t.ndim] or [t.dtype for t in floats] or [torch.float64]
     promoted = reduce(torch.promote_types, deciding)
     try:
-        tensors = _fill(arguments, replicas(_compact(arguments, arguments.tensors)), None)
+        tensors = _call_tensors(arguments, replicas(_floating_tensors(arguments, arguments.tensors)), None)
         outputs = forward(reference, arguments, tensors, written).outputs
     except Exception:  # a reference need not exist below float32
-        outputs = wide
+        outputs = float64_outputs
     # A reference that computes in float64 and does not cast back is not asking for a float64 kernel.
     widened = all(tensor.dtype != torch.float64 for tensor in floats)
-    dtypes = {name: outputs[name].dtype for name in wide}
+    dtypes = {name: outputs[name].dtype for name in float64_outputs}
     return {
-        name: promoted if dtype == torch.float64 and (widened or outputs is wide) else dtype
+        name: promoted if dtype == torch.float64 and (widened or outputs is float64_outputs) else dtype
         for name, dtype in dtypes.items()
     }
 
 
-def _compact(arguments: Arguments, tensors: Tensors) -> Tensors:
-    """The floating tensors. An expanded one with no gradient may only give a shape, so it stays small."""
+def _floating_tensors(arguments: Arguments, tensors: Tensors) -> Tensors:
+    """Return the floating-point tensors. A broadcast one with no gradient may only give a shape, so it stays small."""
     return {
         name: tensor.detach() if name in arguments.wants_grad else unexpanded(tensor)
         for name, tensor in tensors.items()
@@ -127,8 +128,8 @@ def _compact(arguments: Arguments, tensors: Tensors) -> Tensors:
     }
 
 
-def _fill(arguments: Arguments, point: Tensors, dtype: torch.dtype | None) -> Tensors:
-    """All the tensors of a call, with the floating ones taken from `point` and cast to `dtype`."""
+def _call_tensors(arguments: Arguments, point: Tensors, dtype: torch.dtype | None) -> Tensors:
+    """Return all the tensors of a call, with the floating ones taken from `point` and cast to `dtype`."""
     tensors = {}
     for name, given in arguments.tensors.items():
         value = point[name].to(dtype or given.dtype) if name in point else unexpanded(given)

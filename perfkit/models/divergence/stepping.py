@@ -1,0 +1,229 @@
+"""Run a model one step at a time, from one module boundary to the next.
+
+A forward cannot be paused from a hook, so each run has a thread. Only one thread runs at a time.
+"""
+
+import contextvars
+import dataclasses
+import functools
+import os
+import threading
+import types
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from perfkit.checking.primitives import flatten
+from perfkit.checking.tensors import unexpanded
+from perfkit.models.divergence.backend import autocast_dtype, weights
+from perfkit.models.divergence.rounding import Arithmetic, is_plain
+from perfkit.plumbing import torch_internals
+
+ROOT = "(model)"
+_this_thread = threading.local()
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """Marks a module's entry, where `value` is its (args, kwargs), or its exit, where `value` is its output."""
+
+    name: str
+    entering: bool
+    value: Any
+    autocast: torch.dtype | None
+
+    @property
+    def key(self) -> tuple[str, bool]:
+        return self.name, self.entering
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return tensors_in(self.value)
+
+
+def tensors_in(value: Any, path: str = "") -> dict[str, Tensor]:
+    """Return the tensors in nested tuples, lists, dicts and dataclasses, by their paths."""
+    tensors = {}
+    for leaf_path, leaf in flatten(value, path).items():
+        if is_plain(leaf):
+            tensors[leaf_path] = leaf
+        elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            fields = {field.name: getattr(leaf, field.name) for field in dataclasses.fields(leaf)}
+            tensors |= tensors_in(fields, leaf_path)
+    return tensors
+
+
+def device_of(model: nn.Module, args: Any) -> torch.device:
+    return [*weights(model), *tensors_in(args).values()][0].device
+
+
+def layers_of(model: nn.Module) -> dict[str, nn.Module]:
+    """Return the submodules by name, except those inside compiled code, where a hook would break the graph."""
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if name
+        and torch_internals.COMPILED_CHILD not in name.split(".")
+        and not isinstance(module, torch.jit.ScriptModule)
+    }
+
+
+def sharing_weights(module: nn.Module, copies: dict[int, nn.Module] | None = None) -> nn.Module:
+    """Return a copy that shares the parameters, and has its own buffers and attributes."""
+    copies = {} if copies is None else copies
+    if isinstance(module, torch.jit.ScriptModule):
+        return module
+    if id(module) not in copies:
+        copy = copies[id(module)] = object.__new__(type(module))
+        for key, value in vars(module).items():
+            if isinstance(value, types.MethodType) and value.__self__ is module:
+                value = types.MethodType(value.__func__, copy)
+            vars(copy)[key] = value.copy() if isinstance(value, dict | list | set) else value
+        torch_internals.replace_members(copy, Tensor.clone, lambda child: sharing_weights(child, copies))
+    return copies[id(module)]
+
+
+@contextmanager
+def hooked(layers: dict[str, nn.Module]) -> Iterator[None]:
+    """Install the hooks at which runs that were given these `layers` pause. Copies of the layers inherit them."""
+
+    @torch.compiler.disable
+    def enter(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if (run := getattr(_this_thread, "run", None)) and run.layers is layers and name in run.stops:
+            run.pause(name, True, (args, kwargs))
+            # A block may add to a list or a key-value cache that it is given, so such a block runs only once.
+            if run.leaves is not None and (name in run.leaves or _holds_no_state((*args, *kwargs.values()))):
+                _call_with_other_values(module, args, kwargs)
+
+    @torch.compiler.disable
+    def leave(name: str, module: nn.Module, args: Any, result: Any) -> None:
+        if (run := getattr(_this_thread, "run", None)) and run.layers is layers and name in run.stops:
+            run.pause(name, False, result)
+
+    with ExitStack() as hooks:
+        for name, module in layers.items():
+            # Outside any hooks of the user's, so that what those do counts as the layer's work.
+            before = functools.partial(enter, name)
+            hooks.enter_context(module.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(functools.partial(leave, name)))
+        yield
+
+
+def _holds_no_state(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_holds_no_state, value))
+    return value is None or isinstance(value, Tensor | int | float | str | torch.dtype | torch.device)
+
+
+def _call_with_other_values(module: nn.Module, args: Any, kwargs: Any) -> None:
+    """Call a layer with other values at the same addresses, to expose a cache that is keyed by address."""
+    run, _this_thread.run = _this_thread.run, None
+    precision, run.arithmetic.precision = run.arithmetic.precision, None
+    tensors = [unexpanded(x).data for x in tensors_in((args, kwargs)).values() if x.dim()]
+    originals = [x.clone() for x in tensors]
+    try:
+        for x in tensors[:1]:
+            x.copy_(x.roll(1, -1) / 2 if x.is_floating_point() else x.roll(1, -1))
+        module(*args, **kwargs)
+    finally:
+        for x, values in zip(tensors, originals, strict=True):
+            x.copy_(values)
+        _this_thread.run, run.arithmetic.precision = run, precision
+
+
+class _Stop(BaseException):
+    """Unwinds a forward that is no longer wanted, past any `except Exception` in it."""
+
+
+@functools.cache
+def _thread(role: str) -> ThreadPoolExecutor:
+    """Return the thread for `role`. It is kept between runs, since cuDNN caches its plans by thread."""
+    return ThreadPoolExecutor(1, f"perfkit-{role}")
+
+
+os.register_at_fork(after_in_child=_thread.cache_clear)  # a child has the pools, but not their threads
+
+
+@dataclass(eq=False)
+class SteppedRun:
+    """Runs a model once. As a context manager it starts paused, and `step` runs it to its next boundary."""
+
+    role: str  # runs that are open together need different roles
+    model: nn.Module
+    args: tuple[Any, ...]
+    layers: dict[str, nn.Module]
+    stops: Collection[str]
+    device: torch.device
+    casting: Callable[[], AbstractContextManager[Any]] = nullcontext
+    # The innermost layers, for a run that first calls each layer with other values.
+    leaves: Collection[str] | None = None
+
+    def __enter__(self) -> "SteppedRun":
+        self.arithmetic = Arithmetic()
+        self._resume: SimpleQueue[bool] = SimpleQueue()
+        self._boundaries: SimpleQueue[Boundary | BaseException] = SimpleQueue()
+        self._inside: list[str] = []
+        stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
+        self._done = _thread(self.role).submit(contextvars.copy_context().run, self._forward, stream)
+        try:
+            self._wait()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._resume.put(False)
+        self._done.result()
+
+    def step(self) -> Boundary:
+        self.arithmetic.ran.clear()
+        self._resume.put(True)
+        return self._wait()
+
+    def __iter__(self) -> Iterator[Boundary]:
+        while True:
+            yield (boundary := self.step())
+            if boundary.name == ROOT:
+                return
+
+    def pause(self, name: str, entering: bool, value: Any) -> None:
+        self._boundaries.put(Boundary(name, entering, value, autocast_dtype(self.device)))
+        if not self._resume.get():
+            raise _Stop
+        self._inside = [*self._inside, name] if entering else self._inside[:-1]
+
+    def _wait(self) -> Boundary:
+        boundary = self._boundaries.get()
+        if isinstance(boundary, BaseException):
+            where = self._inside[-1] if self._inside else ROOT
+            boundary.add_note(f"This came from the {self.role}, in {where}.")
+            raise boundary
+        return boundary
+
+    def _forward(self, stream: Any) -> None:
+        _this_thread.run = self
+        with ExitStack() as settings:
+            try:
+                if stream is not None:
+                    torch.cuda.set_device(self.device)
+                    torch.cuda.set_stream(stream)
+                    torch.cuda.synchronize()  # gives this thread the CUDA context, which cuBLAS expects
+                for setting in (torch.no_grad(), self.casting(), self.arithmetic):
+                    settings.enter_context(setting)
+                self.pause(ROOT, True, (self.args, {}))
+                self.pause(ROOT, False, self.model(*self.args))
+            except _Stop:
+                pass
+            except BaseException as error:
+                self._boundaries.put(error)
+                # torch keeps one flag for the dispatch modes of all threads, so they must end in order.
+                self._resume.get()
+            finally:
+                _this_thread.run = None
