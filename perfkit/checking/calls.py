@@ -116,7 +116,7 @@ class Call:
     leaves: Tensors
     outputs: Tensors
     gradients: Tensors = field(default_factory=dict)
-    missing_gradients: list[str] = field(default_factory=list)  # they came back as None, and count as zero
+    missing: list[str] = field(default_factory=list)  # gradients that came back as None, and count as zero
     failures: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -158,7 +158,7 @@ def backward(call: Call, upstream: Tensors) -> Call:
             )
     for (name, leaf), gradient in zip(call.leaves.items(), found, strict=True):
         if gradient is None:
-            call.missing_gradients.append(f"grad {name}")
+            call.missing.append(f"grad {name}")
         dense = torch.zeros_like(leaf) if gradient is None else gradient.detach().to_dense()
         call.gradients[f"grad {name}"] = dense
     return call

@@ -22,11 +22,7 @@ def diagnose(name: str, got: Tensor, expected: dict[str, Expected]) -> str:
     if not got.is_floating_point():
         return location
     got = got.double()
-    kind = (
-        _special_values(got, want, errors)
-        or _simple_mistake(name, got, expected)
-        or _flushed(got, want, wrong)
-    )
+    kind = _special_values(got, want, errors) or _mistake(name, got, expected) or _flushed(got, want, wrong)
     if kind or location:
         return f"{kind} {location}".strip()
     return _precision(got, want, errors)
@@ -44,7 +40,7 @@ def _special_values(got: Tensor, want: Expected, errors: Tensor) -> str:
     return ""
 
 
-def _simple_mistake(name: str, got: Tensor, expected: dict[str, Expected]) -> str:
+def _mistake(name: str, got: Tensor, expected: dict[str, Expected]) -> str:
     """Name a simple mistake that would explain `got`, such as a swap, a transpose, a factor or an offset."""
     want = expected[name]
 

@@ -1,4 +1,4 @@
-"""Check a backward against its backward_roundoff forward, by finite differences along a few directions.
+"""Check a backward against its self.u_backward forward, by finite differences along a few directions.
 
 Five points on a line give the slope, and also how far to trust it: their third and fourth differences
 vanish on a gentle curve, and show rounding noise, truncation and kinks alike.
@@ -97,7 +97,7 @@ def gradcheck(fn: Function, args: Sequence[Any], *, inplace: Iterable[int] = (),
         if nans:
             failures.append(f"{label}: {nans:,} elements are NaN, though every input and output is finite.")
         elif over > 1:
-            failures.append(_failure(label, found, label in call.missing_gradients))
+            failures.append(_failure(label, found, label in call.missing))
         elif found.resolution > COARSE and evidence[label] == "values":
             warnings.append(
                 f"{label}: barely tested, since rounding or kinks swamp the slope at these inputs "
@@ -156,9 +156,14 @@ class _InputProbe:
     def u(self) -> float:
         return max(roundoff(tensor.dtype) for tensor in [self.x, *self.centre.values()])
 
+    @property
+    def u_backward(self) -> float:
+        """Return the relative rounding error of the backward itself, which is larger in a long sum."""
+        terms = sum(output.numel() for output in self.centre.values()) / self.x.numel()
+        return 2 * self.u + roundoff(accumulator(self.x.dtype)) * math.sqrt(terms)
+
     def estimate(self) -> _Estimate:
-        outputs = sum(output.numel() for output in self.centre.values())
-        if not self.x.numel() or not outputs:
+        if not self.x.numel() or not any(output.numel() for output in self.centre.values()):
             return _Estimate()
         # Relative steps keep every sign, so they stay clear of the kinks and the poles at zero.
         sizes = finite(self.x).abs().to(accumulator(self.x.dtype))
@@ -166,20 +171,14 @@ class _InputProbe:
         if is_probability(self.x):
             sizes = torch.where(sizes < 1, sizes.minimum(1 - sizes), sizes)
         step = self._best_step(sizes)
-        # The backward rounds too, and more so in a long sum.
-        backward_roundoff = 2 * self.u + roundoff(accumulator(self.x.dtype)) * math.sqrt(
-            outputs / self.x.numel()
-        )
 
         numeric, analytic, uncertainty, size, usable = np.array(
-            [self._random_trial(self._direction(sizes, step), backward_roundoff) for _ in range(DIRECTIONS)]
+            [self._random_trial(self._direction(sizes, step)) for _ in range(DIRECTIONS)]
         ).T
         signal = math.hypot(*size)
         limit = _widened(SIGMAS * math.hypot(*uncertainty), signal)
         gap = math.hypot(*(analytic - numeric))
-        along, along_analytic, along_limit = self._aligned_trial(
-            self._direction(sizes, step).abs_(), backward_roundoff
-        )
+        along, along_analytic, along_limit = self._aligned_trial(self._direction(sizes, step).abs_())
         over = max(quotient(gap, limit), quotient(abs(along_analytic - along), along_limit))
         factor = along_analytic / along if along else math.nan
         constant = (
@@ -201,18 +200,14 @@ class _InputProbe:
     def _best_step(self, sizes: Tensor) -> float:
         """Return the relative step, of four, at which the slope is largest against its uncertainty."""
 
-        def relative_uncertainty(step: float) -> float:
+        def cost(step: float) -> float:
             stencil = self._stencil(self._direction(sizes, step))
             usable = sum(int(mask.sum()) for mask in stencil.usable.values())
             lost = 1 - usable / sum(mask.numel() for mask in stencil.usable.values())
-            slope = _total_norm(stencil.slope.values())
-            return (_total_norm(stencil.uncertainty.values()) / slope if slope else math.inf) * (
-                1 + 20 * lost
-            )
+            slope = _norm(stencil.slope.values())
+            return (_norm(stencil.uncertainty.values()) / slope if slope else math.inf) * (1 + 20 * lost)
 
-        return min(
-            np.geomspace(self.u**0.25, max(4 * self.u, self.u**0.75), 4).tolist(), key=relative_uncertainty
-        )
+        return min(np.geomspace(self.u**0.25, max(4 * self.u, self.u**0.75), 4).tolist(), key=cost)
 
     def _stencil(self, direction: Tensor) -> _Stencil:
         wide = direction.dtype
@@ -245,27 +240,17 @@ class _InputProbe:
         moved = (inputs[1] - inputs[-1]).mul_(8).sub_(inputs[2] - inputs[-2]).div_(12)
         return _Stencil(moved, slope, uncertainty, usable)
 
-    def _random_trial(
-        self, direction: Tensor, backward_roundoff: float
-    ) -> tuple[float, float, float, float, bool]:
+    def _random_trial(self, direction: Tensor) -> tuple[float, float, float, float, bool]:
         """Return the numeric and analytic change, their uncertainty and size, and whether any output counted.
 
         The upstream gradient is drawn apart from the direction, so the elements' errors add as noise does.
         """
         stencil, upstream, terms = self._compare(direction, _upstream(self.centre, self.noise))
-        uncertainty = math.hypot(
-            _total_norm(stencil.uncertainty.values()), backward_roundoff * _total_norm([terms])
-        )
-        usable = any(mask.any() for mask in stencil.usable.values())
-        return (
-            _dot(upstream, stencil.slope),
-            _sum(terms),
-            uncertainty,
-            _total_norm(stencil.slope.values()),
-            usable,
-        )
+        uncertainty = math.hypot(_norm(stencil.uncertainty.values()), self.u_backward * _norm([terms]))
+        numeric, size = _dot(upstream, stencil.slope), _norm(stencil.slope.values())
+        return numeric, _sum(terms), uncertainty, size, any(mask.any() for mask in stencil.usable.values())
 
-    def _aligned_trial(self, lengths: Tensor, backward_roundoff: float) -> tuple[float, float, float]:
+    def _aligned_trial(self, lengths: Tensor) -> tuple[float, float, float]:
         """Return the numeric and the analytic change along the gradient's signs, and how far apart they may be.
 
         All the terms have one sign, so rounding averages out and a small bias shows. Errors beyond
@@ -274,12 +259,12 @@ class _InputProbe:
         upstream = _upstream(self.centre, self.noise)
         stencil, upstream, terms = self._compare(lengths * finite(self._gradient(upstream)).sign(), upstream)
         numeric, analytic = _dot(upstream, stencil.slope), _sum(terms)
-        limit = 2 * SIGMAS * _total_norm(g * stencil.uncertainty[name] for name, g in upstream.items())
+        limit = 2 * SIGMAS * _norm(g * stencil.uncertainty[name] for name, g in upstream.items())
         for name, uncertainty in stencil.uncertainty.items():
             y = finite(self.centre[name]).to(uncertainty.dtype)
             beyond = (uncertainty - self.u * (y.abs() + y.abs().mean())).clamp_min_(0)
             limit += 2 * _sum(upstream[name].abs() * beyond)
-        return numeric, analytic, _widened(limit + backward_roundoff * abs(analytic), abs(numeric))
+        return numeric, analytic, _widened(limit + self.u_backward * abs(analytic), abs(numeric))
 
     def _compare(self, direction: Tensor, upstream: Tensors) -> tuple[_Stencil, Tensors, Tensor]:
         """Return the stencil, `upstream` on its usable outputs, and each input's share of the analytic change."""
@@ -313,7 +298,7 @@ def _dot(a: Tensors, b: Tensors) -> float:
     return sum(_sum(a[name] * b[name]) for name in a)
 
 
-def _total_norm(tensors: Iterable[Tensor]) -> float:
+def _norm(tensors: Iterable[Tensor]) -> float:
     return math.hypot(*(float(norm(tensor)) for tensor in tensors))
 
 

@@ -106,9 +106,7 @@ class Judge:
         results = call.results
         rows, maps, wrong = self._score(results)
         warnings: list[str] = []
-        causes = dict.fromkeys(
-            call.missing_gradients, "No gradient arrives: it is None, or the graph is cut."
-        )
+        causes = dict.fromkeys(call.missing, "No gradient arrives: it is None, or the graph is cut.")
         if conventions:
             misuse, warnings = misuse + call.failures, call.warnings
             if wrong:

@@ -22,10 +22,6 @@ def roundoff(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps / 2
 
 
-def smallest_subnormal(dtype: torch.dtype) -> float:
-    return torch.finfo(dtype).tiny * torch.finfo(dtype).eps
-
-
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     """Return the dtype in which a correct kernel accumulates values of `dtype`."""
     return torch.promote_types(dtype, torch.float32)

@@ -12,6 +12,10 @@ from perfkit.checking.evidence import CANNOT_PASS, LIMITS, UNTESTED, Evidence
 from perfkit.plumbing.display import Figure, Table, Verdict, View, call_report
 from perfkit.plumbing.words import budgets
 
+_FAILED_ELSEWHERE = (
+    "The table is for the arguments as given, whose results are right. The failure is elsewhere."
+)
+
 
 @dataclass(frozen=True, eq=False)
 class ErrorMap:
@@ -77,12 +81,8 @@ class Check(Verdict):
     def _view(self) -> View:
         notes = [f"Failure: {text}" for text in self.failures[1:]]
         notes += [f"Warning: {text}" for text in self.warnings if text != self._note]
-        footnotes = []
-        if self.failures and len(self.df) and self.df["passed"].all():
-            footnotes = [
-                "The table shows the values for the arguments as given, which are right. The failure is elsewhere."
-            ]
-        return View(self.headline, notes, [Table(self.df, notes=footnotes)])
+        values_pass = self.failures and len(self.df) and self.df["passed"].all()
+        return View(self.headline, notes, [Table(self.df, notes=[_FAILED_ELSEWHERE] if values_pass else [])])
 
 
 def limited_by(evidence: Evidence, check: Check, limit: str = "") -> Check:

@@ -59,23 +59,21 @@ class Noise:
         self._seed = (seed * 1_000_003 + stream * 7_919 + 0x5EED_C0DE) % 2**63
         self._generators: dict[torch.device, torch.Generator] = {}
 
-    def _generator(self, device: torch.device) -> torch.Generator:
+    def _rng(self, device: torch.device) -> torch.Generator:
         if device not in self._generators:
             self._generators[device] = torch.Generator(device).manual_seed(self._seed)
         return self._generators[device]
 
     def normal(self, like: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        return like.new_empty(like.shape, dtype=dtype).normal_(generator=self._generator(like.device))
+        return like.new_empty(like.shape, dtype=dtype).normal_(generator=self._rng(like.device))
 
     def uniform(self, like: Tensor, low: float, high: float) -> Tensor:
         values = like.new_empty(like.shape, dtype=torch.float32)
-        return values.uniform_(low, high, generator=self._generator(like.device))
+        return values.uniform_(low, high, generator=self._rng(like.device))
 
     def signs(self, like: Tensor) -> Tensor:
         return self.uniform(like, -1, 1).sign_()
 
     def indices(self, like: Tensor, count: int) -> Tensor:
         """Return `count` random flat indices into `like`."""
-        return torch.randint(
-            like.numel(), [count], device=like.device, generator=self._generator(like.device)
-        )
+        return torch.randint(like.numel(), [count], device=like.device, generator=self._rng(like.device))

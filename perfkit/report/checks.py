@@ -45,9 +45,8 @@ def plot_check(check: "Check") -> Plot:
     panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
     _bars(tidy(panels[0]), list(table["tensor"]), table["over_budget"].to_numpy(float))
     if error_map:
-        (_heatmap if len(error_map.dims) == 2 else _errors_along_axis)(
-            tidy(panels[1]), error_map, worst["worst_index"]
-        )
+        draw = _heatmap if len(error_map.dims) == 2 else _errors_along_axis
+        draw(tidy(panels[1]), error_map, worst["worst_index"])
     return figure
 
 
@@ -63,14 +62,9 @@ def _bars(axes: Axes, names: list[str], over: np.ndarray) -> None:
 
 
 def _heatmap(axes: Axes, error_map: "ErrorMap", worst: list[int]) -> None:
-    (rows, columns), (block_rows, block_columns) = error_map.dims, error_map.block
-    extent = (
-        -0.5,
-        error_map.cells.shape[1] * block_columns - 0.5,
-        error_map.cells.shape[0] * block_rows - 0.5,
-        -0.5,
-    )
-    cells = error_map.cells.clip(LOW, HIGH)
+    (rows, columns), cells = error_map.dims, error_map.cells.clip(LOW, HIGH)
+    bottom, right = np.multiply(cells.shape, error_map.block) - 0.5
+    extent = (-0.5, right, bottom, -0.5)
     image = axes.imshow(
         cells, HEAT, LogNorm(LOW, HIGH), aspect="auto", interpolation="nearest", extent=extent
     )

@@ -31,7 +31,7 @@ def test_a_truth_that_is_all_nan_does_not_pass(checker):
     assert not result
     assert not getattr(result, "tested", False)
     assert repr(result).startswith("Nothing was tested:")
-    assert "which are right" not in result._repr_html_()
+    assert "failure is elsewhere" not in result._repr_html_()
     assert result.plot()._repr_png_()
 
 

@@ -194,6 +194,7 @@ def test_unwritten_memory_fails_even_when_it_usually_holds_the_right_values():
 def test_a_wrong_path_without_gradients_fails():
     result = check(lambda x: 2 * x if torch.is_grad_enabled() else x + 0, double, (leaf(9),))
     assert "no_grad" in result.failures[0]
+    assert "failure is elsewhere" in result._repr_html_()
 
 
 def test_a_result_that_varies_within_its_budget_is_reported_and_passes():

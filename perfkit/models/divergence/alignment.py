@@ -59,9 +59,7 @@ def common_layers(reference: RunLog, model: RunLog) -> tuple[set[str], set[str]]
     # An output with no dense tensor in it, such as a nested tensor, can be compared only further on.
     stops -= {name for (name, _), tensors in reference.samples.items() if not tensors}
     while True:
-        a, b = (
-            [boundary for boundary in log.boundaries if boundary[0] in stops] for log in (reference, model)
-        )
+        a, b = ([step for step in log.boundaries if step[0] in stops] for log in (reference, model))
         if a == b:
             break
         for tag, i, j, k, m in difflib.SequenceMatcher(None, a, b, autojunk=False).get_opcodes():

@@ -25,28 +25,26 @@ class CutPoint:
 
 
 @dataclass(eq=False)
-class ModuleCall:
+class Call:
     name: str
     number: int
-    caller: "ModuleCall | None"
+    caller: "Call | None"
     scopes: set[str]
     inputs: dict[Place, Any]  # shapes
     outputs: dict[Place, Any] = field(default_factory=dict)
     leaf: bool = True
 
 
-def module_calls(run: SteppedRun) -> list[ModuleCall]:
+def module_calls(run: SteppedRun) -> list[Call]:
     """Return the reference's calls, in the order in which they return."""
-    stack, calls, counts = [ModuleCall(ROOT, 1, None, set(), {}, leaf=False)], [], Counter[str]()
+    stack, calls, counts = [Call(ROOT, 1, None, set(), {}, leaf=False)], [], Counter[str]()
     with run:
         for step, boundary in enumerate(run):
             shapes = {(step, path): tensor.shape for path, tensor in boundary.tensors.items()}
             if boundary.entering:
                 counts[boundary.name] += 1
                 stack[-1].leaf = False
-                stack.append(
-                    ModuleCall(boundary.name, counts[boundary.name], stack[-1], {boundary.name}, shapes)
-                )
+                stack.append(Call(boundary.name, counts[boundary.name], stack[-1], {boundary.name}, shapes))
             else:
                 stack[-1].outputs = shapes
                 calls.append(stack.pop())
@@ -54,7 +52,7 @@ def module_calls(run: SteppedRun) -> list[ModuleCall]:
 
 
 def find_cut_points(
-    graph: Any, values: dict[str, Tensor], calls: list[ModuleCall], layers: dict[str, nn.Module]
+    graph: Any, values: dict[str, Tensor], calls: list[Call], layers: dict[str, nn.Module]
 ) -> dict[str, CutPoint]:
     """Match the values that enter and leave a module's nodes with its inputs and outputs, if the shapes agree."""
     nodes: dict[str, set[int]] = defaultdict(set)
@@ -67,28 +65,26 @@ def find_cut_points(
     outputs = [output.name for output in graph.output]
     for name in outputs:
         readers[name].add(-1)
-    produced = [
-        (index, name) for index, node in enumerate(graph.node) for name in node.output if name in values
-    ]
-    produced = [(index, name) for index, name in produced if values[name].is_floating_point()]
+    floating = {name for name, value in values.items() if value.is_floating_point()}
+    produced = [(i, name) for i, node in enumerate(graph.node) for name in node.output if name in floating]
 
-    by_layer: dict[str, list[ModuleCall]] = defaultdict(list)
+    by_layer: dict[str, list[Call]] = defaultdict(list)
     for call in _folded(calls[:-1], nodes, layers):
         by_layer[call.name].append(call)
     leaving: dict[str, CutPoint] = {}
     entering: dict[str, CutPoint] = {}
-    for layer_calls in by_layer.values():
-        inside = set().union(*(nodes[scope] for scope in layer_calls[0].scopes))
+    for repeats in by_layer.values():
+        inside = set().union(*(nodes[scope] for scope in repeats[0].scopes))
         exits = [name for index, name in produced if index in inside and readers[name] - inside]
         entries = [name for index, name in produced if index not in inside and readers[name] & inside]
         results = [
-            (CutPoint(c.name, c.number, at), shape) for c in layer_calls for at, shape in c.outputs.items()
+            (CutPoint(c.name, c.number, at), shape) for c in repeats for at, shape in c.outputs.items()
         ]
         leaving = _pair(exits, results, values) | leaving  # the innermost module keeps a value
-        if layer_calls[0].leaf:
+        if repeats[0].leaf:
             given = [
                 (CutPoint(c.caller.name, c.caller.number, at), shape)
-                for c in layer_calls
+                for c in repeats
                 for at, shape in c.inputs.items()
                 if c.caller
             ]
@@ -111,11 +107,9 @@ def _pair(
     return {name: point for name, (point, _) in zip(names, wanted, strict=True)}
 
 
-def _folded(
-    calls: list[ModuleCall], nodes: dict[str, set[int]], layers: dict[str, nn.Module]
-) -> list[ModuleCall]:
+def _folded(calls: list[Call], nodes: dict[str, set[int]], layers: dict[str, nn.Module]) -> list[Call]:
     """Merge each batch norm with the layer before it, where the exporter has folded the two together."""
-    kept: list[ModuleCall] = []
+    kept: list[Call] = []
     for call in calls:
         norm = isinstance(layers[call.name], BatchNorm)
         last = next((earlier for earlier in reversed(kept) if earlier.leaf), None)

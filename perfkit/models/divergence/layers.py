@@ -8,9 +8,10 @@ So an error does not spread to later layers, and no activation has to be kept.
 import math
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from perfkit.capture.untouched import untouched
 from perfkit.checking.tensors import replica, unexpanded
 from perfkit.device.tf32 import float32_as, has_tf32, tf32_allowed
 from perfkit.models.divergence.alignment import common_layers, log_run, matching_layers
-from perfkit.models.divergence.backend import Backend, inputs_for, weights
+from perfkit.models.divergence.backend import Backend, weights
 from perfkit.models.divergence.findings import Findings, LayerCall
 from perfkit.models.divergence.rounding import Score, coarsest, distance, is_plain, saturate, score
 from perfkit.models.divergence.stepping import (
@@ -30,38 +31,13 @@ from perfkit.models.divergence.stepping import (
     device_of,
     hooked,
     layers_of,
-    sharing_weights,
+    shallow_copy,
     tensors_in,
 )
 from perfkit.models.divergence.suspect import Suspect
 from perfkit.plumbing.torch_internals import pytree
 
 _MATMULS = ("mm", "attention", "transformer", "linear")
-
-
-@dataclass(frozen=True)
-class _Side:
-    """Holds the model or the reference, with its layers by name."""
-
-    module: nn.Module
-    layers: dict[str, nn.Module]
-    device: torch.device
-    casting: Callable[[], AbstractContextManager[Any]] = nullcontext
-
-    def layer(self, name: str) -> nn.Module:
-        return self.module if name == ROOT else self.layers[name]
-
-    def run(
-        self,
-        role: str,
-        module: nn.Module,
-        args: Sequence[Any],
-        stops: Collection[str],
-        leaves: set[str] | None = None,
-    ) -> SteppedRun:
-        return SteppedRun(
-            role, module, inputs_for(args, module), self.layers, stops, self.device, self.casting, leaves
-        )
 
 
 @dataclass
@@ -77,27 +53,27 @@ def compare_layers(reference: nn.Module, backend: Backend, passes: Sequence[Sequ
     model = backend.model
     assert isinstance(model, nn.Module)
     device = device_of(model, passes[0])
-    trusted = _Side(reference, layers_of(reference), device_of(reference, passes[0]))
-    tested = _Side(model, matching_layers(model, trusted.layers), device, backend.casting(device))
+    reference_layers = layers_of(reference)
+    model_layers = matching_layers(model, reference_layers)
+    run_model = partial(SteppedRun, "model", model, layers=model_layers, casting=backend.casting(device))
+    run_reference = partial(SteppedRun, layers=reference_layers)
 
-    with untouched(reference, ()), backend.products(device), hooked(trusted.layers), hooked(tested.layers):
+    with untouched(reference, ()), backend.products(device), hooked(reference_layers), hooked(model_layers):
         with float32_as("ieee"):
-            reference_log = log_run(
-                trusted.run("reference", sharing_weights(reference), passes[0], trusted.layers)
-            )
+            reference_log = log_run(run_reference("reference", shallow_copy(reference), passes[0]))
         with untouched(model, ()):
-            model_log = log_run(tested.run("model", model, passes[0], tested.layers))
+            model_log = log_run(run_model(passes[0]))
         stops, leaves = common_layers(reference_log, model_log)
 
-        exact, coarse = sharing_weights(reference), sharing_weights(reference)
+        exact, coarse = shallow_copy(reference), shallow_copy(reference)
         with untouched(model, ()), _overwriting() as overwrite:
-            lockstep = _Lockstep(trusted, tested, leaves, overwrite)
+            lockstep = _Lockstep(leaves, overwrite)
             for pass_index, args in enumerate(passes):
-                called_twice = leaves if pass_index else None
+                options: dict[str, Any] = {"stops": stops, "leaves": leaves if pass_index else None}
                 with (
-                    tested.run("model", model, args, stops, called_twice) as model_run,
-                    trusted.run("reference", exact, args, stops, called_twice) as reference_run,
-                    trusted.run("rounded reference", coarse, args, stops, called_twice) as rounded_run,
+                    run_model(args, **options) as model_run,
+                    run_reference("reference", exact, args, **options) as reference_run,
+                    run_reference("rounded reference", coarse, args, **options) as rounded_run,
                 ):
                     lockstep.run_pass(model_run, reference_run, rounded_run, pass_index)
 
@@ -115,7 +91,8 @@ def compare_layers(reference: nn.Module, backend: Backend, passes: Sequence[Sequ
         findings.notes.append(f"TF32 was asked for, but {device} has none.")
     if lockstep.first_wrong:
         name, (args, kwargs) = lockstep.first_wrong
-        findings.suspect = Suspect(tested.layer(name), trusted.layer(name), args, kwargs, backend, device)
+        layers = model_layers.get(name, model), reference_layers.get(name, reference)
+        findings.suspect = Suspect(*layers, args, kwargs, backend, device)
     findings.device = device
     return findings
 
@@ -167,10 +144,10 @@ def _random_state(device: torch.device) -> Tensor:
 class _Lockstep:
     """Steps three runs together, and gives the error at each boundary to the innermost running module."""
 
-    def __init__(self, trusted: _Side, tested: _Side, leaves: set[str], overwrite: Any) -> None:
+    def __init__(self, leaves: set[str], overwrite: Any) -> None:
         self.findings = Findings()
         self.first_wrong: tuple[str, Any] | None = None  # the layer's name and its inputs
-        self._trusted, self._tested, self._leaves, self._overwrite = trusted, tested, leaves, overwrite
+        self._leaves, self._overwrite = leaves, overwrite
 
     def run_pass(
         self, model: SteppedRun, reference: SteppedRun, rounded: SteppedRun, pass_index: int
@@ -179,7 +156,7 @@ class _Lockstep:
 
         def frame(name: str, inputs: Any, truth: Any) -> _Frame:
             calls[name] += 1
-            layers = [self._tested.layer(name), self._trusted.layer(name)]
+            layers = [run.layers.get(name, run.model) for run in (model, reference)]
             call = self.findings.layer_call(name, calls[name], type(layers[0]).__name__)
             held = [weight for layer in layers for weight in weights(layer, recurse=name in self._leaves)]
             dtypes = [tensor.dtype for tensor in (*held, *tensors_in((inputs, truth)).values())]
@@ -203,12 +180,12 @@ class _Lockstep:
                 current.precision = "tf32"
             rounded.arithmetic.precision, autocast = current.precision, got.autocast
             with float32_as("ieee"):
-                rounded_truth = rounded.step()
+                rounded_step = rounded.step()
 
             devices = {device for _, device, _ in model.arithmetic.ran}
             current.call.ran_on.update(map(str, devices or {x.device for x in got.tensors.values()}))
             current.call.precision = current.precision
-            if rounded_truth.key != truth.key:
+            if rounded_step.key != truth.key:
                 self.findings.unfinished(pass_index, current.call, "rounding changes which layers it calls")
                 return
             if got.key != truth.key:
@@ -219,7 +196,7 @@ class _Lockstep:
             current.call.random |= random
             # What a random layer returned has been overwritten, so it matches until more work is done on it.
             forwards_random = current.call.random or (forwards_random and not model.arithmetic.ran)
-            for found in self._score_and_overwrite(got, truth, rounded_truth, current.precision):
+            for found in self._compare(got, truth, rounded_step, current.precision):
                 if not current.call.random:
                     found = replace(found, evidence="none") if forwards_random else found
                     self._add_score(current, found, pass_index, step)
@@ -231,12 +208,10 @@ class _Lockstep:
                 if frames:
                     frames[-1].precision = coarsest([frames[-1].precision, *visible_dtypes])
 
-    def _score_and_overwrite(
-        self, got: Boundary, truth: Boundary, rounded_truth: Boundary, precision: str
-    ) -> list[Score]:
+    def _compare(self, got: Boundary, truth: Boundary, rounded: Boundary, precision: str) -> list[Score]:
         """Score a boundary's tensors, and then overwrite them with the reference's values."""
         what = f"the input that it gives {got.name}" if got.entering else "its output"
-        pairs, rounded_tensors = _paired(got.tensors, truth.tensors), rounded_truth.tensors
+        pairs, rounded_tensors = _paired(got.tensors, truth.tensors), rounded.tensors
         scores = []
         missing = [path for path in truth.tensors if path not in pairs]
         if missing and (got.name == ROOT or not pairs):

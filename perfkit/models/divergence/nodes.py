@@ -19,16 +19,16 @@ from torch import Tensor, nn
 
 from perfkit.capture.untouched import untouched
 from perfkit.device.tf32 import float32_as
-from perfkit.models.divergence.backend import Backend, Model, inputs_for, weights
+from perfkit.models.divergence.backend import Backend, Model, weights
 from perfkit.models.divergence.cut_points import CutPoint, find_cut_points, module_calls
 from perfkit.models.divergence.findings import Findings
 from perfkit.models.divergence.rounding import Score, coarsest, distance, rounded, saturate, score
-from perfkit.models.divergence.stepping import ROOT, SteppedRun, device_of, hooked, layers_of, sharing_weights
+from perfkit.models.divergence.stepping import ROOT, SteppedRun, hooked, layers_of, shallow_copy
 from perfkit.models.runtime import CPU_PROVIDER, NVIDIA_PROVIDERS, open_session, require_file, require_onnx
 
 Values = dict[str, Tensor]
 # Gives the reference's values at the cut points. With a precision it rounds, and with values it continues from them.
-Reference = Callable[[Sequence[Any], str | None, Values], Values]
+ReferenceValues = Callable[[Sequence[Any], str | None, Values], Values]
 
 _FLOATS = {1: "float32", 10: "float16", 11: "float64", 16: "bfloat16"}  # by ONNX's number for the type
 _FED = "/fed"
@@ -80,9 +80,8 @@ def compare_nodes(reference_model: Model, backend: Backend, passes: Sequence[Seq
             if findings.first is None:
                 coarse = reference(args, precision, {})
                 for name in outputs:
-                    findings.add_score(
-                        root, _score(name, got, truth, coarse, precision), pass_index, len(points)
-                    )
+                    found = _score(name, got, truth, coarse, precision)
+                    findings.add_score(root, found, pass_index, len(points))
         events = pieces.end_trace()
 
     findings.finish(root)
@@ -108,11 +107,8 @@ def _describe_nodes(
     for name, point in points.items():
         call, waiting, nodes = findings.calls[point.layer, point.call], [name], {}
         while waiting:
-            if (
-                (node := producers.get(waiting.pop()))
-                and node.name not in nodes
-                and node.op_type != "Constant"
-            ):
+            node = producers.get(waiting.pop())
+            if node and node.name not in nodes and node.op_type != "Constant":
                 nodes[node.name] = node.op_type
                 waiting += [value for value in node.input if value not in points]
         call.kind = ", ".join(
@@ -130,16 +126,13 @@ def _describe_nodes(
 
 def _module_reference(
     module: nn.Module, graph: Any, uncut: Values, first_args: Sequence[Any], stack: ExitStack
-) -> tuple[dict[str, CutPoint], Reference]:
+) -> tuple[dict[str, CutPoint], ReferenceValues]:
     layers = layers_of(module)
-    device = device_of(module, first_args)
     for setting in (untouched(module, ()), hooked(layers), float32_as("ieee")):
         stack.enter_context(setting)
 
     def new_run(args: Sequence[Any]) -> SteppedRun:
-        return SteppedRun(
-            "reference", sharing_weights(module), inputs_for(args, module), layers, layers, device
-        )
+        return SteppedRun("reference", shallow_copy(module), args, layers)
 
     points = find_cut_points(graph, uncut, module_calls(new_run(first_args)), layers)
     names = {point.place: name for name, point in points.items()}
@@ -161,23 +154,18 @@ def _module_reference(
 
 def _file_reference(
     model: Any, graph: Any, uncut: Values, first_args: Sequence[Any]
-) -> tuple[dict[str, CutPoint], Reference]:
+) -> tuple[dict[str, CutPoint], ReferenceValues]:
     onnx, _ = require_onnx()
     values = _run(model, CPU_PROVIDER, first_args)
     outputs = [output.name for output in graph.output]
     if outputs != (wanted := [output.name for output in model.graph.output]):
         raise ValueError(f"The model has the outputs {outputs}, but the reference has {wanted}.")
+    shared = {name for name in uncut.keys() & values.keys() if uncut[name].is_floating_point()}
     points = {
         name: CutPoint(node.name, 1)
         for node in graph.node
         for name in node.output
-        if name in outputs
-        or (
-            name in uncut
-            and name in values
-            and uncut[name].is_floating_point()
-            and node.op_type != "Constant"
-        )
+        if name in outputs or (name in shared and node.op_type != "Constant")
     }
 
     def reference(args: Sequence[Any], precision: str | None, fed: Values) -> Values:

@@ -113,9 +113,7 @@ class Divergence(_Comparison):
         if self.first is None:
             raise ValueError(f"There is no wrong layer to check. {self.headline}")
         if self._suspect is None:
-            raise ValueError(
-                "The wrong layer is kept only for a torch module, and is not saved with the result."
-            )
+            raise ValueError("The wrong layer is kept only for a torch module, and is never saved.")
         return self._suspect.for_check()
 
     def plot(self) -> Figure:
@@ -129,9 +127,8 @@ class Divergence(_Comparison):
             summary = f"The output is off by {cell(self.output_error)} of its RMS. {summary}"
         wrong = table[table.verdict.str.startswith("wrong")]
         more = [f"{len(wrong)} calls are wrong: .df has them all."] if len(wrong) > _SHOWN_ROWS else []
-        return View(
-            self.headline, [summary, *self.notes, *more], [Table(wrong.head(_SHOWN_ROWS))], [self.provenance]
-        )
+        notes = [summary, *self.notes, *more]
+        return View(self.headline, notes, [Table(wrong.head(_SHOWN_ROWS))], [self.provenance])
 
 
 class Backends(_Comparison):
@@ -151,19 +148,17 @@ class Backends(_Comparison):
 
     @property
     def df(self) -> pd.DataFrame:
-        rows = [
-            [
-                name,
-                result.ran_on,
-                result.output_error,
-                result.df.over_budget.max(),
-                result.first,
-                self.wall_ms[name],
-            ]
+        table = pd.DataFrame(
+            {
+                "backend": name,
+                "ran_on": result.ran_on,
+                "output_error": result.output_error,
+                "worst_over_budget": result.df.over_budget.max(),
+                "first_wrong": result.first,
+                "wall_ms": self.wall_ms[name],
+            }
             for name, result in self.divergences.items()
-        ]
-        columns = ["backend", "ran_on", "output_error", "worst_over_budget", "first_wrong", "wall_ms"]
-        table = pd.DataFrame(rows, columns=columns)
+        )
         return table.assign(gpu_ms=table.backend.map(self.gpu_ms).astype(float))
 
     def plot(self) -> Figure:

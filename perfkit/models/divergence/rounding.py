@@ -17,7 +17,6 @@ from perfkit.checking.primitives import (
     norm,
     quotient,
     round_off_bits,
-    smallest_subnormal,
 )
 from perfkit.checking.tensors import dtype_name, replica, unexpanded
 from perfkit.plumbing import torch_internals
@@ -133,7 +132,7 @@ def score(got: Tensor, truth: Tensor, rounded_truth: Tensor, precision: str) -> 
         over = quotient(differ, RMS_MARGIN * flipped)
         return Score(differ, RMS_MARGIN * flipped, over, "has other integers" if over > 1 else "")
 
-    limits, smallest, wide = torch.finfo(got.dtype), smallest_subnormal(got.dtype), accumulator(truth.dtype)
+    limits, wide = torch.finfo(got.dtype), accumulator(truth.dtype)
     got, truth, rounded_truth = got.to(wide), truth.to(wide), saturate(rounded_truth, got.dtype).to(wide)
     evidence: Evidence = "values"
     if not (truth.abs().max() < min(limits.max, -_MASKED)) & got.isfinite().all():
@@ -149,7 +148,7 @@ def score(got: Tensor, truth: Tensor, rounded_truth: Tensor, precision: str) -> 
     tensors = (got - truth, finite(rounded_truth - truth), truth)
     sizes = torch.stack([size for x in tensors for size in (norm(x), x.abs().max().double())])
     error, peak_error, rounding, peak_rounding, size, peak = sizes.tolist()
-    u = 2.0 ** -BITS[precision]
+    u, smallest = 2.0 ** -BITS[precision], limits.tiny * limits.eps
     budget = RMS_MARGIN * max(rounding, u / 2 * size, smallest * math.sqrt(truth.numel()))
     peak_budget = PEAK_MARGIN * max(peak_rounding, u / 2 * peak, smallest)
     over = max(quotient(error, budget), quotient(peak_error, peak_budget))

@@ -9,7 +9,7 @@ import functools
 import os
 import threading
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from perfkit.checking.primitives import flatten
 from perfkit.checking.tensors import unexpanded
-from perfkit.models.divergence.backend import autocast_dtype, weights
+from perfkit.models.divergence.backend import autocast_dtype, inputs_for, weights
 from perfkit.models.divergence.rounding import Arithmetic, is_plain
 from perfkit.plumbing import torch_internals
 
@@ -74,7 +74,7 @@ def layers_of(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def sharing_weights(module: nn.Module, copies: dict[int, nn.Module] | None = None) -> nn.Module:
+def shallow_copy(module: nn.Module, copies: dict[int, nn.Module] | None = None) -> nn.Module:
     """Return a copy that shares the parameters, and has its own buffers and attributes."""
     copies = {} if copies is None else copies
     if isinstance(module, torch.jit.ScriptModule):
@@ -85,7 +85,7 @@ def sharing_weights(module: nn.Module, copies: dict[int, nn.Module] | None = Non
             if isinstance(value, types.MethodType) and value.__self__ is module:
                 value = types.MethodType(value.__func__, copy)
             vars(copy)[key] = value.copy() if isinstance(value, dict | list | set) else value
-        torch_internals.replace_members(copy, Tensor.clone, lambda child: sharing_weights(child, copies))
+        torch_internals.replace_members(copy, Tensor.clone, lambda child: shallow_copy(child, copies))
     return copies[id(module)]
 
 
@@ -93,9 +93,13 @@ def sharing_weights(module: nn.Module, copies: dict[int, nn.Module] | None = Non
 def hooked(layers: dict[str, nn.Module]) -> Iterator[None]:
     """Install the hooks at which runs that were given these `layers` pause. Copies of the layers inherit them."""
 
+    def run_pausing_at(name: str) -> "SteppedRun | None":
+        run = getattr(_this_thread, "run", None)
+        return run if run and run.layers is layers and (run.stops is None or name in run.stops) else None
+
     @torch.compiler.disable
     def enter(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if (run := getattr(_this_thread, "run", None)) and run.layers is layers and name in run.stops:
+        if run := run_pausing_at(name):
             run.pause(name, True, (args, kwargs))
             # A block may add to a list or a key-value cache that it is given, so such a block runs only once.
             if run.leaves is not None and (name in run.leaves or _holds_no_state((*args, *kwargs.values()))):
@@ -103,7 +107,7 @@ def hooked(layers: dict[str, nn.Module]) -> Iterator[None]:
 
     @torch.compiler.disable
     def leave(name: str, module: nn.Module, args: Any, result: Any) -> None:
-        if (run := getattr(_this_thread, "run", None)) and run.layers is layers and name in run.stops:
+        if run := run_pausing_at(name):
             run.pause(name, False, result)
 
     with ExitStack() as hooks:
@@ -152,17 +156,19 @@ os.register_at_fork(after_in_child=_thread.cache_clear)  # a child has the pools
 
 @dataclass(eq=False)
 class SteppedRun:
-    """Runs a model once. As a context manager it starts paused, and `step` runs it to its next boundary."""
+    """Runs a model once, on copies of `args`. It starts paused, and `step` runs it to its next boundary."""
 
     role: str  # runs that are open together need different roles
     model: nn.Module
-    args: tuple[Any, ...]
+    args: Sequence[Any]
     layers: dict[str, nn.Module]
-    stops: Collection[str]
-    device: torch.device
+    stops: Collection[str] | None = None  # the layers at which it pauses; by default, all of them
     casting: Callable[[], AbstractContextManager[Any]] = nullcontext
     # The innermost layers, for a run that first calls each layer with other values.
     leaves: Collection[str] | None = None
+
+    def __post_init__(self) -> None:
+        self.device, self.args = device_of(self.model, self.args), inputs_for(self.args, self.model)
 
     def __enter__(self) -> "SteppedRun":
         self.arithmetic = Arithmetic()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from perfkit.models.divergence.backend import Backend
-from perfkit.models.divergence.stepping import sharing_weights, tensors_in
+from perfkit.models.divergence.stepping import shallow_copy, tensors_in
 from perfkit.plumbing.torch_internals import pytree
 
 
@@ -22,12 +22,8 @@ class Suspect:
 
     def for_check(self) -> tuple[Any, Any, tuple[Any, ...]]:
         """Return the layer, its reference and its inputs, with the keyword arguments after the others."""
-        module, reference_module, count = (
-            sharing_weights(self.module),
-            sharing_weights(self.reference_module),
-            len(self.args),
-        )
-        casting = self.backend.casting(self.device)
+        module, reference_module = shallow_copy(self.module), shallow_copy(self.reference_module)
+        casting, count = self.backend.casting(self.device), len(self.args)
 
         def split(inputs: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[str, Any]]:
             return inputs[:count], dict(zip(self.kwargs, inputs[count:], strict=True))

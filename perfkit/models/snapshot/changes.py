@@ -37,7 +37,7 @@ _NO_VALUES = {
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Changes(Verdict):
-    """Lists what changed. It is true if some run was compared, and no value, layout, dtype or time regressed.
+    """Lists what changed. It is true if some run was compared, no value or layout changed, and nothing is slower.
 
     `findings` are sentences that say what changed. `notes` say why a run was not compared.
     """
@@ -72,10 +72,10 @@ class Changes(Verdict):
             what = "the same answers and layouts"
         elif strongest(self._evidence) == "empty":
             what = "nothing was compared but the layouts of empty outputs"
+        elif self.df.speedup.notna().any():
+            what = "nothing was compared but speed"
         else:
-            what = (
-                "nothing was compared but speed" if self.df.speedup.notna().any() else "nothing was compared"
-            )
+            what = "nothing was compared"
         if skipped == runs and self.findings:
             what += ", and no answers were compared"
         elif 0 < skipped < runs:
@@ -99,12 +99,8 @@ class Changes(Verdict):
 
     def _view(self) -> View:
         filled = [name for name, column in self.df.items() if (column.notna() & (column != "")).any()]
-        return View(
-            self.headline,
-            [*self.findings, *self.notes],
-            [Table(self.df[filled])],
-            self.provenance.splitlines(),
-        )
+        notes = [*self.findings, *self.notes]
+        return View(self.headline, notes, [Table(self.df[filled])], self.provenance.splitlines())
 
 
 def compare(before: Snapshot, after: Snapshot, budget: float) -> Changes:
@@ -144,10 +140,7 @@ def compare(before: Snapshot, after: Snapshot, budget: float) -> Changes:
 
 def _output_evidence(snapshot: Snapshot, run: str) -> dict[str, Evidence]:
     outputs = snapshot.index.runs[run].outputs
-    return {
-        output_name: evidence_in(snapshot.tensors[output.key].double())
-        for output_name, output in outputs.items()
-    }
+    return {name: evidence_in(snapshot.tensors[output.key].double()) for name, output in outputs.items()}
 
 
 def _values(
@@ -158,30 +151,30 @@ def _values(
         yield "its inputs or weights differ, so values cannot be compared. Load them from one file on both sides."
         return
     worst = 0.0
-    for output_name in old.outputs | new.outputs:
-        if output_name not in old.outputs or output_name not in new.outputs:
+    for name in old.outputs | new.outputs:
+        if name not in old.outputs or name not in new.outputs:
             worst = math.inf
-            yield f"{output_name} is {'new' if output_name in new.outputs else 'gone'}."
+            yield f"{name} is {'new' if name in new.outputs else 'gone'}."
             continue
-        was, now = old.outputs[output_name], new.outputs[output_name]
+        was, now = old.outputs[name], new.outputs[name]
         a, b = before.tensors[was.key], after.tensors[now.key]
         size = over_budget(a, b) / budget if (was.shape, a.shape) == (now.shape, b.shape) else math.inf
         worst = max(worst, size)
         if size > 1 and a.shape == b.shape:  # a changed shape is reported with the layout
             gap = float((a.double() - b.double()).abs().nan_to_num(0, math.inf).max())
             if math.isfinite(size):
-                yield f"{output_name} changed by up to {cell(gap)}, {budgets(size)} times what rounding explains."
+                yield f"{name} changed by up to {cell(gap)}, {budgets(size)} times what rounding explains."
             elif b.is_floating_point():
-                yield f"{output_name} changed where one side is NaN or infinite."
+                yield f"{name} changed where one side is NaN or infinite."
             else:
-                yield f"{output_name} changed in {int((a != b).sum()):,} of its {a.numel():,} elements."
+                yield f"{name} changed in {int((a != b).sum()):,} of its {a.numel():,} elements."
     row |= {"values": "changed" if worst > 1 else "rounding" if worst else "identical", "over_budget": worst}
 
 
 def _layouts(row: dict[str, Any], old: Run, new: Run) -> Iterator[str]:
     row["layout"] = "same"
-    for output_name, was in old.outputs.items():
-        now = new.outputs.get(output_name, was)
+    for name, was in old.outputs.items():
+        now = new.outputs.get(name, was)
         traits = [
             trait for trait in ("dtype", "shape", "device") if getattr(was, trait) != getattr(now, trait)
         ]
@@ -189,7 +182,7 @@ def _layouts(row: dict[str, Any], old: Run, new: Run) -> Iterator[str]:
             traits.append("strides")
         for trait in traits:
             row["layout"] = "changed"
-            yield f"the {trait} of {output_name} went from {getattr(was, trait)} to {getattr(now, trait)}."
+            yield f"the {trait} of {name} went from {getattr(was, trait)} to {getattr(now, trait)}."
 
 
 def _used_strides(x: Output) -> list[int]:
