@@ -99,8 +99,8 @@ class Changes(Verdict):
 
     def _view(self) -> View:
         filled = [name for name, column in self.df.items() if (column.notna() & (column != "")).any()]
-        notes = [*self.findings, *self.notes]
-        return View(self.headline, notes, [Table(self.df[filled])], self.provenance.splitlines())
+        table = Table(self.df[filled].rename(columns={"speedup": "vs_before"}))
+        return View(self.headline, [*self.findings, *self.notes], [table], self.provenance.splitlines())
 
 
 def compare(before: Snapshot, after: Snapshot, budget: float) -> Changes:
