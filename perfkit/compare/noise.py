@@ -60,8 +60,7 @@ def change(before: Sequence[Timing], after: Sequence[Timing]) -> Change:
 
 
 def disturbances(timing: Timing) -> list[str]:
-    """The timer's warnings that the GPU was throttled or busy. A saved timing has them only as sentences."""
-    return [warning for warning in timing.warnings if "throttled" in warning or "busy" in warning]
+    return timing.disturbances
 
 
 def _margin_us(timing: Timing) -> float:

@@ -15,7 +15,7 @@ _PACKAGES = ("perfkit", "triton", "torchvision", "cupy", "cupy-cuda12x", "cupy-c
 
 
 class Environment(BaseModel, frozen=True):
-    """It holds no host name, user name or path, so it is safe to publish."""
+    """A GPU, software versions and a date. It is safe to publish: it has no host name, user name or path."""
 
     gpu: str | None
     capability: str | None = None
@@ -28,12 +28,12 @@ class Environment(BaseModel, frozen=True):
         return f"{self.gpu or 'CPU'}, torch {self.versions.get('torch')}, {self.date}"
 
     def provenance(self, origin: str, *details: str) -> str:
-        """The line that says where numbers came from, as in "Recorded on NVIDIA H100, torch 2.11, …; cold L2."."""
+        """Return where numbers came from, as in "Recorded on NVIDIA H100, torch 2.11, …; cold L2."."""
         return "; ".join([f"{origin.capitalize()} on {self}", *filter(None, details)]) + "."
 
 
 def default_device(device: torch.device | str | None = None) -> torch.device:
-    """`device` with its index filled in. By default the current GPU, or the CPU where there is none."""
+    """Return `device` with its index filled in. The default is the current GPU, or else the CPU."""
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cpu":
         return device
@@ -43,6 +43,7 @@ def default_device(device: torch.device | str | None = None) -> torch.device:
 
 
 def describe(device: torch.device) -> Environment:
+    """Return the environment of a measurement that is taken on `device` today."""
     today = datetime.date.today()
     if device.type != "cuda":
         return Environment(gpu=None, versions=_versions(), date=today)

@@ -1,12 +1,16 @@
-"""The least time in which a GPU can move given bytes and do given arithmetic, from measured curves."""
+"""A GPU's speed of light: the least time for given bytes and arithmetic, from measured curves."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
-import pandas as pd
 from pydantic import BaseModel
 
 from perfkit.device.tf32 import tf32_allowed
+from perfkit.plumbing.display import Result, Table, View
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # Each curve is for one mix of streams read and written: reads and writes do not cost the same, or add up.
 MIXES = {
@@ -27,7 +31,7 @@ class Traffic:
     flops: int = 0  # in matrix products
 
 
-class Limits(BaseModel, frozen=True):
+class Limits(Result, BaseModel, frozen=True):
     """The best times that plain streaming kernels and cuBLAS reached on one GPU."""
 
     gpu: str
@@ -36,34 +40,35 @@ class Limits(BaseModel, frozen=True):
     tflops: dict[str, float]  # by dtype name, and "tf32"
 
     def floor_us(self, traffic: Traffic, dtype: str) -> float:
-        """The larger of the time for the bytes and the time for the arithmetic."""
+        """Return the larger of the time for the bytes and the time for the arithmetic."""
         total = traffic.read_bytes + traffic.written_bytes
         if total == 0:
             return 0.0
-        shares = [writes / (reads + writes) for reads, writes in MIXES.values()]
-        beyond = max(1.0, total / self.total_bytes[-1])
+        write_shares = [writes / (reads + writes) for reads, writes in MIXES.values()]
+        beyond = max(1.0, total / self.total_bytes[-1])  # past the largest size, bandwidth stays the same
         times = [np.interp(total, self.total_bytes, self.stream_us[mix]) * beyond for mix in MIXES]
-        memory_us = float(np.interp(traffic.written_bytes / total, shares, times))
+        memory_us = float(np.interp(traffic.written_bytes / total, write_shares, times))
         rate = self.rate(dtype)
         return max(memory_us, traffic.flops / rate / 1e6 if rate else 0.0)
 
     def rate(self, dtype: str) -> float | None:
-        """TFLOP/s. A float32 product may also be done in float64, whose tensor cores can be the faster."""
-        ways = [dtype] if dtype != "float32" else ["float32", "float64", *["tf32"] * tf32_allowed()]
-        return max((self.tflops[way] for way in ways if way in self.tflops), default=None)
+        """Return the best TFLOP/s for a matmul in `dtype`, or None if it was not measured."""
+        usable = [dtype]
+        if dtype == "float32":  # float64's tensor cores can be faster than float32 without them
+            usable += ["float64", "tf32"] if tf32_allowed() else ["float64"]
+        return max((self.tflops[name] for name in usable if name in self.tflops), default=None)
 
     @property
-    def df(self) -> pd.DataFrame:
+    def df(self) -> "pd.DataFrame":
         """One row for each mix and size."""
+        import pandas as pd  # only now, so that `pk.measure` does not pay for it
+
         table = pd.DataFrame(self.stream_us, index=pd.Index(self.total_bytes, name="total_bytes"))
         table = table.melt(var_name="mix", value_name="device_us", ignore_index=False).reset_index()
         return table.assign(tb_per_s=table.total_bytes / table.device_us / 1e6)
 
-    def __repr__(self) -> str:
-        rates = self.df.pivot(index="total_bytes", columns="mix", values="tb_per_s")[
-            ["read", "copy", "write"]
-        ]
-        matrix = ", ".join(f"{name} {rate:,.0f}" for name, rate in self.tflops.items())
-        return f"Limits of {self.gpu}\nTFLOP/s: {matrix}\nTB/s:\n{rates.iloc[::3].round(2).to_string()}"
-
-    __str__ = __repr__
+    def _view(self) -> View:
+        gb_per_s = 1000 * self.df.pivot(index="total_bytes", columns="mix", values="tb_per_s")
+        bandwidth = Table(gb_per_s[["read", "copy", "write"]].iloc[::3].reset_index(), "Bandwidth in GB/s")
+        matmul = ", ".join(f"{name} {rate:,.0f}" for name, rate in self.tflops.items())
+        return View(f"Limits of {self.gpu}", [f"Matmul in TFLOP/s: {matmul}"], [bandwidth])

@@ -18,7 +18,7 @@ def _handle(index: int) -> Any:
 
 
 def throttle_reasons(index: int) -> list[str]:
-    """What is holding this GPU's clocks down now. Empty also where NVML cannot tell, as on a MIG slice."""
+    """Return what holds this GPU's clocks down now. It is empty where NVML cannot tell, as on a MIG slice."""
     try:
         bits = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(_handle(index))
     except pynvml.NVMLError:

@@ -12,7 +12,7 @@ def has_tf32(device: torch.device) -> bool:
 
 
 def tf32_allowed() -> bool:
-    """For matrix products."""
+    """Return whether torch may use TF32 for float32 matrix products."""
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 

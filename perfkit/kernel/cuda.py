@@ -30,7 +30,7 @@ _HOST_HEADERS += [b"cuda.h", b"cuda_runtime.h", b"device_launch_parameters.h"]
 
 @functools.cache
 def _cupy() -> ModuleType:
-    """`cupy.cuda`, once it is known to match torch's CUDA."""
+    """Return `cupy.cuda`, once it is known to match torch's CUDA."""
     if torch.version.cuda is None:
         raise KernelError(
             f"torch {torch.__version__} is a CPU build. Install a CUDA build to compile kernels."
@@ -51,7 +51,7 @@ def _cupy() -> ModuleType:
 
 @functools.lru_cache(maxsize=1024)
 def compile_cubin(unit: str, instance: str, folder: Path, arch: int) -> tuple[bytes, str]:
-    """Machine code for `sm_<arch>`, and the mangled name of `instance` in it. Needs no GPU."""
+    """Return the cubin for `sm_<arch>`, and the mangled name of `instance` in it. This needs no GPU."""
     from cuda import pathfinder
 
     nvrtc = _cupy().nvrtc
@@ -85,7 +85,7 @@ class Function:
             self._module = self._cuda.Module()
             self._module.load(cubin)
             self._handle = self._module.get_function(symbol).ptr
-        # Never unloaded: a queued launch or a CUDA graph may still run it, and a spoiled context would complain.
+        # Never unload it: a queued launch or a CUDA graph may still run it, and unloading fails after a sticky error.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._module))
 
         # The driver wants an array of pointers to the arguments, so both arrays are laid out once.
@@ -106,9 +106,8 @@ class Function:
         # Also on the current device: a new thread, such as autograd's, has no CUDA context until this call.
         set_device(self._index)
         try:
-            if (
-                shared_bytes > self._shared_bytes
-            ):  # beyond 48 kB, static memory included, it must be asked for
+            # A kernel must opt in to more than 48 kB of shared memory, its static arrays included.
+            if shared_bytes > self._shared_bytes:
                 attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 driver.funcSetAttribute(self._handle, attribute, shared_bytes)
                 self._shared_bytes = shared_bytes

@@ -17,7 +17,7 @@ class NoCompilerError(KernelError):
     """The emulator found no C++ compiler."""
 
     def _render_traceback_(self) -> list[str]:
-        """What a notebook shows. The stack would only bury the advice."""
+        """Show only the message in a notebook, since the stack would bury the advice."""
         return [str(self)]
 
 

@@ -1,4 +1,4 @@
-"""What a compiled kernel takes of a multiprocessor, read from its cubin.
+"""The registers, shared memory and local memory that a compiled kernel uses, read from its cubin.
 
 ptxas can log the same figures, but only when it runs, and NVRTC may answer from a cache.
 """
@@ -20,12 +20,12 @@ class Resources:
 
 
 def read_resources(cubin: bytes, symbol: str, arch: int) -> Resources:
-    """Of the kernel whose mangled name is `symbol`. A cubin is a 64-bit ELF file."""
-    places = _sections(cubin)
-    symbols, names, info = (cubin[places[name]] for name in (".symtab", ".strtab", ".nv.info"))
+    """Return the resources of the kernel whose mangled name is `symbol`. A cubin is a 64-bit ELF file."""
+    sections = _sections(cubin)
+    symbols, names, info = (cubin[sections[name]] for name in (".symtab", ".strtab", ".nv.info"))
     index = [_string(names, at) for (at,) in struct.iter_unpack("<I20x", symbols)].index(symbol)
     values = {attribute: value for attribute, owner, value in _attributes(info) if owner == index}
-    shared = places.get(f".nv.shared.{symbol}", slice(0, 0))
+    shared = sections.get(f".nv.shared.{symbol}", slice(0, 0))
     shared_bytes = shared.stop - shared.start - (_SYSTEM_SHARED_BYTES if arch >= 90 else 0)
     return Resources(values[_REGISTERS], max(0, shared_bytes), values.get(_STACK_BYTES, 0))
 
@@ -37,7 +37,7 @@ def _sections(cubin: bytes) -> dict[str, slice]:
 
 
 def _attributes(info: bytes) -> Iterator[tuple[int, ...]]:
-    """Those that give a number for a symbol, as (attribute, the symbol's index, the number)."""
+    """Yield the attributes that give a number for a symbol, as (attribute, the symbol's index, the number)."""
     at = 0
     while at < len(info):
         form, attribute, length = struct.unpack_from("<BBH", info, at)

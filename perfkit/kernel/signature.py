@@ -50,7 +50,7 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Binding:
-    """A kernel made specific to the types of one call."""
+    """A kernel instantiated for the types of one call."""
 
     instance: str  # as C++ names it, such as `scale<float>`
     macros: dict[str, str]
@@ -63,21 +63,25 @@ class Signature:
     name: str
     template: dict[str, str]  # parameter -> default, or ""
     parameters: tuple[Parameter, ...]
-    aliases: dict[str, str]
+    aliases: dict[str, str]  # from typedef, using and #define
+
+    @property
+    def declarations(self) -> str:
+        return ", ".join(parameter.declaration for parameter in self.parameters)
 
     def bind(self, args: Sequence[Any], defines: Mapping[str, Any]) -> Binding:
         """Check `args` against the parameters, and deduce template types from the tensors."""
         if len(args) != len(self.parameters):
-            listed = ", ".join(parameter.declaration for parameter in self.parameters)
             raise TypeError(
-                f"{self.name} takes {len(self.parameters)} arguments ({listed}), but got {len(args)}."
+                f"{self.name} takes {len(self.parameters)} arguments ({self.declarations}), but got {len(args)}."
             )
         given = {name: spell(value) for name, value in defines.items()}
         names = self.aliases | given
-        for parameter, arg in zip(self.parameters, args, strict=True):
+        pairs = list(zip(self.parameters, args, strict=True))
+        for parameter, arg in pairs:
             if parameter.pointer and parameter.type in self.template and isinstance(arg, torch.Tensor):
                 if arg.dtype not in _TYPES:
-                    raise self.refusal(parameter, "a tensor of real numbers", arg)
+                    raise self._type_error(parameter, "a tensor of real numbers", arg)
                 names.setdefault(parameter.type, spell(arg.dtype))
         for name, default in self.template.items():
             if not names.setdefault(name, names.get(default, default)):
@@ -85,30 +89,28 @@ class Signature:
                     f"{self.name} needs its template parameter {name}: pass defines={{{name!r}: ...}}."
                 )
 
-        instance = self.name + (
-            f"<{', '.join(names[name] for name in self.template)}>" if self.template else ""
-        )
+        instance = self.name
+        if self.template:
+            instance += f"<{', '.join(names[name] for name in self.template)}>"
         return Binding(
             instance,
             macros={name: value for name, value in given.items() if name not in self.template},
-            codes=tuple(
-                self._code(each, arg, names) for each, arg in zip(self.parameters, args, strict=True)
-            ),
+            codes=tuple(self._struct_code(parameter, arg, names) for parameter, arg in pairs),
             checks=self._checks(instance, args, names),
         )
 
     def _checks(self, instance: str, args: Sequence[Any], names: Mapping[str, str]) -> str:
-        """The text was read without a preprocessor, so the compiler has the last word on each type."""
+        """Return a static_assert for each parameter's type, since the source was parsed without a preprocessor."""
         claims = []
         for parameter, arg in zip(self.parameters, args, strict=True):
-            dtype, said = _resolve(parameter.type, names, vectors=False), f"`{parameter.declaration}`"
+            dtype, declared = _resolve(parameter.type, names, vectors=False), f"`{parameter.declaration}`"
             if isinstance(arg, bytes):
-                claims.append((f"== {len(arg)}", f"{said} has another size: {len(arg)} bytes were passed"))
+                claims.append((f"== {len(arg)}", f"{declared} has another size: {len(arg)} bytes were passed"))
             elif dtype is None:
-                claims.append(("> POINTER", f"perfkit read {said} as a pointer. {_MISREAD}"))
+                claims.append(("> POINTER", f"perfkit read {declared} as a pointer. {_MISREAD}"))
             else:
-                spelled = spell(dtype) + "*" * parameter.pointer
-                claims.append((f"== kind<{spelled}>", f"perfkit read {said} as {spelled}. {_MISREAD}"))
+                spelled = f"{spell(dtype)}*" if parameter.pointer else spell(dtype)
+                claims.append((f"== kind<{spelled}>", f"perfkit read {declared} as {spelled}. {_MISREAD}"))
         claims.append(("== 0", f"perfkit read only {len(args)} parameters. {_MISREAD}"))
         lines = (
             f"static_assert(parameter<{position}, pk_checked_kernel> {test}, {json.dumps(message)});\n"
@@ -117,7 +119,7 @@ class Signature:
         return f"using pk_checked_kernel = decltype({instance});\nnamespace pk::signature {{\n{''.join(lines)}}}\n"
 
     def out_of_range(self, args: Sequence[Any], codes: Sequence[str]) -> OverflowError:
-        """The error for the first number in `args` that its parameter cannot hold."""
+        """Return the error for the first number in `args` that its parameter cannot hold."""
         for parameter, arg, code in zip(self.parameters, args, codes, strict=True):
             try:
                 struct.pack(code, 0 if code == "P" else arg)
@@ -127,7 +129,7 @@ class Signature:
                 )
         raise AssertionError("every argument fits")
 
-    def refusal(self, parameter: Parameter, expected: str, arg: Any) -> TypeError:
+    def _type_error(self, parameter: Parameter, expected: str, arg: Any) -> TypeError:
         found = (
             f"a {arg.dtype} tensor" if isinstance(arg, torch.Tensor) else f"{type(arg).__name__} {arg!r:.40}"
         )
@@ -136,27 +138,27 @@ class Signature:
             f"{self.name}: argument {position}, `{parameter.declaration}`, takes {expected}, not {found}."
         )
 
-    def _code(self, parameter: Parameter, arg: Any, names: Mapping[str, str]) -> str:
+    def _struct_code(self, parameter: Parameter, arg: Any, names: Mapping[str, str]) -> str:
         dtype = _resolve(parameter.type, names, vectors=parameter.pointer)
         if parameter.pointer:
             if dtype is None and parameter.type != "void":
-                raise self.refusal(parameter, "nothing that perfkit can check (declare it `void*`)", arg)
+                raise self._type_error(parameter, "nothing that perfkit can check (declare it `void*`)", arg)
             if arg is None or (isinstance(arg, torch.Tensor) and dtype in (None, arg.dtype)):
                 return "P"
-            raise self.refusal(parameter, f"a {dtype} tensor" if dtype else "a tensor", arg)
+            raise self._type_error(parameter, f"a {dtype} tensor" if dtype else "a tensor", arg)
         if dtype is None:
             if isinstance(arg, bytes):
                 return f"{len(arg)}s"
-            raise self.refusal(parameter, "the bytes of that struct (see struct.pack)", arg)
+            raise self._type_error(parameter, "the bytes of that struct (see struct.pack)", arg)
         if dtype == torch.bfloat16:
-            raise self.refusal(parameter, "no Python number (declare it `pk::Acc<T>` or `float`)", arg)
+            raise self._type_error(parameter, "no Python number (declare it `pk::Acc<T>` or `float`)", arg)
         if isinstance(arg, numbers.Real if dtype.is_floating_point else numbers.Integral):
             return _TYPES[dtype][0]
-        raise self.refusal(parameter, "a number" if dtype.is_floating_point else "an integer", arg)
+        raise self._type_error(parameter, "a number" if dtype.is_floating_point else "an integer", arg)
 
 
 def parse(texts: Sequence[str], name: str, filename: str) -> Signature:
-    """The signature of the kernel `name`, in a source and its headers."""
+    """Return the signature of the kernel `name`, which is in a source or one of its headers."""
     text = _COMMENT.sub(" ", "\n".join(texts))
     kernels = {
         match["name"]: match
@@ -169,7 +171,8 @@ def parse(texts: Sequence[str], name: str, filename: str) -> Signature:
     match = kernels.get(name.rpartition("::")[2])
     if match is None:
         found = f"It defines: {', '.join(kernels)}." if kernels else "It defines none."
-        found += " Template arguments come from the tensors and from defines=." if "<" in name else ""
+        if "<" in name:
+            found += " Template arguments come from the tensors and from defines=."
         raise ValueError(f"{filename} has no __global__ function named {name!r}. {found}")
     template = {}
     for declaration in _split(match["template"] or ""):
@@ -194,7 +197,7 @@ def _parameter(declaration: str) -> Parameter:
 
 
 def _resolve(spelling: str, names: Mapping[str, str], vectors: bool) -> torch.dtype | None:
-    """The dtype that a C++ type stands for. With `vectors`, `float4` stands for its elements' dtype."""
+    """Return the dtype that a C++ type stands for. With `vectors`, `float4` stands for float32."""
     if accumulator := re.fullmatch(r"(?:pk::)?Acc<\s*(\w+)\s*>", spelling):
         wide = _resolve(accumulator[1], names, False) == torch.float64
         return torch.float64 if wide else torch.float32
@@ -207,7 +210,7 @@ def _resolve(spelling: str, names: Mapping[str, str], vectors: bool) -> torch.dt
 
 
 def spell(value: Any) -> str:
-    """A dtype, a number or a name, as C++ has it."""
+    """Return a dtype, a number or a name as it is written in C++."""
     if isinstance(value, torch.dtype):
         return _TYPES[value][1]
     return str(int(value) if isinstance(value, bool) else value)

@@ -18,14 +18,14 @@ class Source:
     filename: str  # as compile errors show it
     folder: Path  # where its includes are looked for
     headers: tuple[str, ...]  # the text of each
-    stamps: tuple[tuple[str, tuple[int, int]], ...]  # of every file read
+    stamps: tuple[tuple[str, tuple[int, int]], ...]  # the modification time and size of every file that was read
 
     def edited(self) -> bool:
-        """Whether a file has changed since it was read."""
+        """Return whether a file has changed since it was read."""
         return any(_stamp(path) != stamp for path, stamp in self.stamps)
 
     def unit(self, defines: Mapping[str, str], checks: str) -> str:
-        """The text for a compiler, with line numbers that stay the user's."""
+        """Return the translation unit. Its line numbers are those of the user's file."""
         macros = "".join(f"#define {name} {value}\n" for name, value in defines.items())
         # The headers' digest makes this text a full key for any cache of what is built from it.
         digest = hashlib.sha256("".join(self.headers).encode()).hexdigest()

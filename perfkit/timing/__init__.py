@@ -1,4 +1,4 @@
-"""One callable, one number: how long it keeps the GPU busy."""
+"""Time one callable on the GPU, and measure the GPU's own limits."""
 
 from perfkit.timing.calibrate import limits
 from perfkit.timing.result import KernelTime, Timing, TimingWarning

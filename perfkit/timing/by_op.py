@@ -1,4 +1,4 @@
-"""Give each moment of a call to the op that it belongs to, and to no other."""
+"""Attribute the time of a call to the torch ops that it ran, counting each moment once."""
 
 import bisect
 import contextlib
@@ -25,7 +25,7 @@ _OPERATOR = re.compile(r"\w+::\w+")
 
 
 class Call(NamedTuple):
-    """One call of an op that no other op made, or a copy or kernel that stands alone."""
+    """One call of a top-level op, or a copy or a kernel that belongs to no op."""
 
     op: str
     host_us: float
@@ -42,28 +42,28 @@ class _Span(NamedTuple):
     end_ns: int
     name: str
     thread: int
-    number: int
+    correlation_id: int
 
 
 def time_by_op(fn: Callable[[], object], device: torch.device, repeats: int) -> list[Run]:
-    """The calls in each of `repeats` runs of `fn`, which is already warm."""
+    """Return the calls in each of `repeats` runs of `fn`, which is already warm."""
     return retried(lambda: attribute(_trace(fn, device, repeats), device.type == "cuda"))
 
 
 def attribute(events: Sequence[Any], on_gpu: bool) -> list[Run]:
-    """Read the profiler's raw events, in which each run is a range named RUN."""
+    """Return the runs in the profiler's raw events, in which each run is a range named RUN."""
     outermost = _outermost(events)
     ops = sorted(set(outermost.values()))
     runs = _spans(events, RUN.__eq__)
     records, launches, launched_by = [], [], {}
     for event in events:
-        name, number = event.name(), event.correlation_id()
+        name, correlation_id = event.name(), event.correlation_id()
         if event.device_type() == DeviceType.CUDA and not event.is_user_annotation() and name != RUN:
             records.append(Record.of(event))
             # The link is to the innermost op, on whichever thread it ran.
-            launched_by[number] = outermost.get(event.linked_correlation_id())
+            launched_by[correlation_id] = outermost.get(event.linked_correlation_id())
         elif is_launch(name):
-            launches.append(number)
+            launches.append(correlation_id)
     samples = split(records, launches, len(runs)) if on_gpu else [[] for _ in runs]
 
     found = []
@@ -79,13 +79,13 @@ def attribute(events: Sequence[Any], on_gpu: bool) -> list[Run]:
             else:  # pk.Kernel, Triton, or the replay of a graph
                 calls.append(Call(kernel_list([[record]])[0].short_name, 0.0, us))
         inside = {op for op in ops if run.start_ns <= op.start_ns < run.end_ns} | gpu_us.keys()
-        calls += [Call(op.name, us * (op not in copying), gpu_us.get(op)) for op, us in _own_us(inside)]
+        calls += [Call(op.name, 0.0 if op in copying else us, gpu_us.get(op)) for op, us in _own_us(inside)]
         found.append(Run((run.end_ns - run.start_ns) / 1000, calls))
     return found
 
 
 def tagged_by_op(fn: Callable[[Callable[[], None]], object]) -> list[tuple[str, list[int]]]:
-    """Run `fn(tag)`. For each outermost op: its name, and the numbers of the calls of `tag` made inside it."""
+    """Run `fn(tag)`, and return each top-level op's name with the numbers of the `tag` calls inside it."""
 
     def tag() -> None:
         with record_function(_TAG):
@@ -108,7 +108,8 @@ def tagged_by_op(fn: Callable[[Callable[[], None]], object]) -> list[tuple[str, 
 def _trace(fn: Callable[[], object], device: torch.device, repeats: int) -> list[Any]:
     bench, on_gpu = Bench(device, "warm", None), device.type == "cuda"
     mark = bench.mark if on_gpu else lambda: None
-    with _recording([ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as events:
+    activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
+    with _recording(activities) as events:
         for _ in range(4):  # spares, as in clocks.cupti
             torch.ones(1, device=device)
         for _ in range(repeats):
@@ -124,7 +125,7 @@ def _trace(fn: Callable[[], object], device: torch.device, repeats: int) -> list
 
 @contextlib.contextmanager
 def _recording(activities: list[ProfilerActivity]) -> Iterator[list[Any]]:
-    """A list, which holds the events once the block has ended."""
+    """Profile the block. The list that this yields holds the events once the block has ended."""
     if torch_internals.is_profiling():
         raise RuntimeError("torch's profiler is already running, and a second would empty it. Stop it first.")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or recent versions log each start and stop to stderr
@@ -137,7 +138,7 @@ def _recording(activities: list[ProfilerActivity]) -> Iterator[list[Any]]:
 
 
 def _spans(events: Iterable[Any], wanted: Callable[[str], object]) -> list[_Span]:
-    """The host's events of those names, each before any that it contains."""
+    """Return the host's events with the wanted names, each before any that it contains."""
     spans = [
         _Span(
             e.start_ns(), e.end_ns(), e.name().removeprefix("aten::"), e.start_thread_id(), e.correlation_id()
@@ -149,18 +150,18 @@ def _spans(events: Iterable[Any], wanted: Callable[[str], object]) -> list[_Span
 
 
 def _outermost(events: Iterable[Any]) -> dict[int, _Span]:
-    """By each op's number, the op that the model itself called: `conv2d`, and not `cudnn_convolution`."""
+    """Map each op's correlation id to the op that the model called: `conv2d`, and not `cudnn_convolution`."""
     current: dict[int, _Span] = {}
     outermost = {}
-    for op in _spans((e for e in events if not e.is_user_annotation()), _OPERATOR.fullmatch):
+    for op in _spans((event for event in events if not event.is_user_annotation()), _OPERATOR.fullmatch):
         if op.thread not in current or op.start_ns >= current[op.thread].end_ns:
             current[op.thread] = op
-        outermost[op.number] = current[op.thread]
+        outermost[op.correlation_id] = current[op.thread]
     return outermost
 
 
 def _own_us(spans: Iterable[Any]) -> Iterator[tuple[Any, float]]:
-    """Where two overlap, the one that began first has the time, so that these add up to `busy_us`."""
+    """Yield each span with its µs. An overlap goes to the earlier span, so that they add up to `busy_us`."""
     until_ns = 0
     for span in sorted(spans):
         yield span, max(0, span.end_ns - max(span.start_ns, until_ns)) / 1000

@@ -24,7 +24,7 @@ _SOURCE = Path(__file__).with_name("stream.cu")
 _STREAM = Kernel(_SOURCE, "stream")
 _SIZES = [3 * 2**power for power in (9, 13, 15, 17)]
 _SIZES += [int(3 * 2**18 * 2 ** (step / 2)) // 1536 * 1536 for step in range(21)]
-# No one launch is best at every size: threads in a block, vectors for each, and blocks per multiprocessor.
+# No one launch is best at every size: threads in a block, vectors per thread, and blocks per SM.
 _LAUNCHES = ((128, 1, None), (256, 2, None), (256, 4, None), (512, 1, None), (512, 4, 2))
 
 _known: dict[tuple[torch.device, Cache], Limits] = {}
@@ -33,7 +33,7 @@ _known: dict[tuple[torch.device, Cache], Limits] = {}
 def limits(
     device: torch.device | str | None = None, *, cache: Cache = "cold", refresh: bool = False
 ) -> Limits:
-    """This GPU's time to read, write and copy, by size, and its matrix rates.
+    """Return this GPU's speed of light: its time to read, write and copy, by size, and its matmul rates.
 
     They are measured at the first call on a machine, in about 20 seconds, or again with `refresh`.
     """
@@ -53,11 +53,11 @@ def limits(
         )
         key = hashlib.sha256(repr((identity, _SIZES, _LAUNCHES)).encode() + _SOURCE.read_bytes()).hexdigest()
         path = cache_folder() / "limits" / f"{key[:16]}.json"
-        _known[device, cache] = (None if refresh else _read(path)) or _calibrate(device, cache, path)
+        _known[device, cache] = (None if refresh else _read_saved(path)) or _calibrate(device, cache, path)
     return _known[device, cache]
 
 
-def _read(path: Path) -> Limits | None:
+def _read_saved(path: Path) -> Limits | None:
     try:
         return Limits.model_validate_json(path.read_bytes())
     except (FileNotFoundError, pydantic.ValidationError):
@@ -79,7 +79,7 @@ def _calibrate(device: torch.device, cache: Cache, path: Path) -> Limits:
             words = torch.randint(2**31, [size // 4], dtype=torch.int32, device=device, generator=generator)
             tensors = words.view(torch.uint32), torch.empty_like(words, dtype=torch.uint32)
             for mix, streams in MIXES.items():
-                calls = [functools.partial(_stream, *tensors, size, *streams, *each) for each in _LAUNCHES]
+                calls = [functools.partial(_stream, *tensors, size, *streams, *shape) for shape in _LAUNCHES]
                 timings = [measure(call, cache=cache, device=device, budget_s=0.02) for call in calls]
                 methods |= {timing.method for timing in timings}
                 # The best sample and not the median, because nothing should beat a limit.
@@ -109,13 +109,13 @@ def _stream(
     writes: int,
     threads: int,
     unroll: int,
-    resident: int | None,
+    blocks_per_sm: int | None,
 ) -> None:
     count = total_bytes // (16 * (reads + writes))
     blocks = math.ceil(count / (threads * unroll))
-    if resident:
-        blocks = min(blocks, resident * target(source.device).multiprocessors)
-    defines = {"READS": reads, "WRITES": writes, "THREADS": threads, "UNROLL": unroll, "LOOP": bool(resident)}
+    if blocks_per_sm:
+        blocks = min(blocks, blocks_per_sm * target(source.device).multiprocessors)
+    defines = {"READS": reads, "WRITES": writes, "THREADS": threads, "UNROLL": unroll, "LOOP": bool(blocks_per_sm)}
     _STREAM(source, sink, count, 0x9E3779B9, grid=blocks, block=threads, defines=defines)
 
 

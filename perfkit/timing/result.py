@@ -4,19 +4,23 @@ import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-import pandas as pd
+from perfkit.plumbing.display import Result, Table, View
+from perfkit.plumbing.words import plural
 
-from perfkit.plumbing.display import card
+if TYPE_CHECKING:
+    import pandas as pd
 
 Method = Literal["cupti", "events", "wall"]
 Cache = Literal["cold", "warm"]
 _LABELS = {"cupti": "GPU busy (CUPTI)", "events": "between CUDA events", "wall": "wall time on the CPU"}
+# The timer's warnings about the GPU's state start with these. Saved results hold them, so they must not change.
+THROTTLED, BUSY = "The GPU is throttled by", "The GPU is busy with other work"
 
 
 class TimingWarning(UserWarning):
-    """A figure may not be the one that an idle GPU would give, or was taken in a less exact way."""
+    """A time may differ from that on an idle GPU, or was measured in a less exact way."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class KernelTime:
 
 
 @dataclass(frozen=True, repr=False)
-class Timing:
+class Timing(Result):
     """The time of one call, in microseconds."""
 
     samples: tuple[float, ...]  # every repeat's device time
@@ -70,32 +74,31 @@ class Timing:
         return self.method == "cupti" and self.host_us > 2 * self.device_us
 
     @property
-    def df(self) -> pd.DataFrame:
-        """The kernel list."""
-        rows = [(each.short_name, each.kind, each.calls, each.device_us) for each in self.kernels]
+    def disturbances(self) -> list[str]:
+        """The warnings which say that the GPU was throttled, or busy with other work."""
+        return [warning for warning in self.warnings if warning.startswith((THROTTLED, BUSY))]
+
+    @property
+    def df(self) -> "pd.DataFrame":
+        """A row for each kernel, copy and memset."""
+        import pandas as pd  # only now, so that `pk.measure` does not pay for it
+
+        rows = [(kernel.short_name, kernel.kind, kernel.calls, kernel.device_us) for kernel in self.kernels]
         return pd.DataFrame(rows, columns=["name", "kind", "calls", "device_us"])
 
-    def __repr__(self) -> str:
-        table = [self.df.to_string(index=False, float_format="{:.5g}".format)] if self.kernels else []
-        return "\n".join(self._lines() + table)
-
-    def _repr_html_(self) -> str:
-        headline, *notes = self._lines()
-        table = self.df.to_html(index=False, float_format="{:.5g}".format, border=0) if self.kernels else ""
-        return card(headline, notes, table)
-
-    def _lines(self) -> list[str]:
-        lines = [
-            f"{self.device_us:,.2f} µs ± {self.noise:.1%} {_LABELS[self.method]}, {len(self.samples)} samples"
-        ]
+    def _view(self) -> View:
+        samples = plural(len(self.samples), "sample")
+        headline = f"{self.device_us:,.2f} µs ± {self.noise:.1%} {_LABELS[self.method]}, {samples}"
+        notes = []
         if self.method != "wall":
             bound = " (host-bound)" if self.host_bound else ""
-            lines[0] += f", {self.cache} L2"
-            lines.append(
+            headline += f", {self.cache} L2"
+            notes.append(
                 f"wall {self.wall_us:,.1f} µs, host {self.host_us:,.1f} µs{bound}, "
                 f"peak memory {(self.peak_bytes or 0) / 2**20:,.1f} MiB"
             )
-        return lines + [f"Warning: {warning}" for warning in self.warnings]
+        notes += [f"Warning: {warning}" for warning in self.warnings]
+        return View(headline, notes, [Table(self.df)] if self.kernels else [])
 
 
 def require_cache(cache: str) -> None:
@@ -104,6 +107,6 @@ def require_cache(cache: str) -> None:
 
 
 def relative_spread(samples: Sequence[float]) -> float:
-    """A standard deviation that one stray sample cannot move (from the median deviation), over the median."""
+    """Return a standard deviation that outliers cannot move (the scaled MAD), as a share of the median."""
     middle = statistics.median(samples)
     return 1.4826 * statistics.median(abs(sample - middle) for sample in samples) / middle if middle else 0.0

@@ -15,6 +15,8 @@ from perfkit.timing import clocks
 from perfkit.timing.bench import Bench
 from perfkit.timing.records import LostRecordsError, Record, busy_us, kernel_list, retried
 from perfkit.timing.result import (
+    BUSY,
+    THROTTLED,
     Cache,
     KernelTime,
     Method,
@@ -108,11 +110,9 @@ def _on_gpu(fn: Callable[[], object], bench: Bench, budget_s: float) -> Timing:
         samples = _until_steady(lambda n: clocks.events(fn, bench, n), float, repeat_s, budget_s)
 
     if reasons := throttle_reasons(bench.device.index):
-        notes.append(
-            f"The GPU is throttled by {' and '.join(reasons)}, so times are longer than at full speed."
-        )
+        notes.append(f"{THROTTLED} {' and '.join(reasons)}, so times are longer than at full speed.")
     if bench.is_busy():
-        notes.append("The GPU is busy with other work, so times may be too long.")
+        notes.append(f"{BUSY}, so times may be too long.")
     return Timing(tuple(samples), wall_us, host_us, kernels, peak_bytes, method, bench.cache, tuple(notes))
 
 

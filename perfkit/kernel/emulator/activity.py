@@ -1,4 +1,4 @@
-"""What a watched launch did: its races, its stray accesses and its traffic. watch.cpp writes this as JSON."""
+"""What a launch under `watch` did: its races, bad accesses and memory traffic. watch.cpp writes it as JSON."""
 
 from typing import Literal
 
@@ -8,6 +8,8 @@ SECTOR_BYTES = 32  # the least that a GPU fetches from memory
 
 
 class Touch(BaseModel, frozen=True):
+    """One thread's access to memory, or its arrival at a barrier."""
+
     block: int
     thread: int
     line: int  # 0 if unknown
@@ -25,7 +27,7 @@ class Event(BaseModel, frozen=True):
         "unset",
         "absent lane",
     ]
-    array: int  # a place in `Activity.arrays`, or -1
+    array: int  # an index into `Activity.arrays`, or -1
     offset: int  # in bytes; for a skipped barrier, the threads that came to it
     by: Touch
     other: Touch | None
@@ -40,12 +42,12 @@ class Array(BaseModel, frozen=True):
     item_bytes: int
     read_bytes: int
     written_bytes: int
-    wide_bytes: int  # moved 16 at a time
+    wide_bytes: int  # moved by vectorized accesses, 16 bytes at a time
     unwritten_bytes: int
     atomics: int
     most_by_thread: int  # accesses
     most_by_block: int
-    sectors: int  # summed over the warps' accesses, in the first turns of each loop
+    sectors: int  # summed over the warps' accesses, in the first iterations of each loop
     fewest_sectors: int  # that the same bytes could have been in
     worst_offsets: list[int]  # of the lanes in the access that wasted most sectors
     worst_line: int

@@ -17,9 +17,9 @@ from perfkit.plumbing.files import cache_folder
 _HERE = Path(__file__).parent
 _FLAGS = ["-std=c++17", "-g1", "-w", "-fno-strict-aliasing"]
 _SANITIZED = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-# Only compiled so: the calls that these flags put in are answered by watch.cpp.
+# These only instrument the code. watch.cpp implements the calls that they insert, in place of the sanitizer's library.
 _WATCHED = ["-O0", "-fsanitize=thread,undefined", "-fno-sanitize-recover=all", "-fsanitize-coverage=trace-pc"]
-# The pattern is so that an unset variable is not 0.
+# Fill uninitialized variables with a pattern, so that they are not 0 by luck.
 _WATCHED += ["-fno-threadsafe-statics", "-ftrivial-auto-var-init=pattern"]
 _CUDA_INCLUDE = re.compile(r'#\s*include\s*[<"](cuda(_runtime|_fp16|_bf16)?|device_launch_parameters)\.h[>"]')
 _DYNAMIC_SHARED = re.compile(r"extern\s+__shared__\s+(?:__align__\(\w+\)\s+)?([\w:<> ]+?)\s+(\w+)\s*\[\s*\]")
@@ -27,9 +27,9 @@ _STATIC_SHARED = re.compile(r"\b(?:static\s+)?__shared__\b(?:\s+static\b)?([^;={
 
 
 def program(unit: str, instance: str, folder: Path, settings: Settings) -> Path:
-    """The executable that runs one launch of `instance`."""
+    """Return the executable that runs one launch of `instance`, and build it if it is not in the cache."""
     text = _DYNAMIC_SHARED.sub(r"\1* \2 = (\1*)emulator::dynamic_shared()", _CUDA_INCLUDE.sub("", unit))
-    text = _STATIC_SHARED.sub(_declared, text)
+    text = _STATIC_SHARED.sub(_register_shared, text)
     text += '\n#line 1 "emulator"\n'
     text += f"void emulator::run_kernel(void** args) {{ emulator::call({instance}, args); }}\n"
     threads, includes = _own_object("threads.cpp"), ["-iquote", str(folder), f"-I{INCLUDE_FOLDER}"]
@@ -40,8 +40,8 @@ def program(unit: str, instance: str, folder: Path, settings: Settings) -> Path:
     return _build("", instance, [*_SANITIZED, str(kernel), threads, _own_object("watch.cpp")])
 
 
-def _declared(declaration: re.Match[str]) -> str:
-    """A declaration of shared memory, and on the same line a call that makes each of its variables known."""
+def _register_shared(declaration: re.Match[str]) -> str:
+    """Return a `__shared__` declaration, followed on its line by calls that tell the emulator of its variables."""
     bare = re.sub(r"<.*>|\(.*\)", "", re.sub(r"\[.*?\]", "", declaration[1]))
     names = re.findall(r"(\w+)\s*(?:,|$)", bare)
     calls = (f' static bool pk_known_{name} = emulator::declare_shared("{name}", {name});' for name in names)

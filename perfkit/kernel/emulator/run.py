@@ -19,7 +19,7 @@ from perfkit.kernel.emulator.build import program
 from perfkit.kernel.emulator.settings import Settings, Watched
 from perfkit.kernel.errors import KernelError
 
-# Wide guard zones round each allocation catch an access that is a whole block past the end.
+# Wide red zones around each allocation catch an access that is a whole block past the end.
 _SANITIZER_OPTIONS = {
     "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:redzone=2048:allow_addr2line=1"
     ":malloc_context_size=0",
@@ -39,7 +39,7 @@ class Launch:
 
 
 def emulated_launches() -> int:
-    """How many launches have been emulated in this process. The timer refuses a call that adds to it."""
+    """Return how many launches this process has emulated. The timer refuses a call that adds to the count."""
     return _launches
 
 
@@ -80,12 +80,12 @@ def run(unit: str, instance: str, folder: Path, launch: Launch, settings: Settin
 
 
 def _serialize(launch: Launch, reverse: bool) -> tuple[bytes, list[torch.UntypedStorage]]:
-    """The file that threads.cpp reads, and the storages that it sends back."""
+    """Return the file that threads.cpp reads, and the storages that it sends back."""
 
     def numbers(*values: int) -> bytes:
         return struct.pack(f"{len(values)}q", *values)
 
-    # Whole storages travel, so that tensors which overlap here overlap there.
+    # Send whole storages, so that tensors which overlap here also overlap in the child process.
     storages: dict[int, torch.UntypedStorage] = {}
     written: set[int] = set()
     arguments = [numbers(len(launch.args))]
@@ -108,15 +108,15 @@ def _serialize(launch: Launch, reverse: bool) -> tuple[bytes, list[torch.Untyped
 
 
 def _explain(log: str, status: int) -> str:
-    """The fault, its line and its thread, from a sanitizer's long report."""
-    said = re.findall(r"^perfkit: (.*)", log, re.MULTILINE)
+    """Return the fault, its line and its thread, from a sanitizer's long report."""
+    phrases = re.findall(r"^perfkit: (.*)", log, re.MULTILINE)
     frames = re.findall(r"^\s*#\d+ .* (\S+\.cuh?:\d+)", log, re.MULTILINE)
     if access := re.search(r"^(READ|WRITE) of size (\d+)", log, re.MULTILINE):
-        said.insert(0, f"a {access[1].lower()} of {access[2]} bytes is out of range")
+        phrases.insert(0, f"a {access[1].lower()} of {access[2]} bytes is out of range")
     elif undefined := re.search(r"^(.*): runtime error: (.*)", log, re.MULTILINE):
-        said.insert(0, undefined[2] if frames else f"{undefined[2]} at {undefined[1]}")
+        phrases.insert(0, undefined[2] if frames else f"{undefined[2]} at {undefined[1]}")
     elif "AddressSanitizer: SEGV" in log or status == -signal.SIGSEGV:
-        said.insert(0, "an access is far out of range")
-    if frames and said:
-        said[0] += f" at {frames[0]}"
-    return ", ".join(said) or log.strip()[-2000:] or f"it ended with status {status}"
+        phrases.insert(0, "an access is far out of range")
+    if frames and phrases:
+        phrases[0] += f" at {frames[0]}"
+    return ", ".join(phrases) or log.strip()[-2000:] or f"it ended with status {status}"

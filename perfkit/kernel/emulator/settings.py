@@ -42,8 +42,8 @@ def emulate(
         reverse: run threads and blocks from the last to the first. A missing barrier shows in one order or
             the other.
         sanitize: stop at an access that is out of range or misaligned, and at an overflowing index.
-        arch: the compute capability that launch code is told of, as in 90 for 9.0.
-        multiprocessors: likewise. It is small, so that small tensors take the paths of large ones.
+        arch: the compute capability that `target` reports, as in 90 for 9.0.
+        multiprocessors: the number of SMs that it reports. It is small, so that small tensors take the paths of large ones.
         nvrtc: also compile each kernel for `arch` with NVRTC, which needs CuPy but no GPU.
         timeout_s: how long one launch may take.
     """
@@ -56,7 +56,7 @@ def emulate(
 
 @contextmanager
 def watch(*, nvrtc: bool = False, timeout_s: float = Settings.timeout_s) -> Iterator[list[Activity]]:
-    """As `emulate`, but every access is seen: the list gets each launch's activity, and a race is a fault.
+    """Emulate while tracing every access, and yield a list of each launch's activity. A race is a fault.
 
     It is for tensors of some thousands of elements, each with a storage of its own.
     """
@@ -68,6 +68,7 @@ def watch(*, nvrtc: bool = False, timeout_s: float = Settings.timeout_s) -> Iter
 
 
 def emulating() -> bool:
+    """Return whether the caller is inside `emulate` or `watch`."""
     return len(_stack) > 0
 
 
