@@ -1,4 +1,4 @@
-"""Cases: what they are, and how they come from files."""
+"""Cases, which are the shapes and settings to run an op on, and the readers of JSON and CSV case files."""
 
 from perfkit.cases.case import FLOAT_DTYPES, Case, arguments, as_text, describe, dtype_name, renamed, stored
 from perfkit.cases.collection import Cases

@@ -1,4 +1,4 @@
-"""A case is a dict of the arguments for an Op's `inputs`. This stores and names them."""
+"""A case is a dict of the arguments for an Op's `inputs`. These functions store, name and compare cases."""
 
 import json
 import re
@@ -13,26 +13,25 @@ Case = Mapping[str, Any]
 
 FLOAT_DTYPES = ("float32", "float16", "bfloat16", "float64")
 
-MOST_BYTES, MOST_CASES, MOST_NESTING = 8 * 2**20, 10_000, 16  # of a case file
-
-# A case may also fix its dtype, give itself a label and say how often a model calls it. None is a key for `inputs`.
+# A case may also fix its dtype, give itself a label and say how often a model calls it. `inputs` gets none of these.
 CALLS = "model calls"  # with a space, so that it is no parameter's name
 RESERVED = ("dtype", "label", CALLS)
 _SHORT_DTYPES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
 class FileCase(dict[str, Any]):
-    """A case that was read from a file, and knows where."""
+    """A case that was read from a file. `place` names the file and the position, for error messages."""
 
     place: str
 
 
 def arguments(case: Case) -> dict[str, Any]:
+    """Return `case` without its dtype, label and number of calls."""
     return {key: value for key, value in case.items() if key not in RESERVED}
 
 
 def renamed(case: Case, **names: str) -> dict[str, Any]:
-    """`case` with other names for some keys. `x.strides` follows `x`."""
+    """Return `case` with other names for some keys. `x.strides` follows `x`."""
     old_keys: dict[str, str] = {}
     for key in case:
         name, dot, rest = key.partition(".")
@@ -42,17 +41,17 @@ def renamed(case: Case, **names: str) -> dict[str, Any]:
 
 
 def free_key(name: str) -> str:
-    """A loss has a tensor called label, and a cast an argument called dtype. Those get an underscore."""
+    """Return the key for an argument. A reserved name, such as a loss's `label`, gets an underscore."""
     return f"{name}_" if name.lower() in (*RESERVED, "device") else name
 
 
-def is_remark(key: str) -> bool:
-    """Whether a column of this name is plainly commentary."""
+def is_notes_column(key: str) -> bool:
+    """Return whether a column of this name plainly holds commentary."""
     return re.fullmatch(r"(?:note|comment|remark|description)s?[_ ]?\d*", key, re.IGNORECASE) is not None
 
 
 def reserved_spelling(key: str) -> str:
-    """`key`, or the reserved key of which it is a spelling, as `DType` and `Model_Calls` are."""
+    """Return `key`, or the reserved key of which it is a spelling, as `DType` and `Model_Calls` are."""
     spelling = re.sub(r"^model[\s_.-]*calls$", CALLS, key.lower())
     return spelling if spelling in RESERVED else key
 
@@ -64,7 +63,7 @@ def call_count(value: Any) -> int:
 
 
 def stored(case: Case) -> dict[str, Any]:
-    """The arguments as a results file holds them, in which form two cases can be compared."""
+    """Return the arguments as a results file holds them, in which form two cases can be compared."""
     return dict(_plain(arguments(case)))
 
 
@@ -81,7 +80,7 @@ def _plain(value: Any) -> Any:
 
 
 def encodable(value: Any) -> Any:
-    """`value` with an escape for each lone surrogate, which an undecodable file name holds and UTF-8 cannot."""
+    """Return `value` with its lone surrogates escaped. Undecodable file names hold them, and UTF-8 cannot."""
     if isinstance(value, str):
         return value.encode(errors="backslashreplace").decode()
     if isinstance(value, PurePath):
@@ -100,7 +99,7 @@ def describe(case: Case) -> str:
 
 
 def identity(case: Case) -> str:
-    """The same for cases that differ only in their keys' order, or as 1 and 1.0 do."""
+    """Return a string that is the same for cases that differ only in their keys' order, or as 1 and 1.0 do."""
 
     def whole_if_possible(text: str) -> float:
         return int(value) if (value := float(text)).is_integer() else value
@@ -109,7 +108,7 @@ def identity(case: Case) -> str:
 
 
 def dtype_name(dtype: torch.dtype | str) -> str:
-    """torch's own name for a dtype, given the dtype or any usual spelling: `half`, `FP16`, `torch.float16`."""
+    """Return torch's name for a dtype, given it or any usual spelling: `half`, `FP16`, `torch.float16`."""
     name = str(dtype).strip().lower().removeprefix("torch.")
     found = getattr(torch, _SHORT_DTYPES.get(name, name), None)
     if not isinstance(found, torch.dtype):

@@ -8,16 +8,20 @@ from typing import Any
 import pandas as pd
 
 from perfkit.cases.case import RESERVED, as_text
-from perfkit.plumbing.display import PLAIN_TEXT
+from perfkit.plumbing.display import Result, Table, View
 from perfkit.plumbing.files import write_atomically
+from perfkit.plumbing.tables import with_literal_headings
+from perfkit.plumbing.words import plural
+
+_MAX_SHOWN = 60
 
 
-class Cases(list[dict[str, Any]]):
+class Cases(Result, list[dict[str, Any]]):
     """A list of dicts, as `sweep` and `Op` take it."""
 
     @property
     def df(self) -> pd.DataFrame:
-        """A line for each case, and a column for each key."""
+        """A row for each case, and a column for each key."""
         return pd.DataFrame(self, columns=self._keys())
 
     def save(self, path: str | os.PathLike[str]) -> Path:
@@ -30,12 +34,10 @@ class Cases(list[dict[str, Any]]):
         keys = dict.fromkeys(key for case in self for key in case)
         return sorted(keys, key=lambda key: (key != "label", key in RESERVED, "." in key))
 
-    def _shown(self) -> pd.DataFrame:
-        lines = [{key: as_text(value) for key, value in case.items()} for case in self]
-        return pd.DataFrame(lines, columns=self._keys()).fillna("")
-
-    def __repr__(self) -> str:
-        return self._shown().to_string(max_rows=60) if self else "[]"
-
-    def _repr_html_(self) -> str:
-        return str(self._shown().to_html(max_rows=60, border=0, classes=PLAIN_TEXT))
+    def _view(self) -> View:
+        rows = [{key: as_text(value) for key, value in case.items()} for case in self[:_MAX_SHOWN]]
+        table = pd.DataFrame(rows, columns=self._keys())
+        if "" not in table:
+            table.insert(0, "", range(len(rows)))  # the position, by which an error names a case
+        notes = [f"The first {_MAX_SHOWN} are shown. `.df` has all."] if len(self) > _MAX_SHOWN else []
+        return View(plural(len(self), "case"), notes, [Table(with_literal_headings(table))])

@@ -1,4 +1,4 @@
-"""Read a case file, of whichever kind."""
+"""Read a case file: tell JSON from CSV, and check item of its entries."""
 
 import json
 import os
@@ -6,31 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from perfkit.cases import paddle, sheet
-from perfkit.cases.case import (
-    CALLS,
-    MOST_BYTES,
-    MOST_NESTING,
-    RESERVED,
-    FileCase,
-    call_count,
-    dtype_name,
-    reserved_spelling,
-)
+from perfkit.cases.case import CALLS, RESERVED, FileCase, call_count, dtype_name, reserved_spelling
 from perfkit.cases.collection import Cases
-from perfkit.cases.errors import at, require_few
+from perfkit.cases.errors import MAX_BYTES, MAX_NESTING, TOO_DEEP, at, at_field, require_few
 from perfkit.cases.tensors import traits
-
-_TOO_DEEP = f"it nests more than {MOST_NESTING} deep, which is the limit."
 
 
 def read_cases(path: str | os.PathLike[str]) -> Cases:
-    """The cases in a JSON list, a CSV, one of Paddle's OP Benchmark files or a results file, ready for `sweep`.
+    """Return the cases in a JSON list, a CSV, a Paddle OP Benchmark file or a results file, ready for `sweep`.
 
     A bad entry raises a ValueError that names the file, the position and the field. So does a file of over
     8 MiB, 10,000 cases or 16 levels of nesting.
     """
     with at(str(path)):
-        text = _text(Path(path))
+        text = _read_text(Path(path))
         is_json = Path(path).suffix.lower() == ".json" or text.lstrip().startswith(("[", "{"))
         entries = _json_entries(text) if is_json else sheet.entries(text)
         if not entries:
@@ -43,11 +32,11 @@ def read_cases(path: str | os.PathLike[str]) -> Cases:
         return cases
 
 
-def _text(path: Path) -> str:
+def _read_text(path: Path) -> str:
     with path.expanduser().open("rb") as file:
-        content = file.read(MOST_BYTES + 1)
-    if len(content) > MOST_BYTES:
-        raise ValueError(f"it is larger than {MOST_BYTES // 2**20} MiB, which is the limit. Split it.")
+        content = file.read(MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
+        raise ValueError(f"it is larger than {MAX_BYTES // 2**20} MiB, which is the limit. Split it.")
     try:
         text = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -61,13 +50,13 @@ def _text(path: Path) -> str:
 
 def _json_entries(text: str) -> dict[str, dict[str, Any]]:
     try:
-        content = json.loads(text, object_pairs_hook=_without_repeats)
+        content = json.loads(text, object_pairs_hook=_without_duplicates)
     except RecursionError:
-        raise ValueError(_TOO_DEEP) from None
+        raise ValueError(TOO_DEEP) from None
     except json.JSONDecodeError as error:
         raise ValueError(f"it is cut short, or is not JSON: {error}.") from None
     if isinstance(content, dict) and content.get("format") == "perfkit-results":
-        content = _swept(content)
+        content = _cases_in_results(content)
     if not isinstance(content, list):
         raise ValueError('it must be a list of cases, as in [{"rows": 64}, {"rows": 128}].')
     require_few(len(content))
@@ -82,7 +71,7 @@ def _json_entries(text: str) -> dict[str, dict[str, Any]]:
     return entries
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
         if key in found:
@@ -91,7 +80,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _swept(results: dict[str, Any]) -> list[dict[str, Any]]:
+def _cases_in_results(results: dict[str, Any]) -> list[dict[str, Any]]:
     try:
         fields = {"dtype": "dtype", "label": "label", CALLS: "calls"}
         cases = [
@@ -107,7 +96,7 @@ def _checked(entry: dict[str, Any]) -> dict[str, Any]:
     case: dict[str, Any] = {}
     for name, value in entry.items():
         key = reserved_spelling(name.strip())
-        with at(f"field {name!r:.80}"):
+        with at_field(name):
             _require_shallow(value)
             if key in case:
                 raise ValueError("it is there twice. Keep one.")
@@ -115,14 +104,16 @@ def _checked(entry: dict[str, Any]) -> dict[str, Any]:
                 continue
             if key == "dtype" or key.endswith(".dtype"):
                 value = dtype_name(value)
-            traits({key: value})
-            case[key] = call_count(value) if key == CALLS else str(value) if key == "label" else value
+            elif key == CALLS:
+                value = call_count(value)
+            traits({key: value})  # which checks a dotted key
+            case[key] = str(value) if key == "label" else value
     return case
 
 
 def _require_shallow(value: Any, depth: int = 1) -> None:
     if isinstance(value, list | dict):
-        if depth > MOST_NESTING:
-            raise ValueError(_TOO_DEEP)
-        for each in value.values() if isinstance(value, dict) else value:
-            _require_shallow(each, depth + 1)
+        if depth > MAX_NESTING:
+            raise ValueError(TOO_DEEP)
+        for item in value.values() if isinstance(value, dict) else value:
+            _require_shallow(item, depth + 1)

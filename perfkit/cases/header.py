@@ -14,20 +14,20 @@ _NAME = re.compile(r"[^\W\d][\w. -]*")
 
 
 def lines(text: str, delimiter: str) -> Iterator[Line]:
-    """The rows that hold something, with their line numbers."""
+    """Yield the rows that are not empty, with their line numbers."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     try:
         for row in reader:
             if any("\n" in cell and delimiter in cell and cell.endswith("\n") for cell in row[-1:]):
                 raise csv.Error("a quote is never closed")
-            if any(cells := _rejoined([cell.strip() for cell in row], delimiter)):
+            if any(cells := _rejoin_lists([cell.strip() for cell in row], delimiter)):
                 yield reader.line_num, cells
     except csv.Error as error:
         raise ValueError(f"line {reader.line_num} is not CSV: {error}.") from None
 
 
-def _rejoined(cells: list[str], delimiter: str) -> list[str]:
-    """People type [16, 3] without the quotes that its comma calls for."""
+def _rejoin_lists(cells: list[str], delimiter: str) -> list[str]:
+    """Join the cells of a list that was typed without quotes, such as [16, 3], which the CSV reader splits."""
     groups: list[list[str]] = []
     unclosed = 0
     for cell in cells:
@@ -51,48 +51,49 @@ def starts_like_comment(cells: list[str]) -> bool:
 
 
 def find_header(text: str) -> tuple[str, int, list[str]]:
-    """The delimiter, line number and cells of the widest row of names near the top.
+    """Return the delimiter, line number and cells of the widest row of names near the top.
 
     Of those above the first row of values, it is the last. The row right above the values may also have odd
     names, such as `GB/s`, or start with `#`.
     """
-    found = []
+    candidates = []
     for delimiter in ",;\t|":
         top: list[Line] = []
-        with contextlib.suppress(ValueError):  # which the right delimiter raises again, for the whole file
+        with contextlib.suppress(ValueError):  # if this is the delimiter, reading the file raises it again
             rows = (
-                line
-                for line in lines(text, delimiter)
-                if len(line[1]) > 1 or not starts_like_comment(line[1])
+                (number, cells)
+                for number, cells in lines(text, delimiter)
+                if len(cells) > 1 or not starts_like_comment(cells)
             )
             top.extend(itertools.islice(rows, 200))
-        plain = [line for line in top if not starts_like_comment(line[1])]
-        first, values = next((line for line in plain if any(map(is_value, line[1]))), (0, []))
-        last_above = [
-            max((number for number, _ in some if number < first), default=0) for some in (top, plain)
+        uncommented = {number: cells for number, cells in top if not starts_like_comment(cells)}
+        first_values = next((number for number, cells in uncommented.items() if any(map(is_value, cells))), 0)
+        right_above = [
+            max((number for number in numbers if number < first_values), default=0)
+            for numbers in (dict(top), uncommented)
         ]
         for number, cells in top:
             comment = starts_like_comment(cells) and cells[0] != "#"
             filled = [cell for cell in cells if cell not in ("", "#")]
             names = [cell for cell in filled if _NAME.fullmatch(_bare(cell))]
-            above = number < first
-            fits = above and len(cells) >= len(values) > 1
-            if names and ((names == filled and not comment) or (fits and number in last_above)):
+            above = number < first_values
+            fits = above and len(cells) >= len(uncommented[first_values]) > 1
+            if names and ((names == filled and not comment) or (fits and number in right_above)):
                 rank = not comment, fits, len(names), above, number if above else -number
-                found.append((rank, delimiter, number, cells))
-    if not found:
+                candidates.append((rank, delimiter, number, cells))
+    if not candidates:
         raise ValueError("it has no header. Put the keys' names above the cases, as in rows,cols,dtype.")
-    return max(found, key=lambda candidate: candidate[0])[1:]
+    return max(candidates, key=lambda candidate: candidate[0])[1:]
 
 
 def _bare(cell: str) -> str:
-    """A name without what people write round it: `Rows` for `# Rows`, `Rows (tokens)` and `Rows:`."""
+    """Return a name without its decoration: `Rows` for `# Rows`, `Rows (tokens)` and `Rows:`."""
     name = re.split(r"[(\[]", cell)[0] if cell.endswith((")", "]")) else cell
     return " ".join(name.lstrip("#").rstrip(":*?").split()) or cell
 
 
 def header_keys(header: list[str]) -> list[str]:
-    """In lower case, unless that alone tells two apart, as with n and N."""
+    """Return the columns' keys. They are in lower case, unless only case tells two apart, as with n and N."""
     if len(header) > 1000:
         raise ValueError("its header has more than 1,000 columns, which is the limit.")
     names = [reserved_spelling(re.sub(r"[ -]+", "_", _bare(cell))) for cell in header]

@@ -1,26 +1,27 @@
-"""An entry of a PaddlePaddle OP Benchmark file, as a plain case. What its names mean to an Op is that Op's business."""
+"""Read an entry of a PaddlePaddle OP Benchmark file as a case. An Op's `translate` interprets its keys."""
 
 import re
 from typing import Any
 
 from perfkit.cases.case import FLOAT_DTYPES, dtype_name, free_key
-from perfkit.cases.errors import at
+from perfkit.cases.errors import at, at_field
 from perfkit.cases.typed import parse_literal
 
 _BATCH = 16  # what Paddle runs for a size of -1
-_WHOLE, _REAL = ("int", "int32", "int64", "long"), ("float", "float16", "float32", "float64", "double")
+_FLOATS = ("float", "float16", "float32", "float64", "double")
+_NUMBERS = ("int", "int32", "int64", "long", *_FLOATS)
 
 
 def case_from(entry: dict[str, Any], position: int) -> dict[str, Any]:
-    """A tensor becomes its shape. The case takes the first floating dtype, and any other is kept as `name.dtype`."""
-    with at("field 'param_info'"):
+    """Return the case, with a shape for each tensor. Its dtype is the first floating one; others are `name.dtype`."""
+    with at_field("param_info"):
         parameters = _object(entry["param_info"])
     tensors: dict[str, Any] = {}
     others: dict[str, Any] = {}
     dtypes: dict[str, str] = {}
     for name in sorted(parameters, key=lambda name: (name not in ("x", "input"), name)):
         key = free_key(name)
-        with at(f"field {name!r:.80}"):
+        with at_field(name):
             info = _object(parameters[name])
             kind = _field(info, "type")
             if kind == "Variable":
@@ -73,11 +74,11 @@ def _tensor(info: dict[str, Any]) -> tuple[list[int], str]:
 def _value(kind: str, text: str) -> Any:
     if text == "None":
         return None
-    if kind not in (*_WHOLE, *_REAL, "bool", "list", "tuple"):
+    if kind not in (*_NUMBERS, "bool", "list", "tuple"):
         return text
     value = parse_literal(text)
-    if kind in (*_WHOLE, *_REAL) and type(value) in (int, float):
-        return float(text.removesuffix("L")) if kind in _REAL else value
+    if kind in _NUMBERS and type(value) in (int, float):
+        return float(text.removesuffix("L")) if kind in _FLOATS else value
     if kind == "bool" and value in (True, False):
         return bool(value)
     if kind in ("list", "tuple") and isinstance(value, list):

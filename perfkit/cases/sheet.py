@@ -1,4 +1,4 @@
-"""Cases in a CSV, as people type it or a spreadsheet saves it."""
+"""Read the cases in a CSV, as people type it or a spreadsheet saves it."""
 
 import contextlib
 import itertools
@@ -6,8 +6,8 @@ import json
 import re
 from typing import Any
 
-from perfkit.cases.case import CALLS, is_remark
-from perfkit.cases.errors import at, require_few
+from perfkit.cases.case import CALLS, is_notes_column
+from perfkit.cases.errors import at, at_field, require_few
 from perfkit.cases.header import find_header, header_keys, is_value, lines, starts_like_comment
 from perfkit.cases.typed import ShapeOrThousands, parse_literal, parse_shape
 
@@ -19,7 +19,7 @@ _SHAPE = re.compile(r"(?:torch\.Size.*|\d+(?:(?:\s*[,x×*]\s*|\s+)\d+)+,?|\d+,)"
 
 
 def entries(text: str) -> dict[str, dict[str, Any]]:
-    """Each row below the header, by its place in the file. An empty cell leaves its key out."""
+    """Return each row below the header, by its place in the file. An empty cell leaves its key out."""
     delimiter, start, header = find_header(text)
     keys = header_keys(header)
     exported = {"case", "variant", "phase"} <= set(keys)
@@ -34,38 +34,38 @@ def entries(text: str) -> dict[str, dict[str, Any]]:
         if _TOTAL.fullmatch(next(filter(None, cells))):
             with at(f"line {number}"):
                 raise ValueError("a row of totals is not a case. Delete it, or start it with #.")
-    skipped = 1 if _numbers_the_rows(keys[0], [cells[0] for _, cells in body]) else 0
+    skipped = 1 if _is_row_numbers(keys[0], [cells[0] for _, cells in body]) else 0
     rows: dict[str, dict[str, str]] = {}
     for number, cells in body:
         with at(place := f"line {number}"):
             rows[place] = _row(keys[skipped:], cells[skipped:], delimiter)
     if exported:
-        return _exported(rows)
-    kinds = {key: _kinds([row[key] for row in rows.values() if key in row]) for key in keys}
+        return _cases_in_export(rows)
+    kinds = {key: _column_kinds([row[key] for row in rows.values() if key in row]) for key in keys}
     kinds[CALLS] = {"number", "thousands"}
     found: dict[str, dict[str, Any]] = {place: {} for place in rows}
     for place, row in rows.items():
         for key, cell in row.items():
-            with at(place), at(f"field {key!r:.80}"):
+            with at(place), at_field(key):
                 try:
                     found[place][key] = cell if key == "label" else _value(cell, kinds[key], delimiter)
                 except ValueError:
-                    if not is_remark(key):
+                    if not is_notes_column(key):
                         raise
                     found[place][key] = cell
     return found
 
 
 def _is_comment(cells: list[str], keys: list[str]) -> bool:
-    """A row that starts with # is still a case if that cell is its label, as `# heads` is, and values follow."""
+    """Return whether a row is a comment. A label such as `# heads`, with values after it, starts a case."""
     if not starts_like_comment(cells):
         return False
-    labelled = (keys[0] == "label" or is_remark(keys[0])) and not _TOTAL.fullmatch(cells[0])
+    labelled = (keys[0] == "label" or is_notes_column(keys[0])) and not _TOTAL.fullmatch(cells[0])
     return not (labelled and any(map(is_value, cells[1:])) and not any(cells[len(keys) :]))
 
 
-def _numbers_the_rows(key: str, column: list[str]) -> bool:
-    """Whether a first column is only row numbers. With no name, it must count from 0 or 1, as pandas' index does."""
+def _is_row_numbers(key: str, column: list[str]) -> bool:
+    """Return whether a first column only numbers the rows. An unnamed one must start at 0 or 1, as an index does."""
     if not all(re.fullmatch(r"#?\d{1,9}\.?", cell) for cell in column):
         return False
     numbers = [int(cell.strip("#.")) for cell in column]
@@ -74,8 +74,8 @@ def _numbers_the_rows(key: str, column: list[str]) -> bool:
     return key in ("#", "no.") and len(set(numbers)) == len(numbers)
 
 
-def _exported(rows: dict[str, dict[str, str]]) -> dict[str, dict[str, Any]]:
-    """An export's CSV has many lines for a case, whose keys are in one cell, as in `x=[16,3] weight=0.5`."""
+def _cases_in_export(rows: dict[str, dict[str, str]]) -> dict[str, dict[str, Any]]:
+    """Return the distinct cases in an exported CSV, where one cell holds a case, as in `x=[16,3] weight=0.5`."""
     found: dict[tuple[str, ...], tuple[str, dict[str, Any]]] = {}
     for place, row in rows.items():
         if (point := (row.get("case", ""), row.get("dtype", ""))) in found:
@@ -86,7 +86,7 @@ def _exported(rows: dict[str, dict[str, str]]) -> dict[str, dict[str, Any]]:
             with contextlib.suppress(ValueError, RecursionError):  # text is there without quotes
                 case[key] = json.loads(text)
         case |= {"dtype": point[1], "label": re.sub(r"^'(?=\s*[-=+@])", "", row.get("label", ""))}
-        with at(place), at("field 'calls'"):
+        with at(place), at_field("calls"):
             found[point] = place, case | {CALLS: parse_literal(row.get("calls", "None"))}
         require_few(len(found))
     return dict(found.values())
@@ -96,16 +96,16 @@ def _row(keys: list[str], cells: list[str], delimiter: str) -> dict[str, str]:
     pairs = list(itertools.zip_longest(keys, cells, fillvalue=""))
     if stray := [cell for key, cell in pairs if cell and not key]:
         raise ValueError(
-            f"{stray[0]!r:.80} is under no name in the header. Name or delete its column, or put brackets round "
-            f"a shape and quotes round other text that has a {delimiter!r}."
+            f"{stray[0]!r:.80} is under no name in the header. Name or delete its column, or put brackets around "
+            f"a shape and quotes around other text that has a {delimiter!r}."
         )
     if sum(map(bool, cells)) == 1 and len(cells) < len(keys) and not is_value("".join(cells)):
         raise ValueError(f"{''.join(cells)!r:.80} is not a row of this table. Start a comment with #.")
     return {key: cell for key, cell in pairs if cell}
 
 
-def _kinds(column: list[str]) -> set[str]:
-    """What a column's cells plainly are, which settles those that could be either."""
+def _column_kinds(column: list[str]) -> set[str]:
+    """Return the kinds of value that a column plainly has. They decide how a cell such as `1,024` is read."""
     decimals = {cell for cell in column if _DECIMAL.fullmatch(cell)}
     grouped = {cell for cell in column if _THOUSANDS.fullmatch(cell)}
     shapes = any(
@@ -121,7 +121,7 @@ def _kinds(column: list[str]) -> set[str]:
         "thousands": thousands,
         "number": any(map(is_value, column)),
     }
-    return {kind for kind, there in found.items() if there}
+    return {kind for kind, present in found.items() if present}
 
 
 def _value(cell: str, kinds: set[str], delimiter: str) -> Any:
@@ -159,7 +159,7 @@ def _value(cell: str, kinds: set[str], delimiter: str) -> Any:
 
 
 def _pair(cell: str, kinds: set[str], delimiter: str) -> Any:
-    """Where commas part the cells, they are not decimal marks."""
+    """Read a cell such as `1,5` as a number or a shape. In a comma-separated file it is never a decimal."""
     number = cell.replace(",", ".")
     if delimiter != "," and (_DECIMAL.fullmatch(cell) or kinds - {"number"} == {"decimal"}):
         return _value(number, kinds, ",")

@@ -11,7 +11,7 @@ from perfkit.plumbing.torch_internals import pytree
 
 
 def traits(case: Case) -> dict[str, dict[str, Any]]:
-    """The dotted keys of `case`, checked, by the name of their tensor."""
+    """Check the dotted keys of `case`, and return them grouped by the name of their tensor."""
     found: dict[str, dict[str, Any]] = {}
     for key, value in case.items():
         name, _, trait = key.rpartition(".")
@@ -31,7 +31,7 @@ def traits(case: Case) -> dict[str, dict[str, Any]]:
 
 
 def named_tensors(args: Sequence[Any], names: Sequence[str]) -> dict[str, Tensor]:
-    """The tensors among `args`. Those in a list called `x` are `x.0`, `x.1` and so on."""
+    """Return the tensors among `args`, by name. Those in a list called `x` are `x.0`, `x.1` and so on."""
     found: dict[str, Tensor] = {}
     for name, arg in zip(names, args, strict=False):
         leaves = [leaf for leaf in pytree.tree_leaves(arg) if isinstance(leaf, Tensor)]
@@ -40,16 +40,17 @@ def named_tensors(args: Sequence[Any], names: Sequence[str]) -> dict[str, Tensor
 
 
 def altered(args: Sequence[Any], names: Sequence[str], case: Case) -> tuple[Any, ...]:
-    """`args`, which go by `names`, as the dotted keys of `case` ask."""
+    """Return `args`, which are called `names`, altered as the dotted keys of `case` ask."""
     tensors, new = named_tensors(args, names), {}
     for name, wanted in traits(case).items():
         # The case's own name for a tensor may not be the reference's. Its shape then tells which is meant.
-        same = (
-            [name] if name in tensors else [n for n, x in tensors.items() if list(x.shape) == case.get(name)]
-        )
-        if len(same) != 1:
+        if name in tensors:
+            matches = [tensors[name]]
+        else:
+            matches = [x for x in tensors.values() if list(x.shape) == case.get(name)]
+        if len(matches) != 1:
             raise ValueError(f"{name}.{min(wanted)} names no tensor. They are: {', '.join(tensors)}.")
-        new[id(tensors[same[0]])] = _remade(name, tensors[same[0]], wanted)
+        new[id(matches[0])] = _remade(name, matches[0], wanted)
     return tuple(pytree.tree_map_only(Tensor, lambda x: new.get(id(x), x), args) if new else args)
 
 
@@ -61,9 +62,8 @@ def _remade(name: str, tensor: Tensor, wanted: Mapping[str, Any]) -> Tensor:
                 f"{name}.strides is {strides}, which does not fit the shape {list(tensor.shape)}."
             )
         extent = 1 + sum(max(size - 1, 0) * step for size, step in zip(tensor.shape, strides, strict=True))
-        laid_out = torch.zeros(extent, dtype=result.dtype, device=result.device).as_strided(
-            tensor.shape, strides
-        )
+        laid_out = result.new_zeros(extent).as_strided(tensor.shape, strides)
+        # A dimension of stride 0 has one element in memory, and torch refuses to write to it twice.
         distinct = tuple(slice(None) if step else slice(1) for step in strides)
         laid_out[distinct] = result[distinct]
         result = laid_out.detach()

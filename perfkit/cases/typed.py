@@ -1,12 +1,14 @@
-"""Shapes and values as people type them."""
+"""Parse shapes and values as people type them."""
 
 import contextlib
+import itertools
 import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from perfkit.cases.case import MOST_NESTING, as_text
+from perfkit.cases.case import as_text
+from perfkit.cases.errors import TOO_DEEP
 
 _SHAPE = re.compile(r"(?:torch\.Size)?[(\[\s]*(\d+(?:(?:\s*[,x×*]\s*|\s+)\d+)*)?[,)\]\s]*", re.IGNORECASE)
 _TOKEN = re.compile(r"""'[^']*'|"[^"]*"|[^\s,()\[\]]+|[()]|,(?=\s*[)\]])""")
@@ -19,7 +21,7 @@ class ShapeOrThousands(list[int]):
 
 
 def parse_shape(text: str) -> list[int]:
-    """A shape as people type it: `16,3`, `[16, 3]`, `16x3` or `torch.Size([16, 3])`. `[]` has no dimensions."""
+    """Parse a shape such as `16,3`, `[16, 3]`, `16x3` or `torch.Size([16, 3])`. `[]` has no dimensions."""
     match = _SHAPE.fullmatch(text.strip())
     if not text.strip() or match is None:
         raise ValueError(f"{text!r} is not a shape. Type whole numbers, as in 16,3,224,224 or 16x3x224x224.")
@@ -30,7 +32,7 @@ def parse_shape(text: str) -> list[int]:
 
 
 def parse_value(text: str, examples: Sequence[Any]) -> Any:
-    """A typed-in value, as one of the kinds that `examples` of the same key have."""
+    """Parse `text` as one of the types that `examples`, which are other values of its key, have."""
     kinds = {list if isinstance(example, list | tuple) else type(example) for example in examples}
     word = text.strip().lower()
     if bool in kinds and word in ("true", "false"):
@@ -39,10 +41,8 @@ def parse_value(text: str, examples: Sequence[Any]) -> Any:
         return None
     for kind in (int, float):
         if kind in kinds:
-            try:
+            with contextlib.suppress(ValueError):
                 return kind(text)
-            except ValueError:
-                continue
     if str in kinds:
         return text
     if list not in kinds:
@@ -53,26 +53,30 @@ def parse_value(text: str, examples: Sequence[Any]) -> Any:
 
 
 def like(value: Any, examples: Sequence[Any]) -> Any:
-    """A value from a file, which knows no types, as the kind that an Op's own cases have for its key."""
-    known = [each for each in examples if each is not None]
-    if not known or any(not isinstance(each, int | float | list | tuple) for each in known):
+    """Convert a value from a file to the type of `examples`, which are its key's values in the Op's own cases."""
+    known = [example for example in examples if example is not None]
+    if not known or any(not isinstance(example, int | float | list | tuple) for example in known):
         return value
     if isinstance(value, str):
         with contextlib.suppress(ValueError):
             return like(parse_literal(value), examples)
         return parse_value(value, examples)
-    lists = [each for each in known if isinstance(each, list | tuple)]
+    lists = [example for example in known if isinstance(example, list | tuple)]
     if isinstance(value, ShapeOrThousands) and not lists:
         return int("".join(map(str, value)))
     if isinstance(value, list):
-        return [like(each, [item for example in lists for item in example]) for each in value]
-    if type(value) is float and value.is_integer() and not any(isinstance(each, float) for each in known):
+        return [like(item, list(itertools.chain(*lists))) for item in value]
+    if (
+        type(value) is float
+        and value.is_integer()
+        and not any(isinstance(example, float) for example in known)
+    ):
         value = int(value)
     return [value] if type(value) is int and len(lists) == len(known) else value
 
 
 def parse_literal(text: str) -> Any:
-    """A number, truth value, None or list of them, as Python or JSON prints it. Nothing is evaluated."""
+    """Parse a number, a bool, None or a list of them, as Python or JSON prints it. Nothing is evaluated."""
 
     def as_json(match: re.Match[str]) -> str:
         token, word = match[0], match[0].lower().replace("−", "-")
@@ -87,7 +91,7 @@ def parse_literal(text: str) -> Any:
     try:
         return json.loads(_TOKEN.sub(as_json, text))
     except RecursionError:
-        raise ValueError(f"it nests more than {MOST_NESTING} deep, which is the limit.") from None
+        raise ValueError(TOO_DEEP) from None
     except (KeyError, ValueError):
         raise ValueError(
             f"{text!r:.80} is not a number, True, False, None or a list such as [16, 3]."

@@ -18,10 +18,17 @@ def readable(table: "pd.DataFrame") -> "pd.DataFrame":
     A column's name says what it holds: `share_of_limit` or `share…` a percentage; `speedup`, `vs_…` or `…gain` a
     ratio; `…_us` or `…_ms` a time. A cell that is text already stays as it is.
     """
+    heading = str if table.attrs.get("literal headings") else _heading
     table = table.astype(object)
     for name in table:
         table[name] = table[name].map(lambda value, name=name: _cell(str(name), value), na_action="ignore")
-    return table.astype(object).fillna("").rename(columns=_heading)
+    return table.astype(object).fillna("").rename(columns=heading)
+
+
+def with_literal_headings(table: "pd.DataFrame") -> "pd.DataFrame":
+    """Mark `table`, whose columns have a user's own names, so that `readable` does not reword them."""
+    table.attrs["literal headings"] = True
+    return table
 
 
 def table_text(table: "pd.DataFrame") -> str:

@@ -53,4 +53,4 @@ def test_a_doubtful_value_is_not_guessed(text, examples, message):
 
 
 def test_dtypes_go_by_their_usual_names():
-    assert {dtype_name(each) for each in ("half", " FP16", "torch.float16", torch.half)} == {"float16"}
+    assert {dtype_name(name) for name in ("half", " FP16", "torch.float16", torch.half)} == {"float16"}

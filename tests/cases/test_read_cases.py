@@ -67,7 +67,7 @@ def test_a_csv_reads_the_same_however_it_was_saved(read, text):
     ],
 )
 def test_cells_hold_shapes_and_values(read, text, expected):
-    assert read(text) == [{"x": [16, 3], "w": each} for each in expected]
+    assert read(text) == [{"x": [16, 3], "w": weight} for weight in expected]
 
 
 VALUES = st.one_of(
@@ -240,5 +240,20 @@ def test_a_bad_file_is_refused_by_name_place_and_cause(read, content, message):
 def test_cases_show_as_a_table_with_their_text_as_text(read):
     cases = read([{"x": [2, 3], "label": "<b>$a$</b>"}, {"x": [], "model calls": 3}])
     assert "&lt;b&gt;" in cases._repr_html_()
-    assert repr(cases).split() == ["label", "x", "model", "calls", "0", "<b>$a$</b>", "[2,3]", "1", "[]", "3"]
+    headline, _, headings, _, *rows = map(str.split, repr(cases).splitlines())
+    assert (headline, headings) == (["2", "cases"], ["label", "x", "model", "calls"])
+    assert rows == [["0", "<b>$a$</b>", "[2,3]"], ["1", "[]", "3"]]
     assert cases.df.x.tolist() == [[2, 3], []]
+
+
+def test_keys_and_values_are_shown_as_they_must_be_typed():
+    cases = Cases([{"out_channels": 16384, "x.requires_grad": True, "speedup": 0.123456, "wait_us": 1e-9}])
+    for text in (repr(cases), cases._repr_html_()):
+        assert all(word in text for word in (*cases[0], "16384", "0.123456", "1e-09"))
+
+
+def test_a_long_list_says_that_it_is_cut_and_an_empty_one_is_false():
+    shown = repr(Cases({"rows": 1000 + n} for n in range(100)))
+    assert shown.startswith("100 cases\nThe first 60 are shown.")
+    assert ("1059" in shown, "1060" in shown) == (True, False)
+    assert (repr(Cases()), bool(Cases())) == ("0 cases", False)
