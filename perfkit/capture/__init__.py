@@ -1,4 +1,4 @@
-"""The cases with which a running model calls an op."""
+"""Find the cases with which a running model calls an op."""
 
 from perfkit.capture.run import capture
 

@@ -26,36 +26,23 @@ class Call:
 
     @property
     def dtype(self) -> str | None:
-        """That of the first floating tensor. One without dimensions comes last, as in torch's promotion."""
+        """The first floating tensor's dtype. A tensor with no dimensions comes last, as in type promotion."""
         ranked = sorted(self.tensors.values(), key=lambda x: (not x.is_floating_point(), x.dim() == 0))
         return dtype_name(ranked[0].dtype) if ranked else None
 
     def plain(self) -> dict[str, Any]:
-        """The values as a case holds them, with a shape for each tensor."""
-
-        def plain(leaf: Any) -> Any:
-            if isinstance(leaf, Tensor):
-                return list(leaf.shape)
-            if isinstance(leaf, torch.dtype):
-                return dtype_name(leaf)
-            return leaf if isinstance(leaf, float) else stored({"value": leaf})["value"]
-
-        def walk(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {str(key): walk(each) for key, each in value.items()}
-            return [walk(each) for each in value] if isinstance(value, list | tuple) else plain(value)
-
-        return {name: walk(value) for name, value in self.values.items()}
+        """Return the values as a case holds them, with a shape for each tensor."""
+        return {name: _plain(value) for name, value in self.values.items()}
 
     def signature(self) -> str:
-        """The same for calls that nothing here tells apart."""
+        """Return a string that is the same for calls with the same values, shapes, strides and dtypes."""
         return repr((self.of_torch, self.plain(), [traits_of(x) for x in self.tensors.values()]))
 
     def without(self, names: frozenset[str]) -> "Call":
-        return replace(self, values={name: each for name, each in self.values.items() if name not in names})
+        return replace(self, values={key: value for key, value in self.values.items() if key not in names})
 
     def as_rows(self) -> "Call | None":
-        """A call along the last dimension is the same work on a matrix, whose rows are all of the others."""
+        """Return the same work as a call on a matrix, if this call works along the last dimension."""
         name, x = next(iter(self.values.items()), ("", None))
         if not isinstance(x, Tensor) or x.dim() in (0, 2):
             return None
@@ -66,36 +53,50 @@ class Call:
         return replace(self, values=self.values | rows) if along_last else None
 
 
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Tensor):
+        return list(value.shape)
+    if isinstance(value, torch.dtype):
+        return dtype_name(value)
+    return value if isinstance(value, float) else stored({"value": value})["value"]
+
+
+def _meta_like(x: Tensor, dtype: torch.dtype, requires_grad: bool) -> Tensor:
+    return torch.empty_strided(x.shape, x.stride(), dtype=dtype, device="meta", requires_grad=requires_grad)
+
+
 def traits_of(x: Tensor) -> dict[str, Any]:
-    """The stride of a dimension of size 1 means nothing, so a contiguous tensor has only one set."""
+    # The stride of a dimension of size 1 means nothing, so all contiguous tensors of a shape get the same strides.
     strides = torch.empty(x.shape, device="meta").stride() if x.is_contiguous() else x.stride()
     return {"strides": list(strides), "dtype": dtype_name(x.dtype), "requires_grad": x.requires_grad}
 
 
 def call_of(given: Mapping[str, Any], defaults: Mapping[str, Any], of_torch: bool) -> Call:
-    def outline(x: Tensor) -> Tensor:
+    def without_data(x: Tensor) -> Tensor:
         if x.is_nested or x.layout != torch.strided:
             raise ValueError("capture cannot rebuild a sparse or nested tensor, and the op was given one.")
-        wanted = x.requires_grad and torch.is_grad_enabled()
+        requires_grad = x.requires_grad and torch.is_grad_enabled()
         with torch.inference_mode(False):
-            return torch.empty_strided(
-                x.shape, x.stride(), dtype=x.dtype, device="meta", requires_grad=wanted
-            )
+            return _meta_like(x, x.dtype, requires_grad)
 
     def is_default(name: str, value: Any) -> bool:
         simple = not any(hasattr(leaf, "shape") for leaf in pytree.tree_leaves(value))
         return name in defaults and simple and value == defaults[name]
 
     # Where a result goes is no part of a case, and nor is an argument such as F.softmax's _stacklevel.
-    kept = {name: each for name, each in given.items() if not (name == "out" and name in defaults)}
-    kept = {name: each for name, each in kept.items() if not (name.startswith("_") and name in defaults)}
+    dropped = {name for name in defaults if name == "out" or name.startswith("_")}
+    kept = {name: value for name, value in given.items() if name not in dropped}
     names = {name: "input" if name == "self" else free_key(name) for name in kept}
-    values = {names[name]: pytree.tree_map_only(Tensor, outline, each) for name, each in kept.items()}
+    values = {names[name]: pytree.tree_map_only(Tensor, without_data, kept[name]) for name in kept}
     return Call(values, frozenset(names[name] for name in kept if is_default(name, kept[name])), of_torch)
 
 
 def after_autocast(call: Call, result: Any) -> Call:
-    """A sweep runs without autocast, so its tensors must have the dtype that autocast would have given them."""
+    """Return `call` with the dtype that autocast gave its tensors, since a sweep runs without autocast."""
     floating = [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor) and x.is_floating_point()]
     if not floating or floating[0].is_meta or not torch.is_autocast_enabled(floating[0].device.type):
         return call
@@ -103,24 +104,23 @@ def after_autocast(call: Call, result: Any) -> Call:
     def cast(x: Tensor) -> Tensor:
         if not x.is_floating_point() or x.dim() == 0:
             return x
-        options: dict[str, Any] = {"dtype": floating[0].dtype, "device": "meta"}
-        return torch.empty_strided(x.shape, x.stride(), **options, requires_grad=x.requires_grad)
+        return _meta_like(x, floating[0].dtype, x.requires_grad)
 
     return replace(call, values=pytree.tree_map_only(Tensor, cast, call.values))
 
 
 def builtin_call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
-    """A built-in function has no signature, so the names are those of the first of its schemas that fits."""
+    """Name the arguments of a built-in function, which has no signature, by its first schema that fits."""
     packet = getattr(function, "overloadpacket", function)
     packet = packet if hasattr(packet, "overloads") else getattr(torch.ops.aten, function.__name__, None)
-    named = {"self" if name == "input" else name: each for name, each in kwargs.items() if name != "out"}
+    named = {"self" if name == "input" else name: value for name, value in kwargs.items() if name != "out"}
     for overload in packet.overloads() if packet is not None else ():
         parameters = torch_internals.arguments(getattr(packet, overload))
-        by_name = {"self" if each.name == "input" else each.name: each for each in parameters}
-        positional = [name for name, each in by_name.items() if not each.kwarg_only]
-        defaults = {name: each.default_value for name, each in by_name.items() if each.has_default_value()}
+        by_name = {"self" if spec.name == "input" else spec.name: spec for spec in parameters}
+        positional = [name for name, spec in by_name.items() if not spec.kwarg_only]
+        defaults = {name: spec.default_value for name, spec in by_name.items() if spec.has_default_value()}
         given = defaults | dict(zip(positional, args, strict=False)) | named
         if len(args) <= len(positional) and given.keys() == by_name.keys():
             return call_of({name: given[name] for name in by_name}, defaults, of_torch=True)
-    numbered = {f"arg{position}" if position else "self": each for position, each in enumerate(args)}
+    numbered = {f"arg{position}" if position else "self": value for position, value in enumerate(args)}
     return call_of(numbered | named, {}, of_torch=True)

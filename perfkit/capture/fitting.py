@@ -23,11 +23,14 @@ from perfkit.cases.tensors import named_tensors
 from perfkit.device import default_device
 from perfkit.op import Function, Op
 
-_MOST_TRIALS = 2000
-_NO_WORK = {"contiguous", "clone", "to", "type", "type_as", "float", "double", "half", "bfloat16"}
+_MAX_TRIALS = 2000
+# A reference may call these beside its one real op.
+_NO_WORK = {"contiguous", "clone", "stride", "to", "type", "type_as", "float", "double", "half", "bfloat16"}
 
 
 class Fitter:
+    """Turns a model's calls into cases of one Op."""
+
     def __init__(self, op: Op) -> None:
         self.op = op
         self._examples = op.points([*op.small_cases, *op.cases])[:3]
@@ -39,20 +42,23 @@ class Fitter:
                 self._device = default_device(None)
 
     @cached_property
-    def stands_for(self) -> list[Function]:
-        """The torch function that the reference calls, if it is only one."""
-        called = _Listing()
+    def wrapped_functions(self) -> list[Function]:
+        """The torch function that the reference calls, in a list, which is empty unless there is just one."""
+        called = _CallLog()
         with contextlib.suppress(Exception):  # a reference that needs real data is no such wrapper
-            args = (
-                self.op.make(*self._examples[0], self._device) if self._examples else self._blank_arguments()
-            )
+            if self._examples:
+                args = self.op.make(*self._examples[0], self._device)
+            else:
+                args = (torch.empty(2, 2, device="meta"),) * len(
+                    inspect.signature(self.op.reference).parameters
+                )
             with called:
                 self.op.reference(*args)
             return called.functions if len(called.functions) == 1 else []
         return []
 
     def case(self, call: Call) -> Case:
-        """With dotted keys for whatever `inputs` makes otherwise. A ValueError says why there is none."""
+        """Return the case that rebuilds `call`, or raise a ValueError that says why there is none."""
         op, dtype = self.op, call.dtype or dtype_name(self.op.dtypes[0])
         why = "no case of the Op makes such a call."
         if op.translate:
@@ -61,24 +67,20 @@ class Fitter:
             except ValueError as error:
                 why = f"it {error}"
             else:
-                return self._finished(case, dtype, call)
+                return self._with_traits(case, dtype, call)
         for form in filter(None, (call, call.as_rows())):
-            for case in itertools.islice(self._guesses(form), _MOST_TRIALS):
+            for case in itertools.islice(self._guesses(form), _MAX_TRIALS):
                 if (expected := self._expected(case, dtype, form)) and _same(expected, form):
-                    return self._finished(case, dtype, form)
+                    return self._with_traits(case, dtype, form)
         raise ValueError(why)
 
-    def _blank_arguments(self) -> list[Tensor]:
-        """For an Op that has no cases yet."""
-        return [torch.empty(2, 2, device="meta")] * len(inspect.signature(self.op.reference).parameters)
-
     def _expected(self, case: Case, dtype: str, like: Call) -> Call | None:
-        """The call that `case` leads to: of torch's function by the reference, or else of the Op's own."""
+        """Return the call that `case` leads to: the reference's call of torch, or else the call of the Op."""
         calls: list[Call] = []
         try:
             args = self.op.make(case, dtype, self._device)
-            if like.of_torch and self.stands_for:
-                with Watcher(self.stands_for, calls.append).watching():
+            if like.of_torch and self.wrapped_functions:
+                with Watcher(self.wrapped_functions, calls.append).watching():
                     self.op.reference(*args)
                 return calls[0]
         except Exception:  # most guesses make no sense
@@ -94,10 +96,8 @@ class Fitter:
         ]
         choices = {}
         for key, parameter in inspect.signature(self.op.inputs).parameters.items():
-            if key in (*RESERVED, "device") or parameter.kind in (
-                parameter.VAR_KEYWORD,
-                parameter.VAR_POSITIONAL,
-            ):
+            is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+            if key in (*RESERVED, "device") or is_variadic:
                 continue
             # The places that held this key's value in the Op's own cases; with no cases, any place.
             places = [
@@ -106,50 +106,49 @@ class Fitter:
             found = [slots[slot] for slot in sorted(places, key=lambda slot: slot != (key, None))]
             default = [self.op.defaults[key]] if key in self.op.defaults else []
             usual = [arguments(case)[key] for case, _ in self._examples[:1] if key in case]
-            if any(type(each) is int for each in (*usual, *default)):
-                found = [_single(each) for each in found]
+            if any(type(value) is int for value in (*usual, *default)):
+                found = [_single(value) for value in found]
             options = [*found, *usual, *default] if seen else [*default, *found]
-            choices[key] = list({repr(each): each for each in options}.values())
+            choices[key] = list({repr(value): value for value in options}.values())
         for values in itertools.product(*choices.values()):
             yield dict(zip(choices, values, strict=True))
 
-    def _finished(self, case: Case, dtype: str, call: Call) -> Case:
+    def _with_traits(self, case: Case, dtype: str, call: Call) -> Case:
+        """Return `case` with a dotted key for value way in which the call's tensors differ from those it makes."""
         args = self.op.make(case, dtype, self._device)
         made = named_tensors(args, self.op.argument_names(len(args)))
         unpaired = list(call.tensors.values())
         traits: dict[str, Any] = {}
         for name, ours in made.items():
             # In order, by size: a reference may pass its tensors on in another order, and `translate` reshape them.
-            fitting = [x for x in unpaired if x.shape == ours.shape] or [
-                x for x in unpaired if x.numel() == ours.numel()
-            ]
-            if not fitting:
+            same_size = [x for x in unpaired if x.numel() == ours.numel()]
+            if not same_size:
                 continue
-            unpaired = [x for x in unpaired if x is not fitting[0]]
+            match = next((x for x in same_size if x.shape == ours.shape), same_size[0])
+            unpaired = [x for x in unpaired if x is not match]
             if ours.dim() and not any(ours.stride()):
                 continue  # `inputs` gives it no memory, so it is there only for its shape
-            theirs = traits_of(
-                fitting[0].reshape(ours.shape) if fitting[0].shape != ours.shape else fitting[0]
-            )
-            theirs["requires_grad"] = fitting[0].requires_grad
-            traits |= {f"{name}.{key}": each for key, each in theirs.items() if each != traits_of(ours)[key]}
+            theirs = traits_of(match if match.shape == ours.shape else match.reshape(ours.shape))
+            theirs["requires_grad"] = match.requires_grad
+            traits |= {f"{name}.{key}": theirs[key] for key in theirs if theirs[key] != traits_of(ours)[key]}
         return {**case, **traits, "dtype": dtype}
 
 
-class _Listing(TorchFunctionMode):
+class _CallLog(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.functions: list[Function] = []
 
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if isinstance(result, Tensor | tuple) and not isinstance(result, torch.Size):
-            self.functions += [func] * (func.__name__ not in _NO_WORK and func.__name__ != "stride")
+        gives_tensors = isinstance(result, Tensor | tuple) and not isinstance(result, torch.Size)
+        if gives_tensors and func.__name__ not in _NO_WORK:
+            self.functions.append(func)
         return result
 
 
 def _slots(call: Call) -> dict[tuple[str, int | None], Any]:
-    """Each value, and each size in a shape, counted from the front and from the back."""
+    """Return each value, and each size in a shape, counted from the front and from the back."""
     slots: dict[tuple[str, int | None], Any] = {}
     for name, value in call.plain().items():
         slots[name, None] = value
@@ -159,7 +158,7 @@ def _slots(call: Call) -> dict[tuple[str, int | None], Any]:
 
 
 def _single(value: Any) -> Any:
-    """A stride of (2, 2) is one of 2."""
+    """Return 2 for a list such as [2, 2], which torch's ops take to mean the same."""
     repeats = isinstance(value, list) and value and all(type(n) is int and n == value[0] for n in value)
     return value[0] if repeats else value
 

@@ -18,7 +18,9 @@ from perfkit.cases import Case, Cases, describe
 from perfkit.cases.case import CALLS
 from perfkit.op import Function, Op
 
-_Seen = list[tuple[Call, list[str]]]  # each distinct call, and the module that made it each time
+# Each distinct call or case, with the name of the module that made it, once for each time.
+_Calls = list[tuple[Call, list[str]]]
+_Cases = list[tuple[Case, list[str]]]
 
 
 def capture(
@@ -45,16 +47,17 @@ def capture(
     with untouched(model, (args, kwargs)) as modules:
         with torch.random.fork_rng(devices=[]):
             fitter = Fitter(op) if isinstance(op, Op) else None
-            watcher = Watcher(_of_op(fitter) if fitter else _functions(op), count)
+            watcher = Watcher(_op_functions(fitter) if fitter else _functions(op), count)
         with uncompiled(), watcher.watching():
             model(*args, **(kwargs or {}))
-        name = op.name if isinstance(op, Op) else getattr(op, "__name__", str(op))
         if not found:
-            hint = " If it calls the op by another function, list that in the Op's `watch`." * bool(fitter)
+            name = op.name if isinstance(op, Op) else getattr(op, "__name__", str(op))
+            hint = " If it calls the op by another function, list that in the Op's `watch`." if fitter else ""
             raise ValueError(
                 f"The model never called {name}.{hint} A call inside TorchScript, C++ or another thread is not seen."
             )
-        return _merged(_fitted(fitter, list(found.values())) if fitter else _plain(list(found.values())))
+        seen = list(found.values())
+        return _merged(_op_cases(fitter, seen) if fitter else _function_cases(seen))
 
 
 def _functions(wanted: Any) -> list[Function]:
@@ -74,9 +77,9 @@ def _functions(wanted: Any) -> list[Function]:
     )
 
 
-def _of_op(fitter: Fitter) -> list[Function]:
+def _op_functions(fitter: Fitter) -> list[Function]:
     op = fitter.op
-    others = [function for each in op.watch for function in _functions(each)] or fitter.stands_for
+    others = [function for wanted in op.watch for function in _functions(wanted)] or fitter.wrapped_functions
     return [op.reference, *op.functions.values(), *others]
 
 
@@ -88,10 +91,10 @@ def _caller(modules: Mapping[int, str]) -> str:
     return ""
 
 
-def _plain(seen: _Seen) -> list[tuple[Case, list[str]]]:
-    """An argument that is never given is left out."""
+def _function_cases(seen: _Calls) -> _Cases:
+    """Return cases whose keys are the function's arguments, without those that are never given."""
     given = {name for call, _ in seen for name in call.values.keys() - call.defaulted}
-    cases: list[tuple[Case, list[str]]] = []
+    cases: _Cases = []
     for call, callers in seen:
         case = call.without(call.defaulted - given).plain()
         for name, x in call.tensors.items():
@@ -103,7 +106,7 @@ def _plain(seen: _Seen) -> list[tuple[Case, list[str]]]:
     return cases
 
 
-def _fitted(fitter: Fitter, seen: _Seen) -> list[tuple[Case, list[str]]]:
+def _op_cases(fitter: Fitter, seen: _Calls) -> _Cases:
     cases, left_out = [], []
     for call, callers in seen:
         try:
@@ -122,8 +125,8 @@ def _fitted(fitter: Fitter, seen: _Seen) -> list[tuple[Case, list[str]]]:
     return cases
 
 
-def _merged(cases: list[tuple[Case, list[str]]]) -> Cases:
-    """Two spellings of a call give one case. Each is labelled with the first module that made it."""
+def _merged(cases: _Cases) -> Cases:
+    """Merge equal cases, count their calls, and label each with the first module that made it."""
     distinct: dict[str, tuple[Case, list[str]]] = {}
     for case, callers in cases:
         distinct.setdefault(repr(sorted(case.items())), (case, []))[1].extend(callers)
@@ -132,6 +135,7 @@ def _merged(cases: list[tuple[Case, list[str]]]) -> Cases:
         first, *others = dict.fromkeys(callers)
         label = f"{first} and {len(others)} more" if first and others else first
         used[label] += 1
-        label += f" ({used[label]})" if label and used[label] > 1 else ""
+        if label and used[label] > 1:
+            label += f" ({used[label]})"
         merged.append({**case, CALLS: len(callers), **({"label": label} if label else {})})
     return merged

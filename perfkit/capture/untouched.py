@@ -14,7 +14,7 @@ from perfkit.plumbing.torch_internals import pytree
 
 @contextmanager
 def untouched(model: Any, inputs: Any) -> Iterator[dict[int, str]]:
-    """Restores modules, inputs and random generators. Gives the name of each module that has run, by its id."""
+    """Restore modules, inputs and random generators on exit. Yield the modules' names, by their ids."""
     names: dict[int, str] = {}
     kept: set[int] = set()
 
@@ -48,7 +48,7 @@ def untouched(model: Any, inputs: Any) -> Iterator[dict[int, str]]:
 
 
 def _keep_tensor(x: Tensor, undo: ExitStack) -> None:
-    """The copy is on the host, since a model may fill most of its GPU."""
+    """Arrange for `x` to be restored. The copy is kept on the host, since a model may fill its GPU."""
     if x.is_leaf and x.requires_grad:
         undo.callback(setattr, x, "grad", x.grad)
         x.grad = None

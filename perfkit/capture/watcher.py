@@ -24,21 +24,21 @@ _NAMESPACES = (torch, torch.Tensor, functional, torch.special)
 
 
 def torch_functions(name: str) -> list[Function]:
-    """Each way to call torch's op of this name: `torch.softmax`, `x.softmax`, `F.softmax` and so on."""
+    """Return each way to call torch's op of this name: `torch.softmax`, `x.softmax`, `F.softmax` and so on."""
     found = (getattr(namespace, name, None) for namespace in (*_NAMESPACES, torch.ops.aten))
-    return [each for each in found if callable(each) and not inspect.isclass(each)]
+    return [function for function in found if callable(function) and not inspect.isclass(function)]
 
 
 def uncompiled() -> AbstractContextManager[Any]:
-    """A compiled model makes no calls to see. Importing the compiler takes seconds, and then there is none."""
+    """Return a context in which compiled code runs eagerly, so that its calls can be seen."""
     return torch.compiler.set_stance("force_eager") if torch_internals.has_compiled() else nullcontext()
 
 
 def _spellings(function: Function) -> list[Function]:
-    """Empty unless it is one of torch's."""
+    """Return each way to call the same op if `function` is torch's, and otherwise an empty list."""
     function = getattr(function, "overloadpacket", function)
     family = torch_functions(getattr(function, "__name__", "?"))
-    return family if any(function is each for each in family) else []
+    return family if any(function is spelling for spelling in family) else []
 
 
 class Watcher(TorchFunctionMode):
@@ -54,8 +54,8 @@ class Watcher(TorchFunctionMode):
         self._open: tuple[types.FrameType | None, Call] | None = None
         for function in functions:
             family = _spellings(function)
-            for each in family or [function]:
-                self._add(each, of_torch=bool(family))
+            for spelling in family or [function]:
+                self._add(spelling, of_torch=bool(family))
 
     def _add(self, function: Any, of_torch: bool) -> None:
         while isinstance(function, functools.partial):
@@ -116,26 +116,31 @@ class Watcher(TorchFunctionMode):
         elif event == "call" and not self._open and frame.f_code in self._python:
             recording = self._grad_at_apply if frame.f_code in self._forwards else torch.is_grad_enabled()
             with torch_internals.DisableTorchFunction(), torch.set_grad_enabled(recording):
-                calls = (_python_call(frame, *each) for each in self._python[frame.f_code])
+                calls = (_python_call(frame, *watched) for watched in self._python[frame.f_code])
                 self._open = next(((frame, call) for call in calls if call), None)
 
 
 def _python_call(frame: types.FrameType, function: Function, of_torch: bool) -> Call | None:
-    """None if this is the same method of another object, as with `forward` of two modules."""
+    """Return the call in `frame`, or None if it is of the same method of another object."""
     variables = frame.f_locals
     if inspect.ismethod(function) and variables.get(frame.f_code.co_varnames[0]) is not function.__self__:
         return None
     given: dict[str, Any] = {}
     parameters = inspect.signature(function, follow_wrapped=False).parameters
-    for name, each in parameters.items():
-        if each.kind is each.VAR_POSITIONAL:
+    for name, parameter in parameters.items():
+        if parameter.kind is parameter.VAR_POSITIONAL:
             given |= {f"arg{position}": value for position, value in enumerate(variables[name], len(given))}
         elif not isinstance(variables[name], torch.autograd.function.FunctionCtx):
-            given |= variables[name] if each.kind is each.VAR_KEYWORD else {name: variables[name]}
-    defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
+            given |= variables[name] if parameter.kind is parameter.VAR_KEYWORD else {name: variables[name]}
+    defaults = {
+        name: parameter.default
+        for name, parameter in parameters.items()
+        if parameter.default is not parameter.empty
+    }
     return call_of(given, defaults, of_torch)
 
 
 def _undispatched(function: Any) -> Function:
+    """Return a copy of a torch.nn.functional function that runs its own body while a mode is active."""
     names = function.__globals__ | {"has_torch_function": lambda _: False}
     return types.FunctionType(function.__code__, names, argdefs=function.__defaults__)

@@ -302,8 +302,8 @@ def test_time_is_weighted_by_calls_wherever_it_is_shown(tmp_path):
 
 def test_a_weighted_sum_hides_no_wrong_or_missing_case():
     wrong, crashed = (
-        counted(**each).weighted.iloc[1]
-        for each in ({"status": "wrong"}, {"status": "crashed", "timings": {}})
+        counted(**changes).weighted.iloc[1]
+        for changes in ({"status": "wrong"}, {"status": "crashed", "timings": {}})
     )
     assert (wrong.status, wrong.total_us, crashed.status) == ("wrong", 740, "crashed")
     assert wrong[["speedup", "vs_best_peer", "share_of_limit"]].isna().all()
