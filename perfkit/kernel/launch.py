@@ -144,7 +144,9 @@ class Kernel:
         try:
             if function is None:
                 writable = [parameter.writable for parameter in self._signature.parameters]
-                self._emulate(binding, emulator.Launch(args, binding.codes, writable, grid, block, shared_bytes))
+                self._emulate(
+                    binding, emulator.Launch(args, binding.codes, writable, grid, block, shared_bytes)
+                )
             else:
                 values = [
                     x.data_ptr() if isinstance(x, torch.Tensor) else 0 if x is None else x for x in args

@@ -105,7 +105,9 @@ class Signature:
         for parameter, arg in zip(self.parameters, args, strict=True):
             dtype, declared = _resolve(parameter.type, names, vectors=False), f"`{parameter.declaration}`"
             if isinstance(arg, bytes):
-                claims.append((f"== {len(arg)}", f"{declared} has another size: {len(arg)} bytes were passed"))
+                claims.append(
+                    (f"== {len(arg)}", f"{declared} has another size: {len(arg)} bytes were passed")
+                )
             elif dtype is None:
                 claims.append(("> POINTER", f"perfkit read {declared} as a pointer. {_MISREAD}"))
             else:

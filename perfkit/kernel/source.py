@@ -18,7 +18,9 @@ class Source:
     filename: str  # as compile errors show it
     folder: Path  # where its includes are looked for
     headers: tuple[str, ...]  # the text of each
-    stamps: tuple[tuple[str, tuple[int, int]], ...]  # the modification time and size of every file that was read
+    stamps: tuple[
+        tuple[str, tuple[int, int]], ...
+    ]  # the modification time and size of every file that was read
 
     def edited(self) -> bool:
         """Return whether a file has changed since it was read."""

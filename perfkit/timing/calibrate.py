@@ -115,7 +115,13 @@ def _stream(
     blocks = math.ceil(count / (threads * unroll))
     if blocks_per_sm:
         blocks = min(blocks, blocks_per_sm * target(source.device).multiprocessors)
-    defines = {"READS": reads, "WRITES": writes, "THREADS": threads, "UNROLL": unroll, "LOOP": bool(blocks_per_sm)}
+    defines = {
+        "READS": reads,
+        "WRITES": writes,
+        "THREADS": threads,
+        "UNROLL": unroll,
+        "LOOP": bool(blocks_per_sm),
+    }
     _STREAM(source, sink, count, 0x9E3779B9, grid=blocks, block=threads, defines=defines)
 
 

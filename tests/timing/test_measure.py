@@ -1,6 +1,7 @@
 """pk.measure where there is no GPU, and its reading of a profile's records."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,7 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perfkit as pk
+from perfkit.device import Limits
+from perfkit.device.limits import MIXES
 from perfkit.timing.records import LostRecordsError, Record, busy_us, kernel_list, split
+from tests import synthetic
 
 
 @pytest.fixture
@@ -25,6 +29,31 @@ def test_on_a_cpu_it_gives_wall_time_and_says_so():
     assert timing.device_us == timing.wall_us > 0
     assert "wall time on the CPU" in repr(timing)
     assert "wall time on the CPU" in timing._repr_html_()
+
+
+def test_a_gpu_timing_shows_its_kernels_and_warnings_as_text():
+    timing = replace(synthetic.timing([4.0], kernel="void scale<float>(int)"), warnings=("<b>Slow</b>.",))
+    for text in (repr(timing), timing._repr_html_()):
+        assert "4.00 µs ± 0.0% GPU busy (CUPTI), 1 sample, cold L2" in text
+        assert all(word in text for word in ("(host-bound)", "scale", "Warning: "))
+    assert "&lt;b&gt;Slow" in timing._repr_html_()
+
+
+def test_a_saved_timing_tells_a_throttled_or_busy_gpu_from_other_warnings():
+    # Spelled out, since results files of released versions hold these sentences.
+    disturbances = [
+        "The GPU is throttled by heat, so times are longer than at full speed.",
+        "The GPU is busy with other work, so times may be too long.",
+    ]
+    other = "Work ran on cuda:1, not cuda:0. Pass it as device= to time it well."
+    assert replace(synthetic.timing(4), warnings=(other, *disturbances)).disturbances == disturbances
+
+
+def test_limits_show_bandwidth_and_matmul_rates():
+    stream_us = {mix: [2.0] for mix in MIXES}
+    limits = Limits(gpu="A GPU", total_bytes=[3_000_000], stream_us=stream_us, tflops={"float16": 700})
+    for text in (repr(limits), str(limits), limits._repr_html_()):
+        assert all(word in text for word in ("Limits of A GPU", "float16 700", "GB/s", "1,500"))
 
 
 def test_neither_the_first_call_nor_the_setup_is_counted(clock):
@@ -71,7 +100,7 @@ def profile(repeats=3, graph=False):
 def test_only_what_lies_between_markers_is_counted():
     samples = split(*profile(), repeats=3)
     assert [busy_us(sample) for sample in samples] == [4, 4, 4]
-    assert [(each.short_name, each.calls, each.device_us) for each in kernel_list(samples)] == [
+    assert [(kernel.short_name, kernel.calls, kernel.device_us) for kernel in kernel_list(samples)] == [
         ("a", 1, 2),
         ("b", 1, 2),
     ]

@@ -17,7 +17,9 @@ def test_it_sees_every_launch_on_any_stream_or_thread():
     for name, work in workloads().items():
         timing = pk.measure(work.fn)
         assert timing.method == "cupti", name
-        assert [(each.short_name, each.calls) for each in timing.kernels] == [("spin", work.launches)], name
+        assert [(kernel.short_name, kernel.calls) for kernel in timing.kernels] == [
+            ("spin", work.launches)
+        ], name
         assert min(timing.samples) >= work.true_us - work.launches, name
 
 
@@ -34,7 +36,7 @@ def test_a_graph_replay_is_seen_kernel_by_kernel():
     with torch.cuda.graph(graph):
         spin(5)
         spin(5)
-    assert [(each.short_name, each.calls) for each in pk.measure(graph.replay).kernels] == [("spin", 2)]
+    assert [(kernel.short_name, kernel.calls) for kernel in pk.measure(graph.replay).kernels] == [("spin", 2)]
 
 
 def test_a_host_bound_call_is_called_one():
@@ -70,4 +72,4 @@ def test_it_warns_of_another_process_on_the_gpu():
 def test_it_warns_of_throttling(monkeypatch):
     monkeypatch.setattr("pynvml.nvmlDeviceGetCurrentClocksThrottleReasons", lambda handle: 0x40)
     with pytest.warns(pk.TimingWarning, match="throttled by heat"):
-        pk.measure(lambda: spin(2))
+        assert pk.measure(lambda: spin(2)).disturbances

@@ -43,7 +43,7 @@ def emulate(
             the other.
         sanitize: stop at an access that is out of range or misaligned, and at an overflowing index.
         arch: the compute capability that `target` reports, as in 90 for 9.0.
-        multiprocessors: the number of SMs that it reports. It is small, so that small tensors take the paths of large ones.
+        multiprocessors: the number of SMs that it reports: few, so that small tensors take the paths of large ones.
         nvrtc: also compile each kernel for `arch` with NVRTC, which needs CuPy but no GPU.
         timeout_s: how long one launch may take.
     """
