@@ -1,4 +1,4 @@
-"""Rows before × rows after → verdicts, and the gate that a change must pass."""
+"""The regression check: compare the rows before a change with the rows after it."""
 
 from perfkit.compare.comparison import Comparison, compare
 from perfkit.compare.pairs import Pair

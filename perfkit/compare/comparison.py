@@ -10,16 +10,16 @@ import pandas as pd
 from perfkit.cases import describe
 from perfkit.compare.conditions import conditions, doubts, mismatches
 from perfkit.compare.display import comparison_view
-from perfkit.compare.headline import headline, objections
+from perfkit.compare.headline import headline, missing_evidence
 from perfkit.compare.matching import (
     Match,
     by_key,
     default_variants,
-    match_names,
-    match_variants,
+    float32_and_float16,
+    match_each_variant,
+    match_two_variants,
     named_variants,
     ran,
-    single_and_half,
 )
 from perfkit.compare.pairs import VERDICTS, Pair, judge, require_float16_gain
 from perfkit.plumbing.display import Figure, Verdict, View, call_report
@@ -35,20 +35,20 @@ def compare(
     variants: Sequence[str] | None = None,
     float16: bool = False,
 ) -> "Comparison":
-    """Judge each case, and pass if none is over 5% slower, less accurate, wrong, missing or not run.
+    """Check for regressions. It passes if no case is over 5% slower, less accurate, wrong, missing or not run.
 
     Args:
-        before, after: results, their files, or the folders that they were exported to. Each variant is held
-            against itself. With `before` alone, its subject is held against its baseline.
-        variants: two names, of peers too, to hold against each other instead: before, then after.
+        before, after: results, their files, or the folders that they were exported to. Each variant is compared
+            with itself. With `before` alone, its subject is compared with its baseline.
+        variants: two variants or peers to compare with each other instead: before, then after.
         float16: also require that each case is faster in float16 than in float32.
     """
     old = _results(before)
     new = old if after is None else _results(after)
     if after is not None and new is old:
         new = old.model_copy()
-    olds, news = by_key(old), by_key(new)
-    if old.op != new.op and not olds.keys() & news.keys() and not variants:
+    old_rows, new_rows = by_key(old), by_key(new)
+    if old.op != new.op and not old_rows.keys() & new_rows.keys() and not variants:
         raise ValueError(
             f"Before is a sweep of {old.op} and after is one of {new.op}, with no case in common."
         )
@@ -58,30 +58,31 @@ def compare(
         names = named_variants(variants, old, new)
     elif old is new:
         names = default_variants(new)
-    matched = match_names(olds, news, *names) if names else match_variants(olds, news)
+    matches = (
+        match_two_variants(old_rows, new_rows, *names) if names else match_each_variant(old_rows, new_rows)
+    )
     if names and variants is None and new.subject is None:
         # Unless its author chose what it is about, a sweep's report must not pass over another wrong variant.
-        matched += [(None, row, True) for row in new.rows if row.fails and row.variant not in names]
+        matches += [Match(None, row, True) for row in new.rows if row.fails and row.variant not in names]
     if new.stale or old.damage or new.damage:
-        matched = []
-    left_out = sum(match[2] for match in matched if _is_left_out(match, new))
-    matched = [match for match in matched if not _is_left_out(match, new)]
+        matches = []
+    left_out = sum(match.gated for match in matches if _is_left_out(match, new))
     overridden = bool(old.budget_override or new.budget_override)
-    pairs = [judge(*match, overridden, old is new) for match in matched]
+    pairs = [judge(*match, overridden, old is new) for match in matches if not _is_left_out(match, new)]
     if float16:
-        pairs = [require_float16_gain(pair, *single_and_half(news, pair.row)) for pair in pairs]
+        pairs = [require_float16_gain(pair, *float32_and_float16(new_rows, pair.row)) for pair in pairs]
     pairs.sort(key=_worst_first)
     return Comparison(old, new, names, variants is not None, float16, pairs, left_out)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison(Verdict):
-    """True if the gate is passed, so `assert pk.compare(...)` works."""
+    """The verdict on each case. It is true if the regression check passed, so `assert pk.compare(...)` works."""
 
     before: Results
     after: Results  # the same object as `before`, for two variants of one sweep
-    variants: tuple[str | None, str] | None
-    named: bool  # whether the caller chose those
+    variants: tuple[str | None, str] | None  # None where each variant is compared with itself
+    named: bool  # whether the caller chose `variants`
     float16: bool
     pairs: list[Pair]  # the worst first
     left_out: int = 0  # how many more are not recorded, or were not reached by an unfinished sweep
@@ -92,9 +93,9 @@ class Comparison(Verdict):
 
     @property
     def failures(self) -> list[str]:
-        """A sentence for each reason that the gate is not passed, the worst first."""
+        """A sentence for each reason that the regression check failed, the worst first."""
         verbs = {"crashed": "has", "not run": "was"}
-        return [f"{opening}: {why}" for opening, why in objections(self)] + [
+        return [f"{opening}: {why}" for opening, why in missing_evidence(self)] + [
             f"{pair.name}: {self.variant_of(pair)} {verbs.get(kind, 'is')} {kind}: {details.rstrip('. ')}."
             for pair in self.pairs
             if pair.fails
@@ -102,7 +103,7 @@ class Comparison(Verdict):
         ]
 
     def variant_of(self, pair: Pair) -> str:
-        """The variant that `pair` judges, which may have no row in it."""
+        """Return the name of the variant that `pair` judges, even if its row is missing."""
         return self.variants[1] if self.variants and pair.after is None else pair.row.variant
 
     @property
@@ -136,16 +137,16 @@ class Comparison(Verdict):
             (
                 *(describe(pair.row.case), pair.row.dtype, pair.row.label),
                 *(self.variant_of(pair), pair.row.role),
-                *(phase, each.before_us, each.after_us, each.noise_us, each.speedup, each.verdict),
+                *(phase, change.before_us, change.after_us, change.noise_us, change.speedup, change.verdict),
                 *(pair.verdict, not pair.fails, ", ".join(pair.faults)),
             )
             for pair in self.pairs
-            for phase, each in pair.changes.items()
+            for phase, change in pair.changes.items()
         ]
         return pd.DataFrame(lines, columns=columns)
 
     def plot(self) -> Figure:
-        """Each case's speed-up with its noise, the worst first. Where there is none, each case's error."""
+        """Draw each case's speed-up with its noise, the worst first. With no speed-ups, draw each case's error."""
         return call_report("plot_comparison", self)
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
@@ -157,7 +158,7 @@ class Comparison(Verdict):
 
 
 def _is_left_out(match: Match, after: Results) -> bool:
-    """A case that is recorded on neither side, or that a sweep stopped short of, is evidence of nothing."""
+    """Say whether the case proves nothing: it is recorded on neither side, or the sweep stopped before it."""
     old, new, gated = match
     if new is None:
         return after.unfinished or not ran(old)

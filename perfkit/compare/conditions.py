@@ -1,20 +1,30 @@
-"""The conditions that two results were measured under, and where those spoil a comparison."""
+"""The conditions that two results were measured under, and the warnings where those make a comparison unfair."""
 
 from collections import Counter
 
-from perfkit.compare.noise import DRIFT, disturbances
+from perfkit.compare.noise import DRIFT
 from perfkit.plumbing.words import plural
 from perfkit.results import Results
 
+# The conditions that change the numbers by themselves: what a headline calls each, and its effect.
+_OTHER_GPU = ("GPUs", "The speed-ups compare the machines as well as the code.")
+_CONFOUNDERS = {
+    "GPU": _OTHER_GPU,
+    "multiprocessors": _OTHER_GPU,
+    "L2 cache": ("cache modes", "A warm cache alone makes a small case faster."),
+    "timer": ("timers", "Only CUPTI leaves out the host's time."),
+    "error budget": ("error budgets", "What passes one check may fail the other."),
+}
+
 
 def conditions(results: Results) -> dict[str, str]:
+    """Return the GPU, the versions and the settings that `results` were measured with, by name."""
     environment = results.environment
+    gpus = " and ".join(sorted({worker.gpu or "none" for worker in results.environments}))
     methods = {timing.method for row in results.rows for timing in row.timings.values()}
     found = {
         "op": results.op,
-        "GPU": " and ".join(sorted({each.gpu or "none" for each in results.environments}))
-        or environment.gpu
-        or ("none (emulator)" if results.emulated else "none"),
+        "GPU": gpus or environment.gpu or ("none (emulator)" if results.emulated else "none"),
         "compute capability": environment.capability,
         "multiprocessors": environment.multiprocessors,
         "driver": environment.driver,
@@ -29,29 +39,22 @@ def conditions(results: Results) -> dict[str, str]:
 
 
 def mismatches(before: Results, after: Results) -> dict[str, str]:
-    """Each difference that moves the numbers by itself: a few words for it, and a sentence."""
+    """Return a warning for each difference that changes the numbers by itself, by what a headline calls it."""
     old, new = conditions(before), conditions(after)
-    spoilers = {
-        "GPU": ("GPUs", "The speed-ups compare the machines as well as the code."),
-        "multiprocessors": ("GPUs", "The speed-ups compare the machines as well as the code."),
-        "L2 cache": ("cache modes", "A warm cache alone makes a small case faster."),
-        "timer": ("timers", "Only CUPTI leaves out the host's time."),
-        "error budget": ("error budgets", "What passes one check may fail the other."),
-    }
     found: dict[str, str] = {}
-    for name, (what, effect) in spoilers.items():
+    for name, (what, effect) in _CONFOUNDERS.items():
         if name in old and name in new and old[name] != new[name]:
             found.setdefault(
                 what, f"Different {what}: {name} is {old[name]} before, and {new[name]} after. {effect}"
             )
     gpus = {row.key().point: row.gpu for row in before.rows if row.gpu}
     if any(row.gpu and gpus.get(row.key().point, row.gpu) != row.gpu for row in after.rows):
-        found.setdefault("GPUs", f"Different GPUs: some cases changed GPU. {spoilers['GPU'][1]}")
+        found.setdefault("GPUs", f"Different GPUs: some cases changed GPU. {_OTHER_GPU[1]}")
     return found
 
 
 def doubts(before: Results, after: Results) -> list[str]:
-    """What else limits the verdict."""
+    """Return the other warnings: identical or stale results, a throttled or busy GPU, and a coarse timer."""
     found = []
     timings = [[timing for row in side.rows for timing in row.timings.values()] for side in (before, after)]
     old, new = ({timing.samples for timing in side} for side in timings)
@@ -64,7 +67,7 @@ def doubts(before: Results, after: Results) -> list[str]:
         found.append("Before is a stale recording, so it is older than the code that it was saved from.")
     sides = {"": timings[1]} if before is after else {" before": timings[0], " after": timings[1]}
     for when, side in sides.items():
-        causes = Counter(cause for timing in side for cause in disturbances(timing))
+        causes = Counter(cause for timing in side for cause in timing.disturbances)
         found += [
             f"In {count:,} of {plural(len(side), 'timing')}{when}: {cause} "
             "A difference that this could explain is inconclusive."

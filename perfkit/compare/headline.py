@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from perfkit.compare.conditions import mismatches
 from perfkit.compare.matching import ran
-from perfkit.compare.noise import disturbances
 from perfkit.compare.pairs import Pair
 from perfkit.plumbing.words import first_few, plural
 
@@ -14,10 +13,10 @@ if TYPE_CHECKING:
     from perfkit.compare.comparison import Comparison
 
 
-def objections(comparison: "Comparison") -> list[tuple[str, str]]:
-    """Why the evidence is not whole, which must not pass for there being no regression.
+def missing_evidence(comparison: "Comparison") -> list[tuple[str, str]]:
+    """Return the reasons why these results cannot show that there is no regression.
 
-    Each has the words that a headline opens with, and a sentence.
+    Each is the words that a headline opens with, and a sentence.
     """
     before, after = comparison.before, comparison.after
     sides = (
@@ -26,7 +25,9 @@ def objections(comparison: "Comparison") -> list[tuple[str, str]]:
     if after.stale:
         name = list(sides)[-1]
         return [("Not run", f"{name} is a recording of code that has changed since. Measure it on a GPU.")]
-    found = [("Failed", f"{name} is damaged at {at}.") for name, side in sides.items() if (at := side.damage)]
+    found = [
+        ("Failed", f"{name} is damaged at {side.damage}.") for name, side in sides.items() if side.damage
+    ]
     found += [
         ("Unfinished", f"{name} stopped after {plural(len(side.rows), 'row')}.")
         for name, side in sides.items()
@@ -54,7 +55,7 @@ def headline(comparison: "Comparison") -> str:
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
     tally = f"{plural(len(gated), noun)}, {kinds}."
 
-    if found := objections(comparison):
+    if found := missing_evidence(comparison):
         opening, sentence = found[0]
         parts = [f"{opening}: {sentence}"]
         if any(ran(pair.after) for pair in gated) and opening != "Nothing was tested":
@@ -77,7 +78,7 @@ def headline(comparison: "Comparison") -> str:
 
 
 def _history(comparison: "Comparison", gated: list[Pair], noun: str) -> list[str]:
-    """What was wrong before, and is right after."""
+    """Return sentences on the cases that were wrong or crashed before, and are right after."""
     counts = Counter[str](pair.before.status for pair in gated if pair.before and pair.failed_before)
     first, second = comparison.variants or (None, None)
     return [
@@ -90,7 +91,7 @@ def _history(comparison: "Comparison", gated: list[Pair], noun: str) -> list[str
 
 
 def _other_failures(comparison: "Comparison") -> list[str]:
-    """Keep the subject apart from the other variants of its sweep that are wrong or crashed."""
+    """Return a sentence that names the other variants that failed, so that the subject is not blamed for them."""
     if comparison.variants is None:
         return []
     subject = comparison.variants[1]
@@ -105,15 +106,15 @@ def _other_failures(comparison: "Comparison") -> list[str]:
 def _gains(gated: list[Pair]) -> list[str]:
     gains = [gain for pair in gated if (gain := pair.changes["total"].speedup) > 0]
     if len(gains) < 2:
-        return [f"The speed-up is {_times(gain)}." for gain in gains]
-    mean = statistics.geometric_mean(gains)
-    return [f"Speed-ups are {_times(min(gains))} to {_times(max(gains))} (geometric mean {_times(mean)})."]
+        return [f"The speed-up is {_rough_ratio(gain)}." for gain in gains]
+    low, high, mean = map(_rough_ratio, (min(gains), max(gains), statistics.geometric_mean(gains)))
+    return [f"Speed-ups are {low} to {high} (geometric mean {mean})."]
 
 
 def _caveats(comparison: "Comparison", gated: list[Pair]) -> list[str]:
     found = []
     rows = [row for pair in gated for row in (pair.before, pair.after) if row]
-    if any(disturbances(timing) for row in rows for timing in row.timings.values()):
+    if any(timing.disturbances for row in rows for timing in row.timings.values()):
         found.append("The GPU was throttled or busy.")
     if peers := sum(not pair.gated and bool(pair.faults) for pair in comparison.pairs):
         found.append(f"Peers, which do not count, fail in {peers:,}.")
@@ -122,5 +123,5 @@ def _caveats(comparison: "Comparison", gated: list[Pair]) -> list[str]:
     return found
 
 
-def _times(ratio: float) -> str:
+def _rough_ratio(ratio: float) -> str:
     return f"{ratio:,.0f}×" if ratio >= 10 else f"{ratio:.2f}×"

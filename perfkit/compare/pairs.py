@@ -1,27 +1,31 @@
-"""One case before and after: its verdict, and what the gate holds against it."""
+"""One case before and after: its verdict, and the faults that fail the regression check."""
 
 import math
 from dataclasses import dataclass, replace
 
 from perfkit.cases import describe
+from perfkit.compare import noise
 from perfkit.compare.accuracy import accuracy_loss
 from perfkit.compare.matching import ran
-from perfkit.compare.noise import Change, change
+from perfkit.compare.noise import Change
 from perfkit.results import Row
 
 # From the worst to the best, which is the order that they are shown in.
 VERDICTS: tuple[str, ...] = ("wrong", "crashed", "missing", "not run", "slower", "inconclusive")
 VERDICTS += ("fixed", "faster", "same", "right", "new")
+PHASES = ("forward", "backward", "total")
 
 
 @dataclass(frozen=True)
 class Pair:
+    """One variant on one case in one dtype, before and after. At least one of the two rows is there."""
+
     before: Row | None
     after: Row | None
-    gated: bool  # a peer is shown, but cannot fail the gate
+    gated: bool  # whether it can fail the regression check; a peer is only shown
     verdict: str
-    changes: dict[str, Change]  # "forward", "backward" and "total"
-    faults: dict[str, str]  # a word or two for each, and its details
+    changes: dict[str, Change]  # by phase
+    faults: dict[str, str]  # the details of each fault, by its kind, such as "slower"
 
     @property
     def row(self) -> Row:
@@ -45,20 +49,20 @@ class Pair:
     @property
     def slowdown(self) -> float:
         """The largest ratio of after to before among the passes that are slower, or 0."""
-        slower = [each for each in self.changes.values() if each.verdict == "slower"]
-        return max(
-            (each.after_us / each.before_us if each.before_us else math.inf for each in slower), default=0
-        )
+        slower = [change for change in self.changes.values() if change.verdict == "slower"]
+        ratios = [change.after_us / change.before_us if change.before_us else math.inf for change in slower]
+        return max(ratios, default=0)
 
 
 def judge(before: Row | None, after: Row | None, gated: bool, overridden: bool, one_sweep: bool) -> Pair:
-    """In `one_sweep` the rows are of two variants, so neither is new, and neither has gone missing."""
+    """Return the verdict on two rows. In `one_sweep` they are of two variants, so neither is new or missing."""
 
     def unjudged(verdict: str, fault: str = "") -> Pair:
+        """Return a pair whose times are shown, but not compared."""
         old, new = _times_us(before), _times_us(after)
         changes: dict[str, Change] = {
             phase: Change(old.get(phase, math.nan), new.get(phase, math.nan), math.nan, verdict)
-            for phase in ("forward", "backward", "total")
+            for phase in PHASES
             if phase in (*old, *new, "total")
         }
         return Pair(before, after, gated, verdict, changes, {verdict: fault} if fault else {})
@@ -97,29 +101,32 @@ def _is_faulty(row: Row) -> bool:
 
 
 def _fixed(pair: Pair) -> Pair:
-    """Code that is wrong may skip work, so it is a gain to be faster than it, and no loss to be slower."""
+    """Return `pair` with no regression. Wrong code may skip work, so it is no fault to be slower than it."""
     changes = {
-        phase: each if each.verdict == "faster" else replace(each, verdict="fixed")
-        for phase, each in pair.changes.items()
+        phase: change if change.verdict == "faster" else replace(change, verdict="fixed")
+        for phase, change in pair.changes.items()
     }
-    verdict = min((each.verdict for each in changes.values()), key=VERDICTS.index)
-    return replace(pair, verdict=verdict, changes=changes, faults={})
+    return replace(pair, verdict=_worst(changes), changes=changes, faults={})
 
 
 def _timed(before: Row, after: Row, gated: bool) -> Pair:
-    """Each pass is judged alone as well, so that a gain in one cannot hide a loss in the other."""
+    """Judge the total, and each pass alone, so that a gain in one pass cannot hide a regression in the other."""
     phases = sorted(before.timings, key=lambda phase: phase != "forward")
-    changes = {phase: change([before.timings[phase]], [after.timings[phase]]) for phase in phases}
+    changes = {phase: noise.change([before.timings[phase]], [after.timings[phase]]) for phase in phases}
     slower = [
-        f"{phase} went from {each.before_us:,.2f} to {each.after_us:,.2f} µs"
-        + (f" ({each.after_us / each.before_us - 1:+,.1%})" if each.before_us else "")
-        for phase, each in changes.items()
-        if each.verdict == "slower"
+        f"{phase} went from {change.before_us:,.2f} to {change.after_us:,.2f} µs"
+        + (f" ({change.after_us / change.before_us - 1:+,.1%})" if change.before_us else "")
+        for phase, change in changes.items()
+        if change.verdict == "slower"
     ]
-    changes["total"] = change(list(before.timings.values()), [after.timings[phase] for phase in phases])
-    verdict = min((each.verdict for each in changes.values()), key=VERDICTS.index)
+    changes["total"] = noise.change(list(before.timings.values()), [after.timings[phase] for phase in phases])
+    verdict = _worst(changes)
     faults = {"slower": ", and ".join(slower) or "the total rose by over 5%"} if verdict == "slower" else {}
     return Pair(before, after, gated, verdict, changes, faults)
+
+
+def _worst(changes: dict[str, Change]) -> str:
+    return min((change.verdict for change in changes.values()), key=VERDICTS.index)
 
 
 def _times_us(row: Row | None) -> dict[str, float]:
@@ -127,18 +134,18 @@ def _times_us(row: Row | None) -> dict[str, float]:
     return times | {"total": sum(times.values())} if times else {}
 
 
-def half_against_single(single: Row | None, half: Row | None) -> Change | None:
-    """The total time from float32 to float16, where both are right and timed."""
+def float16_change(single: Row | None, half: Row | None) -> Change | None:
+    """Return the change in total time from float32 to float16, or None unless both are right and timed."""
     if single and half and single.timings and half.timings and single.status == half.status == "ok":
-        return change(list(single.timings.values()), list(half.timings.values()))
+        return noise.change(list(single.timings.values()), list(half.timings.values()))
     return None
 
 
 def require_float16_gain(pair: Pair, single: Row | None, half: Row | None) -> Pair:
-    """`pair`, with a fault unless its case is faster in float16 than in float32 by more than the noise."""
+    """Return `pair`, with a fault unless its case is faster in float16 than in float32 by more than the noise."""
     if pair.after is None or pair.after is not (half or single):
         return pair
-    found = half_against_single(single, half)
+    found = float16_change(single, half)
     if found is None:
         fault = "the case needs a right, timed result in both float32 and float16"
     elif found.before_us - found.after_us <= found.noise_us:

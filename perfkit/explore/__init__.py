@@ -1,4 +1,4 @@
-"""Widgets over a sweep. The only room that imports ipywidgets."""
+"""Widgets over a sweep. No other package imports ipywidgets."""
 
 from perfkit.explore.panel import Explorer, explore
 

@@ -1,29 +1,49 @@
-"""The pieces that the panel's rows are made of."""
+"""The widgets that the panel's rows are made of."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import ipywidgets as widgets
 
 
+class Listener:
+    """Calls `on_change` when the user changes one of `controls`. The panel mutes it to make changes of its own."""
+
+    def __init__(
+        self, controls: Iterable[widgets.Widget], on_change: Callable[[widgets.Widget], None]
+    ) -> None:
+        self._muted = False
+        for control in controls:
+            control.observe(lambda change: None if self._muted else on_change(change.owner), "value")
+
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        self._muted = True
+        try:
+            yield
+        finally:
+            self._muted = False
+
+
 def row(label: str, *children: widgets.Widget) -> widgets.HBox:
-    """A label in the left margin, and controls that wrap beside it."""
+    """Return a label in the left margin, and controls that wrap beside it."""
     controls = widgets.Box(children).add_class("pk-controls")
     return widgets.HBox([widgets.Label(label).add_class("pk-margin"), controls])
 
 
 def text(description: str, width_em: float, **options: Any) -> widgets.Text:
-    """A field that reports on Enter, or when it is left."""
+    """Return a text field whose value changes on Enter, or when it loses the focus."""
     width = f"{width_em + 0.6 * len(description):.1f}em"
     return widgets.Text(description=description, continuous_update=False, layout={"width": width}, **options)
 
 
-def dropdown(description: str, options: Iterable[Any] = (), **more: Any) -> widgets.Dropdown:
-    return widgets.Dropdown(description=description, options=list(options), layout={"width": "auto"}, **more)
+def dropdown(description: str, options: Iterable[Any] = ()) -> widgets.Dropdown:
+    return widgets.Dropdown(description=description, options=list(options), layout={"width": "auto"})
 
 
 def toggles(names: Iterable[str]) -> dict[str, widgets.ToggleButton]:
-    """Any number of these may be on."""
+    """Return buttons of which any number may be on."""
     return {name: widgets.ToggleButton(description=name, layout={"width": "auto"}) for name in names}
 
 
@@ -32,7 +52,7 @@ def checkbox(description: str, value: bool) -> widgets.Checkbox:
 
 
 def choice(options: Iterable[str]) -> widgets.ToggleButtons:
-    """Exactly one of these is on."""
+    """Return buttons of which exactly one is on."""
     return widgets.ToggleButtons(options=list(options), style={"button_width": "auto"})
 
 

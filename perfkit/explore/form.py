@@ -2,12 +2,12 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from perfkit.cases import FLOAT_DTYPES, Case, arguments, as_text, parse_value
-from perfkit.explore.controls import checkbox, choice, dropdown, offer, row, show, text, toggles
+from perfkit.explore.controls import Listener, checkbox, choice, dropdown, offer, row, show, text, toggles
 from perfkit.explore.presets import Request, presets, recorded_values
 from perfkit.explore.ranges import AxisControls
 from perfkit.sweep import Sweep
@@ -21,7 +21,7 @@ class Form:
     """Calls `on_change` once for each thing that the user does, however many controls that moves."""
 
     def __init__(self, start: Sweep, on_change: Callable[[], None]) -> None:
-        self._start, self._on_change, self._adjusting = start, on_change, False
+        self._start, self._on_change = start, on_change
         self._presets = presets(start)
         self._defaults = {
             key: value
@@ -39,15 +39,14 @@ class Form:
 
         self.preset = dropdown("", self._presets).add_class("pk-wide")
         self.fields = {
-            key: text(key, min(14, 2.4 + 0.55 * max(len(as_text(each)) for each in examples)))
+            key: text(key, min(14, 2.4 + 0.55 * max(len(as_text(value)) for value in examples)))
             for key, examples in self._examples.items()
         }
         for key, value in self._defaults.items():
             self.fields[key].placeholder = as_text(value)
         self.axes = [AxisControls("sweep", by_slot), AxisControls("and", by_slot)]
-        dtypes = dict.fromkeys(
-            [*FLOAT_DTYPES, *(name for each in self._presets.values() for name in each.dtypes)]
-        )
+        preset_dtypes = [dtype for preset in self._presets.values() for dtype in preset.dtypes]
+        dtypes = dict.fromkeys([*FLOAT_DTYPES, *preset_dtypes])
         self.dtype, self.more_dtypes = dropdown("", dtypes), toggles(dtypes)
         for name, toggle in self.more_dtypes.items():
             toggle.description = f"+ {name}"
@@ -71,18 +70,17 @@ class Form:
         self._arrange()
         ranges = [control for axis in self.axes for control in axis.controls]
         others = [*self.fields.values(), self.dtype, *self.more_dtypes.values(), *self.variants.values()]
-        for control in (self.preset, *ranges, *others, self.cache, self.isolate):
-            control.observe(self._changed, "value")
+        self._listener = Listener([self.preset, *ranges, *others, self.cache, self.isolate], self._changed)
 
     def read(self) -> Request:
-        """Raises ValueError, which names the control at fault."""
+        """Return what the controls ask for, or raise a ValueError that names the control at fault."""
         variants = tuple(name for name, toggle in self.variants.items() if toggle.value)
         if not variants:
             raise ValueError("No variant is switched on. Choose at least one.")
         return replace(self._points(), variants=variants)
 
-    def suit(self, sweep: Sweep) -> None:
-        """Show only the controls that bear on `sweep`, which may be recorded, emulated or measured."""
+    def adapt_to(self, sweep: Sweep) -> None:
+        """Show only the controls that apply to `sweep`, which may be recorded, emulated or measured."""
         show(self._cache_row, sweep.recorded is not None or sweep.device.type == "cuda")
         show(self._isolation_row, sweep.recorded is None)
 
@@ -91,58 +89,50 @@ class Form:
             return float(self.time_limit.value) if self.isolate.value else None
         except ValueError:
             raise ValueError(
-                f"The time limit is a number of seconds, not {self.time_limit.value!r}."
+                f"The time limit must be a number of seconds, not {self.time_limit.value!r}."
             ) from None
 
-    def _changed(self, change: Any) -> None:
-        if self._adjusting:
-            return
-        with self._quietly():
-            if change.owner is self.preset:
+    def _changed(self, control: object) -> None:
+        with self._listener.muted():
+            if control is self.preset:
                 self._fill(self.preset.value)
             for axis in self.axes:
-                if change.owner is axis.slot and axis.active:
+                if control is axis.slot and axis.active:
                     self._suggest(axis)
             self._arrange()
             self._name_the_preset()
         self._on_change()
 
     def _points(self) -> Request:
-        """All that a preset's name tells."""
+        """Return the request without its variants, which are no part of a preset's name."""
         case = self._case()
-        axes = tuple(axis.read(self._whole(case)) for axis in self.axes if axis.active)
+        axes = tuple(axis.read(self._with_defaults(case)) for axis in self.axes if axis.active)
         dtypes = [self.dtype.value, *(name for name, toggle in self.more_dtypes.items() if toggle.value)]
-        case = self._whole(case) if axes else case
+        case = self._with_defaults(case) if axes else case
         return Request(case, axes, tuple(dict.fromkeys(dtypes)), cache=self.cache.value)
 
     def _name_the_preset(self) -> None:
-        """The box names a preset only while the controls hold it, so that choosing it again resets them."""
+        """Show a preset's name only while the controls match it, so that choosing it again resets them."""
         preset, name = self._presets[self._chosen], EDITED
-        with contextlib.suppress(ValueError):  # a field is at fault, and `read` will say so
+        with contextlib.suppress(ValueError):  # `read` reports a bad field
             now = self._points()
-            if (
-                not self._typed()
-                and (now.axes, set(now.dtypes)) == (preset.axes, set(preset.dtypes))
-                and preset.cache in (None, now.cache)
-            ):
+            same_points = not self._typed() and (now.axes, set(now.dtypes)) == (
+                preset.axes,
+                set(preset.dtypes),
+            )
+            if same_points and preset.cache in (None, now.cache):
                 name = self._chosen
         offer(self.preset, dict.fromkeys([*self._presets, name]), name)
         self.preset.value = name
-
-    @contextlib.contextmanager
-    def _quietly(self) -> Iterator[None]:
-        self._adjusting = True
-        try:
-            yield
-        finally:
-            self._adjusting = False
 
     def _fill(self, name: str) -> None:
         self._chosen, preset = name, self._presets[name]
         for key, field in self.fields.items():
             field.value = _field_text(preset.case, key)
         for place, axis in enumerate(self.axes):
-            axis.fill(self._whole(preset.case), preset.axes[place] if place < len(preset.axes) else None)
+            axis.fill(
+                self._with_defaults(preset.case), preset.axes[place] if place < len(preset.axes) else None
+            )
         self.dtype.value = preset.dtypes[0]
         for dtype, toggle in self.more_dtypes.items():
             toggle.value = dtype in preset.dtypes[1:]
@@ -151,30 +141,30 @@ class Form:
         self.cache.value = preset.cache or self.cache.value
 
     def _suggest(self, controls: AxisControls) -> None:
-        """A range for a newly chosen slot: what was recorded along it, if that is all there is to show."""
-        with contextlib.suppress(ValueError, KeyError):  # likewise
-            case = self._whole(self._case())
+        """Fill in a range for a newly chosen slot. With no GPU, it is the values that were recorded."""
+        with contextlib.suppress(ValueError, KeyError):  # `read` reports a bad field
+            case = self._with_defaults(self._case())
             axis = controls.suggest(case)
             if len(values := recorded_values(self._start, case, axis.slots)) > 1:
                 axis = replace(axis, values=tuple(values))
             controls.fill(case, axis)
 
     def _arrange(self) -> None:
-        with contextlib.suppress(ValueError):  # likewise
+        with contextlib.suppress(ValueError):  # `read` reports a bad field
             for axis in self.axes:
-                axis.fit(self._whole(self._case()))
+                axis.fit(self._with_defaults(self._case()))
         show(self.time_limit, self.isolate.value)
         show(self.axes[1].row, any(axis.active for axis in self.axes))
         for name, toggle in self.more_dtypes.items():
             show(toggle, name != self.dtype.value)
         self.more_dtypes[self.dtype.value].value = False
 
-    def _whole(self, case: Case) -> Case:
-        """With the defaults written out, so that an axis can move them."""
+    def _with_defaults(self, case: Case) -> Case:
+        """Return `case` with the defaults written out, so that an axis can move them."""
         return arguments(case) | {key: value for key, value in self._defaults.items() if key not in case}
 
     def _typed(self) -> dict[str, str]:
-        """The text of each field that differs from the preset."""
+        """Return the text of each field that differs from the preset."""
         case = self._presets[self._chosen].case
         return {
             key: field.value for key, field in self.fields.items() if field.value != _field_text(case, key)
@@ -192,10 +182,8 @@ class Form:
                 value = parse_value(words, self._examples[key])
             except ValueError as error:
                 raise ValueError(f"{key}: {error}") from None
-            as_tuple = isinstance(value, list) and any(
-                isinstance(each, tuple) for each in self._examples[key]
-            )
-            case[key] = tuple(value) if as_tuple else value
+            takes_tuples = any(isinstance(example, tuple) for example in self._examples[key])
+            case[key] = tuple(value) if takes_tuples and isinstance(value, list) else value
         return case
 
 

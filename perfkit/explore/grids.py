@@ -18,54 +18,57 @@ class Grid(NamedTuple):
     texts: frozenset[str]  # of the cases that lie on it
 
 
+class _Line(NamedTuple):
+    """Cases that differ in one number, which they have in all of `slots`."""
+
+    slots: tuple[str, ...]
+    shared: Case  # with those slots blanked
+    names: dict[float, str]  # of the cases, by that number
+
+
 def find_grids(cases: dict[str, Case], defaults: Case) -> list[Grid]:
-    """The lines and grids among `cases`, but for those that are part of a larger one."""
+    """Return the lines and grids among `cases`, except those that are part of a larger one."""
     whole = {
         text: dict(case) | {key: value for key, value in defaults.items() if key not in case}
         for text, case in cases.items()
     }
-    lines = {f"{slots} {describe(rest)}": (slots, rest, members) for slots, rest, members in _lines(whole)}
+    lines = {f"{line.slots} {describe(line.shared)}": line for line in _lines(whole)}
     found = [
-        Grid(
-            whole[members[max(members)]], (Axis(slots, tuple(sorted(members))),), frozenset(members.values())
-        )
-        for slots, _, members in lines.values()
-        if len(members) >= _FEWEST_ON_A_LINE
+        Grid(whole[names[max(names)]], (Axis(slots, tuple(sorted(names))),), frozenset(names.values()))
+        for slots, _, names in lines.values()
+        if len(names) >= _FEWEST_ON_A_LINE
     ]
     # A grid is a line of lines.
-    for up, _, stacked in _lines({name: rest for name, (_, rest, _) in lines.items()}):
-        rows = [lines[name] for name in stacked.values()]
-        counts = Counter(value for _, _, members in rows for value in members)
-        across = Axis(
-            rows[0][0], tuple(sorted(value for value, count in counts.items() if count > 1)) or (0,)
-        )
-        texts = [members[value] for _, _, members in rows for value in across.values if value in members]
-        if len(across.values) >= _FEWEST_ON_A_SIDE:
-            found.append(Grid(whole[texts[-1]], (across, Axis(up, tuple(sorted(stacked)))), frozenset(texts)))
+    for stack in _lines({name: line.shared for name, line in lines.items()}):
+        rows = [lines[name] for name in stack.names.values()]
+        counts = Counter(value for row in rows for value in row.names)
+        values = tuple(sorted(value for value, count in counts.items() if count > 1))
+        if len(values) >= _FEWEST_ON_A_SIDE:
+            texts = [row.names[value] for row in rows for value in values if value in row.names]
+            axes = Axis(rows[0].slots, values), Axis(stack.slots, tuple(sorted(stack.names)))
+            found.append(Grid(whole[texts[-1]], axes, frozenset(texts)))
 
     kept: list[Grid] = []
-    for each in sorted(found, key=lambda each: -len(each.texts)):
-        if not any(each.texts <= other.texts for other in kept):
-            kept.append(each)
-    return sorted(kept, key=lambda each: len(each.axes))
+    for grid in sorted(found, key=lambda grid: -len(grid.texts)):
+        if not any(grid.texts <= larger.texts for larger in kept):
+            kept.append(grid)
+    return sorted(kept, key=lambda grid: len(grid.axes))
 
 
-def _lines(cases: Mapping[str, Case]) -> Iterator[tuple[tuple[str, ...], Case, dict[float, str]]]:
-    """Sets of cases that differ in one number: its slots, a case with those blanked, and the names by value."""
-    values = {name: numbers(case) for name, case in cases.items()}
+def _lines(cases: Mapping[str, Case]) -> Iterator[_Line]:
+    numbers_of = {name: numbers(case) for name, case in cases.items()}
     ties: dict[tuple[str, ...], None] = {}
-    for each in values.values():
+    for by_slot in numbers_of.values():
         # Any line has a case without a 1 in its slots.
-        for value in dict.fromkeys(each.values()).keys() - {1}:
-            equal = [slot for slot in each if each[slot] == value]
+        for value in dict.fromkeys(by_slot.values()).keys() - {1}:
+            equal = [slot for slot in by_slot if by_slot[slot] == value]
             for count in range(1, _MOST_TIED + 1):
                 ties |= dict.fromkeys(itertools.combinations(equal, count))
     for slots in ties:
-        lines: dict[str, tuple[Case, dict[float, str]]] = {}
-        for name, each in values.items():
-            if slots[0] in each and all(each.get(slot) == each[slots[0]] for slot in slots):
-                rest = moved(cases[name], slots, "blank")
-                lines.setdefault(describe(dict(sorted(rest.items()))), (rest, {}))[1][each[slots[0]]] = name
-        for blanked, members in lines.values():
-            if _FEWEST_ON_A_SIDE <= len(members) <= MOST_VALUES:
-                yield slots, blanked, members
+        lines: dict[str, _Line] = {}
+        for name, by_slot in numbers_of.items():
+            if slots[0] in by_slot and all(by_slot.get(slot) == by_slot[slots[0]] for slot in slots):
+                shared = moved(cases[name], slots, "blank")
+                line = lines.setdefault(describe(dict(sorted(shared.items()))), _Line(slots, shared, {}))
+                line.names[by_slot[slots[0]]] = name
+        yield from (line for line in lines.values() if _FEWEST_ON_A_SIDE <= len(line.names) <= MOST_VALUES)

@@ -14,18 +14,18 @@ _MOST_OPEN, _MOST_FOLDED, _LONGEST = 1, 50, 400
 
 
 def line(text: str, kind: str = "plain") -> str:
-    """`kind` is "plain", "notice" or "problem"."""
+    """Return `text` as HTML. `kind` is "plain", "notice" or "problem"."""
     return f'<div class="pk-{kind}">{html.escape(text)}</div>'
 
 
 def failure(error: Exception) -> str:
-    """These two are about the user's input, and read as a sentence by themselves."""
+    # These two are about the user's input, and are clear without the exception's name.
     is_plain = type(error) in (ValueError, NotADirectoryError)
     return line(str(error) if is_plain else f"{type(error).__name__}: {error}", "problem")
 
 
-def account(results: Results) -> str:
-    """The verdict unless it is a pass, where the numbers came from, and what went wrong with any row."""
+def results_status(results: Results) -> str:
+    """Return the verdict unless it is a pass, where the numbers came from, and what went wrong with any row."""
     parts = [line(results.provenance)]
     if absent := sum(row.status == "not recorded" for row in results.rows):
         count = "This was" if absent == len(results.rows) else f"{absent} of {len(results.rows)} rows were"
@@ -50,7 +50,7 @@ def account(results: Results) -> str:
 
 
 def _problems(rows: Sequence[Row]) -> list[str]:
-    """A line for each set of messages that differ only in their numbers: the first, with its case."""
+    """Return a line for each set of messages that differ only in their numbers: the first, with its case."""
     alike: dict[tuple[str, str], list[Row]] = defaultdict(list)
     for row in rows:
         alike[row.status, re.sub(r"[-+]?\d[\d.e+-]*", "#", row.message)].append(row)

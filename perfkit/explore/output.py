@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import ipywidgets as widgets
 from IPython.display import DisplayHandle, display
@@ -10,9 +9,7 @@ from IPython.display import DisplayHandle, display
 from perfkit.explore.controls import show
 from perfkit.explore.messages import line
 from perfkit.plumbing.display import PLAIN_TEXT
-
-if TYPE_CHECKING:
-    from perfkit.report.style import Plot
+from perfkit.report.style import Plot
 
 _RERUN = "This is the explorer's last figure. For its controls, run the cells above and then this one."
 _REOPENED = (
@@ -26,7 +23,7 @@ class Output:
     def __init__(self, rows: Sequence[widgets.Widget], redraw: Callable[[], None]) -> None:
         self._redraw = redraw
         self._handle: DisplayHandle | None = None
-        self._views_due = 0
+        self._views_due = 0  # how many times the panel was displayed, and has not yet appeared in the page
         self._image = widgets.Image()
         self._mirror = widgets.VBox([widgets.HTML(line(_REOPENED, "notice")), self._image])
         self.panel = widgets.VBox(
@@ -37,7 +34,7 @@ class Output:
         self.panel.observe(self._on_view, "_view_count")
         self._set_mirrored(False)
 
-    def display(self, figure: "Plot") -> None:
+    def display(self, figure: Plot) -> None:
         self._views_due += 1
         self._set_mirrored(False)
         note = f'{_style("saved.css")}<p class="pk-rerun" hidden>{_RERUN}</p>'
@@ -48,14 +45,14 @@ class Output:
         self._handle = self._handle or DisplayHandle()
         self._handle.display(figure)
 
-    def update(self, figure: "Plot") -> None:
+    def update(self, figure: Plot) -> None:
         if self._mirrored:
             self._image.value = figure._repr_png_()
         if self._handle:
             self._handle.update(figure)
 
     def _on_view(self, change: dict[str, int]) -> None:
-        """A notebook that was reloaded or reopened gets the widgets back, but no more updates of the figure."""
+        """Mirror the figure after a reload, which brings the widgets back but ends updates of the cell's figure."""
         if change["new"] <= change["old"]:
             return
         if self._views_due:

@@ -6,7 +6,6 @@ import re
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import ipywidgets as widgets
 import torch
@@ -15,20 +14,19 @@ from perfkit.cases import Case
 from perfkit.explore.controls import button, row, text
 from perfkit.explore.driver import Driver
 from perfkit.explore.form import Form
-from perfkit.explore.messages import account, failure, line
+from perfkit.explore.messages import failure, line, results_status
 from perfkit.explore.output import Output
 from perfkit.explore.presets import Request
+from perfkit.explore.views import Views
 from perfkit.kernel import emulate
 from perfkit.kernel.emulator import current as current_emulator
 from perfkit.op import Op
 from perfkit.plumbing.words import plural
+from perfkit.report.style import Plot
 from perfkit.results import Results
 from perfkit.results.private import publishable
 from perfkit.sweep import Sweep, plan
 from perfkit.sweep.engine import Known
-
-if TYPE_CHECKING:
-    from perfkit.report.style import Plot
 
 # While a sweep runs, a figure is left up for this many times as long as it took to draw.
 _REST_PER_DRAW = 15
@@ -43,7 +41,7 @@ def explore(
     isolate: bool = False,
     timeout_s: float | None = None,
 ) -> "Explorer":
-    """A panel that checks and times `op` on a case, or over a range of one or two of its sizes.
+    """Return a panel that checks and times `op` on a case, or over a range of one or two of its sizes.
 
     `cases` are the presets, by default the Op's, and the first is run at once. `variants` are those that are
     switched on at the start. With no GPU the panel browses the Op's recorded results, and checks any other CUDA
@@ -56,7 +54,7 @@ def explore(
 class Explorer:
     """`results` holds the rows of the latest sweep, as far as it got, and `figure` is what is shown of them."""
 
-    figure: "Plot"
+    figure: Plot
 
     def __init__(
         self,
@@ -67,19 +65,17 @@ class Explorer:
         isolate: bool = False,
         timeout_s: float | None = None,
     ) -> None:
-        from perfkit.explore.views import Views  # which imports matplotlib
-
         self._sweep = start = plan(
             op, cases, variants=variants, device=device, isolate=isolate, timeout_s=timeout_s
         )
         if not start.points:
             raise ValueError(f"{op.name} has no cases to make controls from. Pass at least one.")
-        # By its index, since the current GPU is each thread's own setting.
+        # A GPU is named by its index, because the worker thread has its own current device.
         self._op, self._device = op, start.device if start.device.type == "cuda" else device
         self._driver, self._emulator = Driver(), current_emulator()
         self._known: Known = {}
         self._runs: list[object] = []  # a token for each run that has not ended, the latest last
-        self._notice = self._account = self._exported = ""
+        self._export_status = self._notice = self._results_status = ""  # as HTML, in the order shown
         self._next_draw = 0.0
 
         self.form = Form(start, lambda: self._start(asked=False))
@@ -89,9 +85,8 @@ class Explorer:
         self.run, self.cancel = button("Run", button_style="primary"), button("Cancel", disabled=True)
         self.again = button("Measure again", tooltip="Forget what was measured, and run")
         self.progress, self.count = widgets.IntProgress(layout={"width": "9em"}), widgets.Label()
-        self.folder = text(
-            "", 13, value=re.sub(r"\W+", "-", f"{op.name} report").strip("-"), tooltip="A folder"
-        )
+        folder = re.sub(r"\W+", "-", f"{op.name} report").strip("-")
+        self.folder = text("", 13, value=folder, tooltip="A folder")
         self.export = button("Export", tooltip="Write report.md, the figures, a CSV and results.json")
         self.status = widgets.HTML()
         actions = [self.run, self.cancel, self.again, self.progress, self.count]
@@ -126,10 +121,8 @@ class Explorer:
         self._output.display(self.figure)
 
     def _plan(self, request: Request) -> Sweep:
-        opened_in = (
-            emulate(**dataclasses.asdict(self._emulator)) if self._emulator else contextlib.nullcontext()
-        )
-        with opened_in:  # the sweep keeps these settings, and applies them only while it runs a row
+        # The sweep keeps the emulator's settings, and applies them only while it runs a row.
+        with emulate(**dataclasses.asdict(self._emulator)) if self._emulator else contextlib.nullcontext():
             return plan(
                 self._op,
                 request.cases,
@@ -148,15 +141,15 @@ class Explorer:
         self._start(asked=True)
 
     def _start(self, asked: bool) -> None:
-        """Run what the form says. Unless `asked`, only if that leaves a single case to measure."""
-        self._exported, token = "", object()
+        """Run what the form says. If no button `asked` for it, run only when at most one case is left to measure."""
+        self._export_status, token = "", object()
         self._runs.append(token)
         if asked:
             self._sweep.cancel()
         self._driver.drive(self._run(asked, token))
 
     def _run(self, asked: bool, token: object) -> Iterator[None]:
-        """Planning is a step too, because beside another panel's step it would see that one's emulator."""
+        """Plan the sweep and run it. Planning is a step too, or it could see another panel's emulator settings."""
         try:
             if not asked and token is not self._runs[-1]:
                 return
@@ -172,17 +165,17 @@ class Explorer:
             superseded.cancel()
             self._say("")
             yield from self._steps(sweep, request)
-        except Exception as error:  # one that leaves a widget's callback is seen nowhere
+        except Exception as error:  # Jupyter does not show an exception from a widget's callback
             self._say(failure(error))
         finally:
             self._runs.remove(token)
 
     def _steps(self, sweep: Sweep, request: Request) -> Iterator[None]:
-        """Yields whenever the panel may be left for a moment. Once superseded, it touches nothing."""
+        """Run `sweep`, and yield after each new row. Once a newer sweep has started, change nothing in the panel."""
         known = len(sweep) - sum(map(len, sweep.to_measure().values()))
         notice, done = "", 0
         try:
-            self.form.suit(sweep)
+            self.form.adapt_to(sweep)
             self.again.disabled = sweep.recorded is not None
             self.progress.max, self._next_draw, self.cancel.disabled = len(sweep), 0.0, False
             warm = sweep.cache == "warm" and sweep.device.type == "cuda"
@@ -191,7 +184,7 @@ class Explorer:
             for done, _ in enumerate(sweep.steps(), 1):
                 if sweep is not self._sweep:
                     return
-                if known <= done < len(sweep):  # those that were known come at once
+                if known <= done < len(sweep):  # the rows that were measured before come first, and at once
                     self._take(sweep, request)
                     self._count(done, "running…")
                     if time.monotonic() >= self._next_draw:
@@ -200,14 +193,11 @@ class Explorer:
             if sweep is self._sweep:
                 self._take(sweep, request)
                 if done < len(sweep):
-                    when = (
-                        f"after {done:,} of {len(sweep):,} rows, which are kept"
-                        if done
-                        else "before the first row"
+                    kept = f"after {done:,} of {len(sweep):,} rows, which are kept"
+                    cancelled = (
+                        f"Cancelled {kept if done else 'before the first row'}. Run goes on from there."
                     )
-                    self._account = (
-                        line(f"Cancelled {when}. Run goes on from there.", "notice") + self._account
-                    )
+                    self._results_status = line(cancelled, "notice") + self._results_status
         except Exception as error:
             notice = failure(error)
         if sweep is self._sweep:
@@ -217,27 +207,26 @@ class Explorer:
             self.cancel.disabled = True
 
     def _take(self, sweep: Sweep, request: Request) -> None:
-        results = sweep.results()
-        self.results, self._shown = self.views.suit(results, request), request
-        self._account, self._exported = account(self.results), ""
+        self.results, self._shown = self.views.adapt_to(sweep.results(), request), request
+        self._results_status, self._export_status = results_status(self.results), ""
         self._say()
 
     def _count(self, done: int, state: str) -> None:
         self.progress.value, self.count.value = done, f"{done:,} / {self.progress.max:,} {state}".strip()
 
     def _say(self, notice: str | None = None) -> None:
-        """A notice stays above the account of the results until the next one."""
+        """Update the status text. A notice stays until the next one replaces it."""
         if notice is not None:
             self._notice = notice
-        self.status.value = self._exported + self._notice + self._account
+        self.status.value = self._export_status + self._notice + self._results_status
 
     def _redraw(self) -> None:
         self._driver.call(self._draw)
 
     def _draw(self) -> None:
-        began, self._exported = time.monotonic(), ""
+        began, self._export_status = time.monotonic(), ""
         try:
-            self.results = self.views.suit(self.results, self._shown)
+            self.results = self.views.adapt_to(self.results, self._shown)
             figure = self.views.draw(self.results, self._shown)
             self._output.update(figure)
             self.figure = figure  # only now, since two threads cannot render one figure
@@ -253,16 +242,17 @@ class Explorer:
             if self.running:  # the figure may lag behind the rows
                 self._draw()
             figure = self.views.draw(publishable(self.results), self._shown)
-            with warnings.catch_warnings(record=True) as caught:  # that a file of the user's was set aside
+            with warnings.catch_warnings(record=True) as caught:  # they say if a user's file was renamed
                 warnings.simplefilter("always", UserWarning)
                 figure.export(self.results.export(folder), "view")
             what = plural(len(self.results.rows), "row")
             if self.results.unfinished:
                 what += " of an unfinished sweep"
-            said = [f"Exported {what} and this figure to {folder}.", *(str(each.message) for each in caught)]
-            self._exported = "".join(line(each, "notice") for each in dict.fromkeys(said))
+            notices = [f"Exported {what} and this figure to {folder}."]
+            notices += dict.fromkeys(str(warning.message) for warning in caught)
+            self._export_status = "".join(line(notice, "notice") for notice in notices)
         except Exception as error:
-            self._exported = failure(error)
+            self._export_status = failure(error)
         self._say()
 
     def _require_exportable(self) -> None:
@@ -274,6 +264,6 @@ class Explorer:
             raise ValueError(
                 "Nothing was exported, because the form has an error and the figure is of earlier settings."
             ) from None
-        # By their text, since a case may hold NaN or a tensor, neither of which is simply equal to itself.
+        # They are compared as text, because == does not work on a case that holds NaN or a tensor.
         if repr(request) != repr(self._shown) or not self.results.rows:
             raise ValueError("Nothing was exported, because these settings have not been run yet.")

@@ -1,7 +1,7 @@
 """What the preset list offers: the given cases, and the sweeps and cases that recorded results hold."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from perfkit.cases import Case, describe
@@ -41,32 +41,35 @@ class Request:
 
 
 def presets(start: Sweep) -> dict[str, Request]:
-    """By their text. With a GPU the recorded sweeps are offered too, to be measured anew."""
+    """Return the presets by name. With a GPU the recorded sweeps are offered too, to be measured again."""
     offered = [Request(case, (), (dtype,)) for case, dtype in start.points]
     # The recorded sweeps are of sizes for a GPU, which the emulator would skip.
     paths = [] if start.emulated else [start.op.recording(cache) for cache in ("cold", "warm")]
-    found = [each for path in paths if path and path.exists() for each in _recorded(load(path), start)]
+    recorded = [
+        request for path in paths if path and path.exists() for request in _recorded(load(path), start)
+    ]
     if start.recorded is not None:
-        # So that going back to a given case also goes back to what it was recorded with.
-        offered = [replace(each, variants=tuple(start.names), cache=start.recorded.cache) for each in offered]
-    offered += [each for each in found if each.axes]
-    offered += [each for each in found if start.recorded is not None and not each.axes]
+        # Going back to a given case must also go back to the variants and the cache that it was recorded with.
+        variants, cache = tuple(start.names), start.recorded.cache
+        offered = [replace(request, variants=variants, cache=cache) for request in offered]
+    offered += [request for request in recorded if request.axes]
+    offered += [request for request in recorded if start.recorded is not None and not request.axes]
     distinct: dict[tuple[object, ...], Request] = {}
-    for each in offered:
-        distinct.setdefault((describe(each.case), each.axes, each.dtypes, each.cache), each)
-    return {str(each): each for each in distinct.values()}
+    for request in offered:
+        distinct.setdefault((describe(request.case), request.axes, request.dtypes, request.cache), request)
+    return {str(request): request for request in distinct.values()}
 
 
 def recorded_values(start: Sweep, case: Case, slots: Sequence[str]) -> list[float]:
-    """The values at which `case` was recorded, as `slots` move."""
+    """Return the values at which `case` was recorded, as `slots` move."""
     op, rows = start.op, start.recorded.rows if start.recorded is not None else []
     known = {op.identity(row.case): numbers(op.defaults | row.case) for row in rows}
-    values = {each[slots[0]] for each in known.values() if slots[0] in each}
+    values = {by_slot[slots[0]] for by_slot in known.values() if slots[0] in by_slot}
     return sorted(value for value in values if op.identity(moved(case, slots, value)) in known)
 
 
 def _fits(op: Op, case: Case) -> bool:
-    """An Op that was copied from another may still name that one's recording."""
+    """Say whether `op` takes `case`. An Op that was copied from another may still name that one's recording."""
     try:
         op.fitted(case)
     except ValueError:
@@ -75,7 +78,7 @@ def _fits(op: Op, case: Case) -> bool:
 
 
 def _recorded(results: Results, start: Sweep) -> Iterator[Request]:
-    """The sweeps in `results`, and then each case that is labelled or in none of them."""
+    """Yield the sweeps in `results`, and then each case that is labelled or in none of them."""
     by_dtype: dict[str, dict[str, Case]] = defaultdict(dict)
     variants: dict[tuple[str, str], set[str]] = defaultdict(set)
     labels: dict[str, str] = {}
@@ -85,7 +88,7 @@ def _recorded(results: Results, start: Sweep) -> Iterator[Request]:
             by_dtype[row.dtype][text], labels[text] = row.case, labels.get(text) or row.label
             variants[text, row.dtype].add(row.variant)
 
-    def to_show(texts: frozenset[str], dtype: str) -> tuple[str, ...]:
+    def to_show(texts: Iterable[str], dtype: str) -> tuple[str, ...]:
         everywhere = set.intersection(*(variants[text, dtype] for text in texts))
         wanted = everywhere.intersection(start.names)
         if wanted.isdisjoint(start.op.variants):  # a peer alone shows nothing about the Op's own code
@@ -102,15 +105,8 @@ def _recorded(results: Results, start: Sweep) -> Iterator[Request]:
                 before = sweeps[key].dtypes if key in sweeps else ()
                 sweeps[key] = Request(case, axes, (*before, dtype), names, results.cache)
                 swept |= texts
-        singles += [
-            Request(
-                {**case, "label": labels[text]},
-                (),
-                (dtype,),
-                to_show(frozenset([text]), dtype),
-                results.cache,
-            )
-            for text, case in cases.items()
-            if labels[text] or text not in swept
-        ]
+        for text, case in cases.items():
+            if labels[text] or text not in swept:
+                labelled = {**case, "label": labels[text]}
+                singles.append(Request(labelled, (), (dtype,), to_show({text}, dtype), results.cache))
     yield from (*sweeps.values(), *singles)

@@ -1,5 +1,6 @@
 """The controls of one axis: what moves, and over which values."""
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 
@@ -25,7 +26,7 @@ class AxisControls:
         self.controls = [self.slot, self.followers, self.spacing, self.start, self.stop, self.step]
         self.controls += [self.listed, self.odd]
         self.row = row(label, *self.controls)
-        self._guessed = ""
+        self._guessed = ""  # the followers that were filled in for the user
 
     @property
     def active(self) -> bool:
@@ -34,7 +35,7 @@ class AxisControls:
     def fit(self, case: Case) -> None:
         """Offer the slots of `case`, and show the controls that apply."""
         offer(self.slot, [NOTHING, *numbers(case)], NOTHING)
-        if self.active and self.followers.value == self._guessed:  # and so not the user's own
+        if self.active and self.followers.value == self._guessed:  # the user has not edited them
             self.followers.value = self._guessed = " ".join(followers(case, self.slot.value))
         spacing = self.spacing.value if self.active else None
         for control in (self.followers, self.spacing):
@@ -46,7 +47,7 @@ class AxisControls:
         show(self.odd, spacing in ("doubling", "linear") and self._whole_numbers(case))
 
     def suggest(self, case: Case) -> Axis:
-        """An axis round the value that `case` has in the chosen slot."""
+        """Return an axis around the value that `case` has in the chosen slot."""
         value = numbers(case)[self.slot.value]
         if self._whole_numbers(case) and value >= 0:
             values = doubling(max(1, value // 16), max(16, value))
@@ -61,35 +62,24 @@ class AxisControls:
         self.slot.value = axis.slots[0] if axis else NOTHING
         if axis is None:
             return
-        self.followers.value, self._guessed = (
-            " ".join(axis.slots[1:]),
-            " ".join(followers(case, axis.slots[0])),
-        )
+        self.followers.value = " ".join(axis.slots[1:])
+        self._guessed = " ".join(followers(case, axis.slots[0]))
         values = axis.values
-        self.start.value, self.stop.value, self.listed.value = (
-            _text(values[:1]),
-            _text(values[-1:]),
-            _text(values),
-        )
+        self.start.value, self.stop.value = _text(values[:1]), _text(values[-1:])
         self.step.value = _text([values[min(1, len(values) - 1)] - values[0] or 1])
-        for self.spacing.value, self.odd.value in [
-            ("doubling", False),
-            ("doubling", True),
-            ("linear", False),
-            ("listed", False),
-        ]:
-            try:
+        self.listed.value = _text(values)
+        for spacing, odd in [("doubling", False), ("doubling", True), ("linear", False), ("listed", False)]:
+            self.spacing.value, self.odd.value = spacing, odd
+            with contextlib.suppress(ValueError):
                 if self.read(case) == axis:
                     break
-            except ValueError:
-                continue
 
     def read(self, case: Case) -> Axis:
         slot = self.slot.value
         examples = self._known_values(case)
         try:
             if self.spacing.value == "listed":
-                values = tuple(sorted({parse_value(each, examples) for each in _words(self.listed.value)}))
+                values = tuple(sorted({parse_value(word, examples) for word in _words(self.listed.value)}))
             else:
                 start, stop = (parse_value(field.value, examples) for field in (self.start, self.stop))
                 if self.spacing.value == "doubling":

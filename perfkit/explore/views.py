@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Collection, Sequence
 
-from perfkit.explore.controls import choice, dropdown, offer, row, show
+import ipywidgets as widgets
+
+from perfkit.explore.controls import Listener, choice, dropdown, offer, row, show
 from perfkit.explore.presets import Request
-from perfkit.explore.sides import Sides
 from perfkit.report.chart import ERROR, OVER_BUDGET, SHARE, SPEEDUP, TIME, VS_PEER, Chart
 from perfkit.report.curves import plot_bars, plot_curves
 from perfkit.report.heatmap import plot_heat_map
@@ -27,56 +28,51 @@ VIEWS = {
 
 
 class Views:
-    def __init__(self, own: Collection[str], on_change: Callable[[], None]) -> None:
-        self._on_change, self._adjusting = on_change, False
-        self._kind = (0, False)  # of the last sweep: how many axes it had, and whether it was emulated
+    def __init__(self, variants: Collection[str], on_change: Callable[[], None]) -> None:
+        """`variants` are the Op's own, without its peers."""
+        self._variants = variants
+        self._defaults: dict[widgets.Dropdown, str] = {}  # of the subject and the baseline
+        self._axis_count, self._emulated = 0, False  # of the last sweep
         self.view, self.phase = choice(VIEWS), choice(["total", "forward", "backward"])
-        self.sides = Sides(own)
-        self.variant, self.baseline = self.sides.subject, self.sides.baseline
+        self.variant, self.baseline = dropdown("subject"), dropdown("baseline")
         self.quantity, self.dtype = dropdown(""), dropdown("in")
         self.at = [dropdown(""), dropdown("")]
         details = [self.variant, self.baseline, self.quantity, self.dtype, *self.at]
         self.rows = [row("view", self.view, self.phase), row("", *details)]
-        for control in (self.view, self.phase, *details):
-            control.observe(self._changed, "value")
+        self._listener = Listener([self.view, self.phase, *details], lambda _: on_change())
 
-    def suit(self, results: Results, request: Request) -> Results:
+    def adapt_to(self, results: Results, request: Request) -> Results:
         """Offer what `request` has, and return its `results` with the chosen subject and baseline."""
-        self._adjusting = True
-        try:
-            self.sides.arrange(request.variants or ())
+        with self._listener.muted():
+            self._offer_variants(request.variants or ())
             self._arrange(request.axes, request.dtypes, results.emulated)
-        finally:
-            self._adjusting = False
-        return self.sides.apply(results)
+        # `Results.about` would refuse a sweep that has not yet reached both variants.
+        return results.model_copy(update={"subject": self.variant.value, "baseline": self.baseline.value})
 
     def draw(self, results: Results, request: Request) -> Plot:
-        """`results` come from `suit`, and may be only the start of what `request` asks for."""
+        """Return the chosen figure. `results` come from `adapt_to`, and may be unfinished."""
         if not results.rows:
             return Plot("Nothing has been measured yet.", 0.6)
         axes = request.axes
         view, phase = self.view.value, self.phase.value
         if view == "heat map" and len(axes) < 2:
             return Plot("A heat map needs two axes. Choose them under “sweep”, or choose another view.", 0.6)
-        free = self._free(axes)
-        rows = [
-            each
-            for each in results.rows
-            if all(
-                numbers(each.case)[axis.slots[0]] == at.value
-                for axis, at in zip(axes[free:], self.at[free:], strict=False)
-            )
-            and (view not in ("heat map", "kernels") or each.dtype == self.dtype.value)
-            and (view != "kernels" or each.variant == results.subject)
-        ]
+        drawn = self._axes_drawn(axes)
+        rows = results.rows
+        for axis, at in zip(axes[drawn:], self.at[drawn:], strict=False):
+            rows = [row for row in rows if numbers(row.case)[axis.slots[0]] == at.value]
+        if view in ("heat map", "kernels"):
+            rows = [row for row in rows if row.dtype == self.dtype.value]
+        if view == "kernels":
+            rows = [row for row in rows if row.variant == results.subject]
         if not rows:
             return Plot("That part of the sweep has not been measured.", 0.9, results.provenance)
-        chart = Chart(results.model_copy(update={"rows": rows}), axes[:free], phase)
+        chart = Chart(results.model_copy(update={"rows": rows}), axes[:drawn], phase)
         if view == "roofline":
             return plot_roofline(chart)
         if view == "kernels":
             return _kernels(chart)
-        quantity = next(each for each in VIEWS[view] if each.name == self.quantity.value)
+        quantity = next(quantity for quantity in VIEWS[view] if quantity.name == self.quantity.value)
         if view == "heat map":
             return plot_heat_map(chart, quantity, str(results.subject))
         if axes:
@@ -85,25 +81,38 @@ class Views:
             return plot_results(results)
         return plot_bars(chart, quantity)
 
-    def _changed(self, _: object) -> None:
-        if not self._adjusting:
-            self._on_change()
+    def _offer_variants(self, names: Sequence[str]) -> None:
+        """By default the last variant is compared with the first, or a single variant with a peer."""
+        variants = [name for name in names if name in self._variants]
+        self._offer_with_default(self.variant, names, (variants or names)[-1])
+        others = [name for name in names if name != self.variant.value] or names
+        first_and_peers = [name for name in others if name not in variants[1:]]
+        self._offer_with_default(self.baseline, others, (first_and_peers or others)[0])
 
-    def _free(self, axes: Sequence[Axis]) -> int:
-        """How many axes the view shows. The others are held at a chosen value."""
+    def _offer_with_default(self, control: widgets.Dropdown, names: Sequence[str], default: str) -> None:
+        """Make `control` follow its default, until the user chooses something else."""
+        chosen = control.value != self._defaults.get(control)
+        offer(control, names, default)
+        if not chosen:
+            control.value = default
+        self._defaults[control] = default
+
+    def _axes_drawn(self, axes: Sequence[Axis]) -> int:
+        """Return how many axes the view shows. The others are fixed at a chosen value."""
         return min(len(axes), {"kernels": 0, "heat map": 2, "roofline": 2}.get(self.view.value, 1))
 
     def _arrange(self, axes: Sequence[Axis], dtypes: Sequence[str], emulated: bool) -> None:
         """Move to a view that this kind of sweep can fill, and show the controls that the view needs."""
-        (axis_count, was_emulated), self._kind = self._kind, (len(axes), emulated)
-        if len(axes) == 2 != axis_count:
+        had_heat_map = self._axis_count == 2 and self.view.value == "heat map"
+        if len(axes) == 2 and self._axis_count != 2:
             self.view.value = "heat map"
-        elif len(axes) < 2 and (
-            emulated != was_emulated or (axis_count == 2 and self.view.value == "heat map")
-        ):
+        elif len(axes) < 2 and (emulated != self._emulated or had_heat_map):
             self.view.value = "error" if emulated else "time"
+        self._axis_count, self._emulated = len(axes), emulated
         view = self.view.value
-        quantities = [each.name for each in VIEWS["error" if emulated and view == "heat map" else view]]
+        quantities = [
+            quantity.name for quantity in VIEWS["error" if emulated and view == "heat map" else view]
+        ]
         offer(self.quantity, quantities, quantities[0] if quantities else None)
         offer(self.dtype, dtypes, dtypes[0])
         show(self.quantity, len(quantities) > 1)
@@ -112,7 +121,7 @@ class Views:
             if place < len(axes):
                 at.description = f"at {axes[place].name} ="
                 offer(at, axes[place].values, axes[place].values[0])
-            show(at, self._free(axes) <= place < len(axes))
+            show(at, self._axes_drawn(axes) <= place < len(axes))
 
 
 def _kernels(chart: Chart) -> Plot:

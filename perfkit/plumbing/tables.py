@@ -31,12 +31,12 @@ def with_literal_headings(table: "pd.DataFrame") -> "pd.DataFrame":
     return table
 
 
-def table_text(table: "pd.DataFrame") -> str:
-    """With words to the left and numbers to the right."""
+def table_text(table: "pd.DataFrame", style: str = "simple") -> str:
+    """With words to the left and numbers to the right. The `style` "pipe" is Markdown."""
     text = readable(table)
     is_numbers = [all(re.fullmatch(r"|[-+]?(\d\S*|inf)", value) for value in text[name]) for name in text]
     align = ["right" if column else "left" for column in is_numbers]
-    return str(text.to_markdown(index=False, tablefmt="simple", disable_numparse=True, colalign=align))
+    return str(text.to_markdown(index=False, tablefmt=style, disable_numparse=True, colalign=align))
 
 
 def table_html(table: "pd.DataFrame") -> str:

@@ -1,4 +1,4 @@
-"""Figures and tables from results. The only room that imports matplotlib."""
+"""Figures and Markdown from results. No other package imports matplotlib."""
 
 from perfkit.plumbing.tables import readable
 from perfkit.report.checks import plot_check, plot_tolerance

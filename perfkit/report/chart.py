@@ -1,4 +1,4 @@
-"""What the figures of a sweep over axes share: the quantities, the table behind them, and each variant's look."""
+"""What the figures of a sweep over axes share: the quantities, their table, and each variant's style."""
 
 import itertools
 import math
@@ -13,31 +13,28 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis as Scale
 from matplotlib.lines import Line2D
 
-from perfkit.plumbing.words import number, ratio
+from perfkit.plumbing.words import budgets, number, ratio
 from perfkit.report.scales import plain_ticks, round_ticks
-from perfkit.report.style import BLUE, GREY, PEER_LOOKS, RED, SKY, Plot, literal
+from perfkit.report.style import BLUE, GREEN, GREY, INK, PEER_STYLES, RED, SKY, Plot, literal
 from perfkit.results import Results, Row
 from perfkit.results.rows import POINT
 from perfkit.sweep.axes import LETTERS, Axis, numbers, pattern
 
 HEIGHT_INCHES = 3.7  # so that a laptop's screen holds a figure and the explorer's controls
 WRONG: dict[str, Any] = {"color": RED, "marker": "x", "markersize": 10, "mew": 1.8, "ls": "", "zorder": 5}
-_BETWEEN = (SKY, "#6A51A3", "#8C6D31", "#A6A600", "#1B7F79")
+_OTHER_VARIANT_COLOURS = (SKY, "#6A51A3", "#8C6D31", "#A6A600", "#1B7F79")
 
 
 @dataclass(frozen=True)
 class Quantity:
+    """Something that a figure can show for each row."""
+
     name: str
     column: str  # of Chart.table
     text: Callable[[float], str]
-    sentence: str  # follows a variant's name, and takes a value or a range
-    needs: str
-    par: float | None = None  # the value to hold it against
-
-
-def _rough(value: float) -> str:
-    """Two significant digits, or a whole number where those would need an exponent, as in 580."""
-    return f"{value:,.0f}" if 10 <= value < 1e6 else f"{value:.2g}"
+    sentence: str  # follows a variant's name in a title, and takes a value or a range
+    needs: str  # what an empty figure says is missing
+    reference: float | None = None  # where a line is drawn to compare with
 
 
 TIME = Quantity("time", "device_us", number, "takes {} µs", "a variant that ran")
@@ -56,25 +53,35 @@ SHARE = Quantity(
     1,
 )
 OVER_BUDGET = Quantity(
-    "error ÷ budget", "error_over_budget", _rough, "uses {} of its error budget", "a check", 1
+    "error ÷ budget", "error_over_budget", budgets, "uses {} of its error budget", "a check", 1
 )
 ERROR = Quantity(
-    "relative error", "error", _rough, "has a relative error of {}", "results that keep each error"
+    "relative error", "error", budgets, "has a relative error of {}", "results that keep each error"
 )
 
 
 @dataclass(frozen=True)
 class Chart:
-    """One phase of the results of a grid with these axes, of which there may be none."""
+    """One phase of the results of a sweep over `axes`. With no axes, they are of a single case."""
 
     results: Results
     axes: Sequence[Axis] = ()
     phase: str = "total"
 
     @cached_property
+    def subject(self) -> str:
+        """The variant that a title is about."""
+        return self.results.subject_name
+
+    @cached_property
     def table(self) -> pd.DataFrame:
         """A line for each row, timed or not, with its place on the axes in `n` and `m`."""
-        lines, rows = self.results.df, self.results.rows
+        # As in the report, a subject that is itself a peer is compared with the other peers.
+        rows = [
+            row.model_copy(update={"role": "variant"}) if row.variant == self.subject else row
+            for row in self.results.rows
+        ]
+        lines = self.results.model_copy(update={"rows": rows}).df
         shared = [*POINT, "variant", "role", "status", "error_over_budget"]
         table = lines[lines.phase == "total"][shared].merge(lines[lines.phase == self.phase], "left", shared)
         for axis, letter in zip(self.axes, LETTERS, strict=False):
@@ -82,19 +89,14 @@ class Chart:
         return table.assign(error=[self._error(row) for row in rows])
 
     @cached_property
-    def looks(self) -> dict[str, dict[str, Any]]:
+    def styles(self) -> dict[str, dict[str, Any]]:
         """A colour and a marker for each variant: the baseline is grey, the subject blue, the peers warm."""
         roles = {row.variant: row.role for row in self.results.rows}
-        between = itertools.cycle(zip(_BETWEEN, "<>pPh", strict=True))
-        peers = itertools.cycle(PEER_LOOKS)
-        looks = {name: next(peers if role == "peer" else between) for name, role in roles.items()}
-        looks |= {self.results.baseline: (GREY, "s"), self.subject: (BLUE, "o")}
-        return {name: {"color": looks[name][0], "marker": looks[name][1]} for name in roles}
-
-    @cached_property
-    def subject(self) -> str:
-        """The variant that a title is about."""
-        return self.results.subject_name
+        variants = itertools.cycle(zip(_OTHER_VARIANT_COLOURS, "<>pPh", strict=True))
+        peers = itertools.cycle(PEER_STYLES)
+        styles = {name: next(peers if role == "peer" else variants) for name, role in roles.items()}
+        styles |= {self.results.baseline: (GREY, "s"), self.subject: (BLUE, "o")}
+        return {name: {"color": styles[name][0], "marker": styles[name][1]} for name in roles}
 
     @property
     def dtypes(self) -> list[str]:
@@ -108,7 +110,7 @@ class Chart:
         return literal(self._naming_the_peer(quantity.name))
 
     def axis_label(self, place: int) -> str:
-        """With the letter that stands for it in the caption's shapes."""
+        """Return an axis's name, with the letter that stands for it in the caption's shapes."""
         name = self.axes[place].name
         return literal(f"{LETTERS[place]} = {name}" if "[" in name else name)
 
@@ -128,12 +130,13 @@ class Chart:
         whole = " plus ".join(sorted(timed, reverse=True))
         phase = whole if self.phase == "total" or quantity is OVER_BUDGET else self.phase
         case = textwrap.shorten(pattern(self.results.rows[0].case, self.axes), 300)
-        peers = f"peers: {', '.join(self._peers)}" if quantity is VS_PEER and self._peers[1:] else ""
-        facts = filter(None, [case, ", ".join(self.dtypes), phase, peers])
-        return f"{'; '.join(facts)}. {self.results.provenance}"
+        facts = [case, ", ".join(self.dtypes), phase]
+        if quantity is VS_PEER and len(peers := self.table[self.table.role == "peer"].variant.unique()) > 1:
+            facts.append(f"peers: {', '.join(peers)}")
+        return f"{'; '.join(filter(None, facts))}. {self.results.provenance}"
 
     def empty(self, name: str, needs: str) -> Plot:
-        """In place of a figure that has nothing to show, why."""
+        """Return a figure that says why there is nothing to show."""
         rows = self.results.rows
         if self.results.emulated and any(row.tested for row in rows):
             why = "Timing needs a GPU. The “error” view shows what was checked."
@@ -145,21 +148,19 @@ class Chart:
             why = f"It needs {needs}."
         return Plot(f"{self.results.op}: no {name} to show. {why}", 1.1, self.caption())
 
-    @property
-    def _peers(self) -> list[str]:
-        return list(self.table[self.table.role == "peer"].variant.unique())
-
     def _naming_the_peer(self, text: str) -> str:
-        """A lone peer need not be the best that there is, so it goes by its name."""
-        return text.replace("the best peer", self._peers[0]) if len(self._peers) == 1 else text
+        """Put the best peer's name in `text`, if it is the same one at every point."""
+        peers = self.table.query("role == 'peer' and device_us >= 0").sort_values("device_us", kind="stable")
+        best = peers.drop_duplicates(POINT).variant.unique()
+        return text.replace("the best peer", best[0]) if len(best) == 1 else text
 
     def _error(self, row: Row) -> float:
-        chosen = [
+        errors = [
             error
             for tensor, error in row.errors.items()
             if self.phase in ("total", "backward" if tensor.startswith("grad ") else "forward")
         ]
-        return max(chosen, default=math.nan)
+        return max(errors, default=math.nan)
 
 
 def finite(values: pd.Series) -> pd.Series:
@@ -167,31 +168,34 @@ def finite(values: pd.Series) -> pd.Series:
 
 
 def fit(axes: Axes, which: str, values: pd.Series, quantity: Quantity, label: str) -> None:
-    """Scale "x" or "y" for `values`: by logarithms if they span decades, and otherwise from zero."""
+    """Scale and label the axis "x" or "y": a log scale if `values` span decades, and otherwise from zero."""
     values = finite(values).dropna()
-    positive = [*values[values > 0], *([quantity.par] if quantity.par else [])] or [1]
+    positive = [*values[values > 0], *filter(None, [quantity.reference])] or [1]
     low, high = min(positive), max(positive)
     scale: Scale = getattr(axes, f"{which}axis")
-    if high <= 12 * low or quantity is SHARE or (quantity is OVER_BUDGET and high < 3):
-        axes.set(**{f"{which}lim": (0, 1.07 * high), f"{which}label": label})
-    else:
-        axes.set(**{f"{which}label": f"{label} (log scale)"})
-        if values.min() > 0:
-            getattr(axes, f"set_{which}scale")("log")
-            axes.set(**{f"{which}lim": (low / 1.4, high * 1.4)})
-            round_ticks(scale, low, high)
-        else:  # an exact result has no error, and a pass that launches nothing takes no time
-            getattr(axes, f"set_{which}scale")("symlog", linthresh=10 ** math.floor(math.log10(low)))
-            axes.set(**{f"{which}lim": (0, high * 1.4)})
-    suffix = "×" if quantity in (SPEEDUP, VS_PEER) else ""
-    plain = "{:.0%}" if quantity is SHARE else "{:,.6g}" if quantity is ERROR else "{:,.10g}" + suffix
-    plain_ticks(scale, plain)
+    set_scale, set_limits = getattr(axes, f"set_{which}scale"), getattr(axes, f"set_{which}lim")
+    is_linear = high <= 12 * low or quantity is SHARE or (quantity is OVER_BUDGET and high < 3)
+    if is_linear:
+        set_limits(0, 1.07 * high)
+    elif values.min() > 0:
+        set_scale("log")
+        set_limits(low / 1.4, high * 1.4)
+        round_ticks(scale, low, high)
+    else:  # an exact result has no error, and a pass that launches nothing takes no time
+        set_scale("symlog", linthresh=10 ** math.floor(math.log10(low)))
+        set_limits(0, high * 1.4)
+    scale.set_label_text(label if is_linear else f"{label} (log scale)")
+    formats = {SHARE: "{:.0%}", ERROR: "{:,.6g}", SPEEDUP: "{:,.10g}×", VS_PEER: "{:,.10g}×"}
+    plain_ticks(scale, formats.get(quantity, "{:,.10g}"))
+    if quantity.reference:
+        line = axes.axvline if which == "x" else axes.axhline
+        line(quantity.reference, color=GREEN if quantity is SHARE else INK, lw=0.8, zorder=1)
 
 
 def legend(axes: Axes, entries: dict[str, dict[str, Any]]) -> None:
-    """From each entry's look: above the axes, or beside them if it is long."""
+    """Draw a legend from a line style for each name: above the axes, or beside them if it is long."""
     labels = [literal(textwrap.shorten(name, 44, placeholder="…") or name[:44]) for name in entries]
-    handles = [Line2D([], [], **look) for look in entries.values()]
+    handles = [Line2D([], [], **style) for style in entries.values()]
     columns = max(1, 100 // (max(map(len, labels)) + 7))
     place: dict[str, Any] = {"loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": columns, "fontsize": 9}
     if len(labels) > 2 * columns:

@@ -1,4 +1,4 @@
-"""A quantity along one axis, or at a single case."""
+"""Figures of a quantity along one axis, or at a single case."""
 
 import itertools
 from typing import Any
@@ -7,15 +7,16 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from perfkit.report.chart import HEIGHT_INCHES, SHARE, TIME, WRONG, Chart, Quantity, finite, fit, legend
-from perfkit.report.scales import mark_values
-from perfkit.report.style import BLUE, DASHES, GREEN, GREY, GRID, INK, ORANGE, PINK, RED, Plot, literal, tidy
+from perfkit.report.chart import HEIGHT_INCHES, TIME, WRONG, Chart, Quantity, finite, fit, legend
+from perfkit.report.scales import left_labels, mark_values
+from perfkit.report.style import BLUE, DASHES, GREEN, GREY, GRID, INK, ORANGE, PINK, RED, Plot, tidy
 
-_ABSENT = {"crashed": RED, "skipped": GREY, "not recorded": GREY}
+_NO_VALUE = {"crashed": (RED, "X"), "skipped": (GREY, "o"), "not recorded": (GREY, "o")}
+_LIMIT_ON_A_BAR: dict[str, Any] = {"mfc": "white", "mec": INK, "marker": "d", "ms": 8, "ls": ""}
 
 
 def plot_curves(chart: Chart, quantity: Quantity) -> Plot:
-    """A line for each variant and dtype. It breaks where a value was not measured."""
+    """Draw a line for each variant and dtype. It breaks where a value was not measured."""
     table, (axis,) = chart.table, chart.axes
     if table[quantity.column].isna().all():
         return chart.empty(quantity.name, quantity.needs)
@@ -23,22 +24,22 @@ def plot_curves(chart: Chart, quantity: Quantity) -> Plot:
     axes = tidy(figure.subplots())
     places = pd.Series(np.log2(axis.values) if axis.geometric else axis.values, axis.values, float)
     dashes = dict(zip(chart.dtypes, itertools.cycle(DASHES)))
-    entries: dict[str, dict[str, Any]] = dict(chart.looks)
+    entries: dict[str, dict[str, Any]] = dict(chart.styles)
     entries |= {dtype: {"color": INK, "ls": dash} for dtype, dash in dashes.items() if len(dashes) > 1}
 
     shown = [table[quantity.column]]
     for dtype, dash in dashes.items():
         lines = table[table["dtype"] == dtype]
-        for name, look in chart.looks.items():
+        for name, style in chart.styles.items():
             values = lines[lines.variant == name].set_index("n")[quantity.column].reindex(places.index)
-            axes.plot(places, finite(values), ls=dash, lw=1.4, ms=4.5, clip_on=False, in_layout=False, **look)
+            axes.plot(
+                places, finite(values), ls=dash, lw=1.4, ms=4.5, clip_on=False, in_layout=False, **style
+            )
         if quantity is TIME and lines.limit_us.notna().any():
             shown.append(lines.groupby("n").limit_us.max().reindex(places.index))
             entries["limit"] = {"color": GREEN, "marker": "_", "lw": 1}
             axes.plot(places, shown[-1], ls=dash, **entries["limit"])
     fit(axes, "y", pd.concat(shown), quantity, chart.label(quantity))
-    if quantity.par:
-        axes.axhline(quantity.par, color=GREEN if quantity is SHARE else INK, lw=0.8, zorder=1)
     entries |= _mark_failures(axes, table.n.map(places), finite(table[quantity.column]), table.status)
 
     margin = (places.max() - places.min()) / 40 or 1
@@ -51,7 +52,7 @@ def plot_curves(chart: Chart, quantity: Quantity) -> Plot:
 
 
 def _mark_failures(axes: Axes, places: pd.Series, values: pd.Series, statuses: pd.Series) -> dict[str, Any]:
-    """A cross on each wrong value. A row with no value is marked on the lower edge."""
+    """Cross out each wrong value, mark each row with no value on the lower edge, and return the legend's entries."""
     entries = {}
     edge: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False, "in_layout": False}
     if (wrong := statuses == "wrong").any():
@@ -59,24 +60,19 @@ def _mark_failures(axes: Axes, places: pd.Series, values: pd.Series, statuses: p
         axes.plot(places[wrong], values[wrong], **WRONG)
         valueless = places[wrong & values.isna()]
         axes.plot(valueless, [0] * len(valueless), **WRONG, **edge)
-    for status, colour in _ABSENT.items():
+    for status, (colour, marker) in _NO_VALUE.items():
         if len(absent := places[statuses == status]):
-            entries[status] = {
-                "color": colour,
-                "marker": "X" if colour == RED else "o",
-                "ls": "",
-                "mfc": "white",
-            }
+            entries[status] = {"color": colour, "marker": marker, "ls": "", "mfc": "white"}
             axes.plot(absent, [0] * len(absent), zorder=5, **entries[status], **edge)
     return entries
 
 
 def plot_bars(chart: Chart, quantity: Quantity) -> Plot:
-    """For one case: a bar for each variant and dtype."""
+    """Draw a bar for each variant and dtype, for results that hold one case."""
     table = chart.table
     if table[quantity.column].isna().all():
         return chart.empty(quantity.name, quantity.needs)
-    names, dtypes = list(chart.looks), chart.dtypes
+    names, dtypes = list(chart.styles), chart.dtypes
     figure = Plot(
         chart.title(quantity), 1.9 + len(names) * (0.12 + 0.22 * len(dtypes)), chart.caption(quantity)
     )
@@ -99,18 +95,9 @@ def plot_bars(chart: Chart, quantity: Quantity) -> Plot:
     for label, status in zip(axes.bar_label(bars, texts, padding=3, fontsize=9), table.status, strict=True):
         label.set_color(INK if status == "ok" else RED)
     if len(limits):
-        entries["limit"] = {
-            "mfc": "white",
-            "mec": INK,
-            "marker": "d",
-            "ms": 8,
-            "ls": "",
-        }  # legible on any bar
-        axes.plot(limits, places[limits.index], **entries["limit"])
-    if quantity.par:
-        axes.axvline(quantity.par, color=GREEN if quantity is SHARE else INK, lw=0.8)
-    axes.set_yticks(range(len(names)), map(literal, names))
-    axes.set_ylim(len(names) - 0.5, -0.5)
+        entries["limit"] = _LIMIT_ON_A_BAR
+        axes.plot(limits, places[limits.index], **_LIMIT_ON_A_BAR)
+    left_labels(axes, names)
     axes.grid(axis="x", color=GRID)
     legend(axes, entries)
     return figure

@@ -15,7 +15,7 @@ from perfkit.results.private import publishable, without_real_paths
 
 
 def export_comparison(comparison: Comparison, folder: str | os.PathLike[str]) -> Path:
-    """Everything is made before anything is written, so that an error leaves the folder as it was."""
+    """Write the export in `folder`, and return it. All files are made first, so an error changes nothing."""
     public = _published(comparison)
     files = {"results.json": public.after.as_json().encode()}
     if public.before is not public.after:
@@ -23,7 +23,7 @@ def export_comparison(comparison: Comparison, folder: str | os.PathLike[str]) ->
     if not public.after.stale:  # only the JSON can say that its times are of other code
         files |= {"results.csv": _csv(public.after.df), "comparison.csv": _csv(public.df)}
     if any(pair.after and pair.after.timings for pair in public.pairs):
-        files |= images(_about_the_pair(public).plot(), "times")
+        files |= images(_about_named_variants(public).plot(), "times")
     if has_speedups(public):
         files |= images(public.plot(), "speedups")
     elif has_errors(public):
@@ -33,12 +33,12 @@ def export_comparison(comparison: Comparison, folder: str | os.PathLike[str]) ->
 
 
 def export_results(results: Results, folder: str | os.PathLike[str]) -> Path:
-    """One sweep is reported as its subject against its baseline."""
+    """Export one sweep, as a comparison of its subject with its baseline."""
     return export_comparison(compare(results), folder)
 
 
-def _about_the_pair(comparison: Comparison) -> Results:
-    """The results after, about the variants that the caller of `compare` named."""
+def _about_named_variants(comparison: Comparison) -> Results:
+    """Return the results after, about the variants that the caller of `compare` named."""
     if not (comparison.named and comparison.variants):
         return comparison.after
     baseline, subject = comparison.variants
@@ -48,7 +48,7 @@ def _about_the_pair(comparison: Comparison) -> Results:
 
 
 def _published(comparison: Comparison) -> Comparison:
-    """The same comparison, of results that say nothing of this machine."""
+    """Return the same comparison, without this machine's paths, host name or user name."""
     before, after = comparison.before, comparison.after
     return compare(
         publishable(before),
@@ -59,11 +59,9 @@ def _published(comparison: Comparison) -> Comparison:
 
 
 def _csv(table: pd.DataFrame) -> bytes:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    return str(table.map(_not_a_formula).to_csv(index=False, lineterminator="\r\n")).encode()
 
-    def inert(cell: object) -> object:
-        return (
-            f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
-        )
 
-    return str(table.map(inert).to_csv(index=False, lineterminator="\r\n")).encode()
+def _not_a_formula(cell: object) -> object:
+    """Put an apostrophe before a cell that a spreadsheet would otherwise run as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell

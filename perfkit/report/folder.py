@@ -10,18 +10,18 @@ from pathlib import Path
 
 from perfkit.plumbing.files import require_folder, unused_old_name, write_atomically, writing_to
 
-# A line for each file that an export wrote, by which a later one knows what is its own to replace or remove.
-_LEDGER = ".perfkit-export"
+# It has a line for each file that an export wrote, so that a later export knows what it may replace or remove.
+_MANIFEST = ".perfkit-export"
 
 
 def write_export(folder: str | os.PathLike[str], files: Mapping[str, bytes], kind: str) -> Path:
-    """Write `files` in place of the last export of this `kind`. Any other file in the way is renamed.
+    """Write `files` in place of the last export of this `kind`, and return the folder.
 
-    If a step fails, the folder is left as it was.
+    Any other file in the way is renamed. If a step fails, the folder is left as it was.
     """
     folder = require_folder(Path(folder).expanduser())
-    ledger = folder / _LEDGER
-    entries = set(ledger.read_text("utf-8", "replace").splitlines()) if ledger.exists() else set()
+    manifest = folder / _MANIFEST
+    entries = set(manifest.read_text("utf-8", "replace").splitlines()) if manifest.exists() else set()
     earlier = {entry for entry in entries if entry.endswith(f"/{kind}")}
 
     def entry(name: str, content: bytes) -> str:
@@ -41,10 +41,10 @@ def write_export(folder: str | os.PathLike[str], files: Mapping[str, bytes], kin
         new[name] = content
     lines = sorted(entries - earlier | {entry(name, content) for name, content in new.items()})
     outdated = [name for name in {line.partition("/")[0] for line in earlier} if is_ours(folder / name)]
-    # The old ledger leaves last and the new one comes first, so it lists our files even if this process is killed.
-    if ledger.exists():
-        outdated.append(_LEDGER)
-    new = {_LEDGER: "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace")} | new
+    # The old manifest is moved last and the new one first, so one lists our files even if this process is killed.
+    if manifest.exists():
+        outdated.append(_MANIFEST)
+    new = {_MANIFEST: "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace")} | new
     _swap(folder, set_aside, outdated, new)
     for path, kept in set_aside.items():
         warnings.warn(f"{path} was yours, or you had edited it. It is now {kept.name}.", stacklevel=2)
@@ -54,9 +54,9 @@ def write_export(folder: str | os.PathLike[str], files: Mapping[str, bytes], kin
 def _swap(
     folder: Path, set_aside: Mapping[Path, Path], outdated: list[str], new: Mapping[str, bytes]
 ) -> None:
-    """Write the new files out of sight, move the old ones out and the new ones in, and undo the moves on an error."""
+    """Stage the new files, move the old ones out and the new ones in, and undo the moves on an error."""
     with writing_to(folder):
-        scratch = tempfile.TemporaryDirectory(dir=folder, prefix=f"{_LEDGER}-")
+        scratch = tempfile.TemporaryDirectory(dir=folder, prefix=f"{_MANIFEST}-")
     with scratch, ExitStack() as undo:
 
         def move(source: Path, target: Path, shown: Path) -> None:
@@ -66,7 +66,7 @@ def _swap(
 
         staged = {name: Path(scratch.name, f"new-{number}") for number, name in enumerate(new)}
         for name, path in staged.items():
-            with writing_to(folder if name == _LEDGER else folder / name):
+            with writing_to(folder if name == _MANIFEST else folder / name):
                 write_atomically(path, new[name])
         for path, kept in set_aside.items():
             move(path, kept, kept)

@@ -1,4 +1,4 @@
-"""Installed fonts for the characters that matplotlib's own font lacks, such as Chinese ones."""
+"""Find installed fonts for the characters that matplotlib's own font lacks, such as Chinese ones."""
 
 import functools
 
@@ -21,8 +21,8 @@ def add_fallback_fonts(text: Text) -> None:
 
 
 def _lacking(words: str) -> set[str]:
-    unusual = {each for each in words if not each.isascii() and each.isprintable()}
-    return {each for each in unusual if ord(each) not in _code_points(findfont("DejaVu Sans"))}
+    unusual = {char for char in words if not char.isascii() and char.isprintable()}
+    return {char for char in unusual if ord(char) not in _code_points(findfont("DejaVu Sans"))}
 
 
 def _family_with(character: str) -> str | None:

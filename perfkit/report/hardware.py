@@ -1,18 +1,17 @@
-"""Figures of the GPU itself: what it can move, and how much of it a launch uses."""
+"""Figures of the GPU itself: its memory bandwidth, and how many of its SMs a launch uses."""
 
 import math
 from collections.abc import Mapping
 
 import numpy as np
 from matplotlib.colors import LinearSegmentedColormap, LogNorm
-from matplotlib.ticker import FuncFormatter
 
 from perfkit.device import Limits
 from perfkit.report.style import BLUE, GREEN, GRID, ORANGE, Plot, literal, tidy
 
 
 def plot_limits(limits: Limits, caption: str = "") -> Plot:
-    """Bandwidth by size, for reads, copies and writes."""
+    """Draw the measured bandwidth by size, for reads, copies and writes."""
     table = limits.df
     reads = table[table.mix == "read"]
     near_peak_mb = reads[reads.tb_per_s >= 0.9 * reads.tb_per_s.max()].total_bytes.min() / 1e6
@@ -25,37 +24,31 @@ def plot_limits(limits: Limits, caption: str = "") -> Plot:
         curve = table[(table.mix == mix) & (table.total_bytes > 5e4)]
         axes.plot(curve.total_bytes / 1e6, curve.tb_per_s, line, color=colour, marker=".", label=mix)
     axes.set(xscale="log", xlabel="bytes read plus written, MB (log scale)", ylabel="TB/s", ylim=(0, None))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda mb, _: f"{mb:,g}"))
+    axes.xaxis.set_major_formatter("{x:,g}")
     axes.grid(color=GRID)
     axes.legend(frameon=False)
     return figure
 
 
 def plot_multiprocessors(launches: Mapping[str, tuple[int, int]], multiprocessors: int, caption: str) -> Plot:
-    """A square for each multiprocessor, shaded by its threads. `launches` are (blocks, working threads in each)."""
-    busy = {name: min(blocks, multiprocessors) for name, (blocks, _) in launches.items()}
-    (first, *_), (*_, last) = busy.values(), busy.values()
-    figure = Plot(
-        f"The first rung has work for {first} of {multiprocessors} multiprocessors, and the last for {last}",
-        3.3,
-        caption,
-    )
+    """Draw a square for each SM, shaded by its threads. Each launch is (blocks, working threads in a block)."""
+    busy = [min(blocks, multiprocessors) for blocks, _ in launches.values()]
+    title = f"The first version has work for {busy[0]} of {multiprocessors} SMs, and the last for {busy[-1]}"
+    figure = Plot(title, 3.3, caption)
     side = math.ceil(math.sqrt(multiprocessors))
-    shades = LinearSegmentedColormap.from_list("threads", ["#9CCFEE", "#003A5C"]).with_extremes(
-        under="#EBEBEB"
-    )
+    shades = LinearSegmentedColormap.from_list("threads", ["#9CCFEE", "#003A5C"])
+    shades = shades.with_extremes(under="#EBEBEB")  # an idle SM is grey
     panels = figure.subplots(1, len(launches), squeeze=False)[0]
     for axes, (name, (blocks, threads)) in zip(panels, launches.items(), strict=True):
         cells = np.full(side * side, np.nan)
-        dealt = blocks // multiprocessors + (np.arange(multiprocessors) < blocks % multiprocessors)
-        cells[:multiprocessors] = np.clip(dealt * threads, 0.5, 2048)
+        blocks_per_sm = blocks // multiprocessors + (np.arange(multiprocessors) < blocks % multiprocessors)
+        cells[:multiprocessors] = np.clip(blocks_per_sm * threads, 0.5, 2048)
         mesh = axes.pcolormesh(
             cells.reshape(side, side), cmap=shades, norm=LogNorm(1, 2048), edgecolors="white", linewidth=0.8
         )
         axes.set(aspect="equal", ylim=(side, 0))
-        axes.set_title(
-            literal(f"{name.replace(', ', ',' + chr(10))}\n{blocks:,} × {threads:,} threads"), fontsize=9
-        )
+        wrapped_name = name.replace(", ", ",\n")
+        axes.set_title(literal(f"{wrapped_name}\n{blocks:,} × {threads:,} threads"), fontsize=9)
         axes.set_axis_off()
     figure.colorbar(
         mesh, ax=panels, shrink=0.7, ticks=[1, 32, 256, 2048], format="{x:,.0f}", label="threads at work"

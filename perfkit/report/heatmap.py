@@ -1,11 +1,12 @@
-"""A quantity over two axes."""
+"""Figures of a quantity over two axes."""
 
+import itertools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.colors import LogNorm, Normalize
-from matplotlib.ticker import FuncFormatter
 
 from perfkit.report.chart import HEIGHT_INCHES, SHARE, SPEEDUP, VS_PEER, Chart, Quantity, finite
 from perfkit.report.scales import mark_values, plain_ticks, round_ticks
@@ -15,7 +16,7 @@ _MOST_LABELLED = 14  # cells along a side that still have room for a number
 
 
 def plot_heat_map(chart: Chart, quantity: Quantity, variant: str) -> Plot:
-    """A cell for each case, for results of one dtype. A cell that was not measured stays blank."""
+    """Draw a cell for each case, for results of one dtype. A cell that was not measured stays blank."""
     (across, up), table = chart.axes, chart.table[chart.table.variant == variant]
     values = finite(table[quantity.column])
     if values.isna().all():
@@ -28,8 +29,8 @@ def plot_heat_map(chart: Chart, quantity: Quantity, variant: str) -> Plot:
     cells[rows, columns] = values
 
     low, high, shades = values.min(), values.max(), "Blues"
-    scale = Normalize(0, max(high, quantity.par or 0) or 1)
-    if quantity in (SPEEDUP, VS_PEER) and low > 0:  # white is a draw, and red a loss
+    scale = Normalize(0, max(high, quantity.reference or 0) or 1)
+    if quantity in (SPEEDUP, VS_PEER) and low > 0:  # white is the same speed, and red is slower
         reach = max(high, 1 / low, 1.5)
         scale, shades = (LogNorm(1 / reach, reach), "RdBu") if low < 1 else (LogNorm(1, reach), shades)
     elif quantity is not SHARE and high > 12 * low > 0:
@@ -40,21 +41,21 @@ def plot_heat_map(chart: Chart, quantity: Quantity, variant: str) -> Plot:
         round_ticks(bar.ax.yaxis, scale.vmin or 1, scale.vmax or 1)
     plain_ticks(bar.ax.yaxis, "{:.0%}" if quantity is SHARE else "{:,.10g}")
 
-    roomy = max(cells.shape) <= _MOST_LABELLED
+    labelled = max(cells.shape) <= _MOST_LABELLED
     for column, row, value, status in zip(columns, rows, values, table.status, strict=True):
         failed = status in ("wrong", "crashed")
-        if not (roomy or failed):
+        if not (labelled or failed):
             continue
-        words = [quantity.text(value)] if roomy and not np.isnan(value) else []
+        words = [quantity.text(value)] if labelled and not np.isnan(value) else []
         if status != "ok":
-            words.append(status.replace(" ", "\n") if roomy else "×")
+            words.append(status.replace(" ", "\n") if labelled else "×")
         size = 9 if max(cells.shape) < 9 and status == "ok" else 7
         text = axes.text(column + 0.5, row + 0.5, "\n".join(words), ha="center", va="center", size=size)
         text.set(color="#666666" if np.isnan(value) else _ink_on(mesh.cmap(scale(value))), in_layout=False)
         if failed:
             text.set(color=INK, bbox={"facecolor": "white", "edgecolor": RED, "pad": 1.5})
-    for scale_of, axis in ((axes.xaxis, across), (axes.yaxis, up)):
-        mark_values(scale_of, axis.values, [place + 0.5 for place in range(len(axis.values))], 12)
+    for side, axis in ((axes.xaxis, across), (axes.yaxis, up)):
+        mark_values(side, axis.values, [place + 0.5 for place in range(len(axis.values))], 12)
     axes.set(xlabel=chart.axis_label(0), ylabel=chart.axis_label(1))
     return figure
 
@@ -62,25 +63,19 @@ def plot_heat_map(chart: Chart, quantity: Quantity, variant: str) -> Plot:
 def plot_gain_map(
     gains: pd.DataFrame, marks: Mapping[str, tuple[float, float]], title: str, caption: str
 ) -> Plot:
-    """A heat map of `gains`, whose index and columns are named and rise by equal factors. `marks` are (x, y)."""
+    """Draw a heat map of `gains`, whose named index and columns rise by equal factors. Each mark is (x, y)."""
     figure = Plot(title, 5.6, caption)
     axes = tidy(figure.subplots())
     xs, ys = np.log2(gains.columns.to_numpy(float)), np.log2(gains.index.to_numpy(float))
     scale = LogNorm(min(1, gains.min(axis=None)), max(2, gains.max(axis=None)))
     mesh = axes.pcolormesh(xs, ys, gains, norm=scale, cmap="Blues", shading="nearest", edgecolors="white")
+    above_the_mark: dict[str, Any] = {"xytext": (0, 15), "textcoords": "offset points", "ha": "center"}
     for (row, column), gain in np.ndenumerate(gains.to_numpy()):
         if gain > 0:
             text = f"{gain:,.0f}×" if gain >= 10 else f"{gain:.1f}×"
-            axes.annotate(
-                text,
-                (xs[column], ys[row]),
-                (0, 15),
-                textcoords="offset points",
-                ha="center",
-                color=_ink_on(mesh.cmap(scale(gain))),
-                size=9,
-            )
-    for (name, (x, y)), marker in zip(marks.items(), "osD^vP*X<>" * len(marks), strict=False):
+            colour = _ink_on(mesh.cmap(scale(gain)))
+            axes.annotate(text, (xs[column], ys[row]), color=colour, size=9, **above_the_mark)
+    for (name, (x, y)), marker in zip(marks.items(), itertools.cycle("osD^vP*X<>")):
         axes.scatter(
             np.log2(x), np.log2(y), s=70, marker=marker, color="white", edgecolors=INK, label=literal(name)
         )
@@ -88,11 +83,11 @@ def plot_gain_map(
     axes.set_yticks(ys, [f"{value:,}" for value in gains.index])
     axes.set(xlabel=literal(gains.columns.name), ylabel=literal(gains.index.name))
     axes.legend(loc="upper right", fontsize=8, frameon=False, title="published cases", title_fontsize=8)
-    figure.colorbar(mesh, format=FuncFormatter(lambda gain, _: f"{gain:,g}×"), label="gain")
+    figure.colorbar(mesh, format="{x:,g}×", label="gain")
     return figure
 
 
 def _ink_on(background: Sequence[float]) -> str:
-    """Whichever of white and the usual ink has more contrast, by the background's relative luminance."""
+    """Return white or the usual text colour, whichever has more contrast with `background`."""
     luminance = np.dot([0.2126, 0.7152, 0.0722], np.power(background[:3], 2.2))
     return "white" if luminance < 0.21 else INK

@@ -5,20 +5,24 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from tabulate import tabulate
+import pandas as pd
 
+from perfkit.plumbing.tables import readable, table_text
 from perfkit.plumbing.words import clipped, first_sentences
 
-# A description holds 65,536 characters. The rest is for its author's own words.
+Line = list[str | float | None]  # the cells of a table's line: Markdown, or a number that is not yet rounded
+
+# GitHub allows a description 65,536 characters. The rest is left for its author's own words.
 LIMIT = 62_000
-_FAIR_SHARE = 2_500  # what each section gets before any gets more
+_FAIR_SHARE = 2_500  # the characters that each section gets before any gets more
 _MOST_ITEMS = 1_500  # more than can ever fit
+_HEADINGS = {"gain": "speed-up", "device µs": "µs", "share of limit": "share of the limit"}
 
 _PLAIN_WORD = re.compile(r"(?!.*(?:www\.|GH-))\(?[+-]?[^\W_]+(?:[-_.,'/+][^\W_]+)*[%×]?\)?[.,;:]?")
 
 
 def text(words: str, most: int = 200) -> str:
-    """`words`, with any that Markdown or GitHub would act on set as code.
+    """Return `words`, cut to `most` characters. Any that Markdown or GitHub would act on are set as code.
 
     A backslash is not enough: GitHub finds mentions, issue numbers, emoji and formulas after it has removed those.
     """
@@ -30,7 +34,7 @@ def text(words: str, most: int = 200) -> str:
 
 
 def _code_run(words: str, most: int) -> str:
-    """A comma after the last word is the sentence's, so it stays outside."""
+    """Set `words` as code, but for a last comma, which belongs to the sentence."""
     return code(words[:-1], most) + "," if re.search(r"[\w\]],$", words) else code(words, most)
 
 
@@ -56,69 +60,67 @@ class Section:
     title: str
     items: list[str]
     total: int  # how many items there are in all
-    rest: str  # the file that has them all
+    file: str  # the exported file that has them all
     head: str = ""
     note: str = ""
     folded: bool = False
 
     def render(self, count: int) -> str:
+        """Return the Markdown of the first `count` items."""
         body = "\n".join([self.head, *self.items[:count]]).strip() if count else ""
-        left_out = f"*Left out to fit: the last {self.total - count:,} of {self.total:,}. See {self.rest}.*"
+        left_out = f"*Left out to fit: the last {self.total - count:,} of {self.total:,}. See {self.file}.*"
         parts = "\n\n".join(filter(None, [body, left_out if count < self.total else "", self.note]))
         if self.folded:
             return f"<details><summary>{self.title}</summary>\n\n{parts}\n\n</details>"
         return f"### {self.title}\n\n{parts}"
 
-    def fitting(self, room: int) -> int:
-        """How many items fit in `room` characters."""
-        sizes = itertools.accumulate(len(item) + 1 for item in self.items)
-        return sum(len(self.head) + size + 2 <= room for size in sizes)
+    @property
+    def lengths(self) -> list[int]:
+        """The characters that the head and the first item take, then the head and two items, and so on."""
+        return [
+            len(self.head) + 2 + size for size in itertools.accumulate(len(item) + 1 for item in self.items)
+        ]
 
 
-def bullets(title: str, sentences: Sequence[str], rest: str) -> Section:
-    items = [f"- {text(first_sentences(each, 'results.json'), 500)}" for each in sentences[:_MOST_ITEMS]]
-    return Section(title, items, len(sentences), rest)
+def bullets(title: str, sentences: Sequence[str], file: str) -> Section | None:
+    items = [f"- {text(first_sentences(words, 'results.json'), 500)}" for words in sentences[:_MOST_ITEMS]]
+    return Section(title, items, len(sentences), file) if items else None
 
 
 def table(
     title: str,
     columns: Sequence[str],
-    items: Iterable[Sequence[Sequence[str]]],
-    rest: str,
+    items: Iterable[Iterable[Line]],
+    file: str,
     note: str = "",
     folded: bool = False,
-) -> Section:
-    """Each item is some lines of cells. A column whose heading starts with ">" is set to the right.
+) -> Section | None:
+    """Return a table in which each item's lines stay together, or None if there are no lines.
 
-    Columns with nothing in them are dropped.
+    Numbers are rounded by their column's name, as in `readable`. Empty columns are dropped.
     """
-    groups = list(items)
+    groups = list(filter(None, map(list, items)))
     kept = groups[:_MOST_ITEMS]
-    whole = [line for group in kept for line in group]
-    if not whole:
-        return Section(title, [], 0, rest)
-    filled = [any(column) for column in zip(*whole, strict=True)]
-    columns = list(itertools.compress(columns, filled))
-    cells = [[cell.replace("|", r"\|") for cell in itertools.compress(line, filled)] for line in whole]
-    align = ["right" if name.startswith(">") else "left" for name in columns]
-    headings = [name.removeprefix(">") for name in columns]
-    padded = tabulate(cells, headings, "pipe", disable_numparse=True, colalign=align)
-    heading, rule, *body = re.sub(" +", " ", padded).split("\n")
+    if not kept:
+        return None
+    cells = readable(pd.DataFrame(itertools.chain(*kept), columns=columns)).rename(columns=_HEADINGS)
+    cells = cells.loc[:, (cells != "").any()].map(lambda cell: cell.replace("|", r"\|"))
+    # Padding would count against the limit.
+    heading, rule, *body = re.sub(" +", " ", table_text(cells, "pipe")).split("\n")
     lines = iter(body)
     joined = ["\n".join(itertools.islice(lines, len(group))) for group in kept]
-    return Section(title, joined, len(groups), rest, f"{heading}\n{re.sub('-+', '--', rule)}", note, folded)
+    return Section(title, joined, len(groups), file, f"{heading}\n{re.sub('-+', '--', rule)}", note, folded)
 
 
-def page(opening: str, sections: Sequence[Section], closing: str) -> str:
-    """Within LIMIT. Each section gets a little room, and then the earlier ones get all that they can use."""
-    sections = [section for section in sections if section.total]
+def page(opening: str, sections: Iterable[Section], closing: str) -> str:
+    """Return a page within LIMIT. Each section gets a little space, then the earlier ones get all they can use."""
+    sections = list(sections)
     spare = LIMIT - len(opening) - len(closing) - sum(len(section.render(0)) + 20 for section in sections)
-    needs = [len(section.head) + sum(len(item) + 1 for item in section.items) + 2 for section in sections]
-    shares = [min(need, _FAIR_SHARE, spare // len(sections)) for need in needs]
+    shares = [min(section.lengths[-1], _FAIR_SHARE, spare // len(sections)) for section in sections]
     spare -= sum(shares)
     parts = []
-    for section, need, share in zip(sections, needs, shares, strict=True):
-        more = min(need - share, spare)
-        spare -= more
-        parts.append(section.render(section.fitting(share + more)))
+    for section, share in zip(sections, shares, strict=True):
+        extra = min(section.lengths[-1] - share, spare)
+        spare -= extra
+        parts.append(section.render(sum(length <= share + extra for length in section.lengths)))
     return "\n\n".join(filter(None, [opening, *parts, closing])) + "\n"

@@ -1,22 +1,25 @@
 """The command, or else the Python, that measures a report's results again."""
 
 import shlex
+from collections.abc import Iterable
 
 from perfkit import shipped
 from perfkit.cases import FLOAT_DTYPES, describe
-from perfkit.cases.case import CALLS
+from perfkit.cases.case import CALLS, identity
 from perfkit.checking.override import describe_override
 from perfkit.compare import Comparison
 from perfkit.op import Op
 from perfkit.report.markdown import code, fenced
-from perfkit.results import Results
+from perfkit.results import Results, Row
 from perfkit.results.private import PATH_TAG
+from perfkit.results.rows import RowKey
 
 _LONGEST = 3_000  # characters of cases, or of names, to spell out
 _TOO_LONG = "Run `perfkit compare` with `--variants` and the two names, which are too long to give here."
 
 
 def rerun(comparison: Comparison) -> str:
+    """Return the steps that repeat `comparison`, as Markdown."""
     before, after = comparison.before, comparison.after
     first, second = comparison.variants or (None, "")
     # `perfkit run` has no flag for a subject or a baseline, so a second command gives those.
@@ -37,23 +40,34 @@ def rerun(comparison: Comparison) -> str:
 
 
 def _sweep(results: Results, file: str, folder: str) -> str:
+    """Return the step that measures `results` again into `folder`. They were exported as `file`."""
     if results.command and len(command := shlex.join(["perfkit", "run", *results.command])) <= _LONGEST:
         advice = "\n\nThe paths were taken out of this export: put yours back first."
         return fenced(f"{command} --out {folder}", "sh") + (advice if PATH_TAG in command else "")
     op = _shipped(results)
-    choices = _choices(results)
-    if op and not choices and (flags := _flags(op, results)) is not None:
+    if op and not _choices(results) and (flags := _flags(op, results)) is not None:
         return fenced(shlex.join(["perfkit", "run", op.name, *flags, "--out", folder]), "sh")
 
+    steps = [] if op else [f"With `op` as your own `pk.Op`, the one named {code(results.op)}:"]
+    steps.append(fenced(_python(results, op, file, folder), "python"))
+    if any(PATH_TAG in describe(row.case) for row in results.rows):
+        steps.append("The cases' paths were taken out of this export: put yours back first.")
+    if results.unfinished:
+        steps.append("These are only the cases and variants that the unfinished sweep reached.")
+    return "\n\n".join(steps)
+
+
+def _python(results: Results, op: Op | None, file: str, folder: str) -> str:
+    choices = _choices(results)
     cases = {
-        (describe(row.case), row.dtype): row.case
+        row.key().point: row.case
         | ({"label": row.label} if row.label else {})
         | ({CALLS: row.calls} if row.calls else {})
         | {"dtype": row.dtype}
         for row in results.rows
     }
     listed = "[\n" + "".join(f"    {case!r},\n" for case in cases.values()) + "]"
-    names = repr(list(dict.fromkeys(row.variant for row in results.rows)))
+    names = repr(_names(results.rows))
     lines = ["import perfkit as pk", *([f"from perfkit.ops.{op.name} import OP as op"] if op else []), ""]
     options = "".join(f", {field}={name!r}" for field, name in choices.items())
     if len(listed) + len(names) > _LONGEST:
@@ -70,33 +84,26 @@ def _sweep(results: Results, file: str, folder: str) -> str:
     )
     lines += [f"cases = {listed}", f"variants = {names}"]
     lines.append(f"with pk.emulate():\n    {call}" if results.emulated else call)
-    steps = [] if op else [f"With `op` as your own `pk.Op`, the one named {code(results.op)}:"]
-    steps.append(fenced("\n".join(lines), "python"))
-    if any(PATH_TAG in case for case, _ in cases):
-        steps.append("The cases' paths were taken out of this export: put yours back first.")
-    if results.unfinished:
-        steps.append("These are only the cases and variants that the unfinished sweep reached.")
-    return "\n\n".join(steps)
+    return "\n".join(lines)
+
+
+def _names(rows: Iterable[Row]) -> list[str]:
+    return list(dict.fromkeys(row.variant for row in rows))
 
 
 def _choices(results: Results) -> dict[str, str]:
-    """The subject and the baseline, where a new sweep of the same variants would not have them by itself."""
-    ours = [row for row in results.rows if row.role == "variant"] or results.rows
-    names = list(dict.fromkeys(row.variant for row in ours))
+    """Return the subject and the baseline, where a new sweep of the same variants would have others."""
+    names = _names(row for row in results.rows if row.role == "variant") or _names(results.rows)
     choices = {}
     if names and (results.subject is not None or results.subject_name != names[-1]):
         choices["subject"] = results.subject_name
-    if (
-        names
-        and results.baseline != names[0]
-        and any(row.variant == results.baseline for row in results.rows)
-    ):
+    if results.baseline in _names(results.rows) and results.baseline != names[0]:
         choices["baseline"] = results.baseline
     return choices
 
 
 def _shipped(results: Results) -> Op | None:
-    """The investigation that gave `results`, if it is one of perfkit's. It is found by name, as `perfkit run` does."""
+    """Return perfkit's own Op of that name, if it could have given `results`."""
     if results.op not in shipped.NAMES:
         return None
     op = shipped.load(results.op)
@@ -109,18 +116,14 @@ def _shipped(results: Results) -> Op | None:
 
 
 def _flags(op: Op, results: Results) -> list[str] | None:
-    """The flags with which `perfkit run` measures exactly these rows, or None if there are none."""
-    names = list(dict.fromkeys(row.variant for row in results.rows))
-    if (
-        results.counted
-        or results.cache != "cold"
-        or not results.environment.gpu
-        or names != list(op.functions)
-    ):
+    """Return the flags with which `perfkit run` measures exactly these rows, or None if there are none."""
+    names = _names(results.rows)
+    is_default = results.cache == "cold" and names == list(op.functions) and not results.counted
+    if not (is_default and results.environment.gpu):
         return None
-    rows = {(describe(row.case), row.dtype, row.variant) for row in results.rows}
+    keys = {row.key() for row in results.rows}
     for dtypes in ([], list(dict.fromkeys(row.dtype for row in results.rows if row.dtype in FLOAT_DTYPES))):
         points = op.points(op.cases, dtypes)
-        if rows == {(describe(case), dtype, name) for case, dtype in points for name in names}:
+        if keys == {RowKey(identity(case), dtype, name) for case, dtype in points for name in names}:
             return ["--dtype", *dtypes] if dtypes else []
     return None

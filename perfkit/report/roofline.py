@@ -1,4 +1,4 @@
-"""How fast each case ran, under the roof of what the GPU can do."""
+"""The roofline figure: each case's throughput, under the GPU's speed of light."""
 
 import itertools
 from collections.abc import Sequence
@@ -15,16 +15,16 @@ from perfkit.report.style import DASHES, GREEN, GRID, INK, Plot, tidy
 
 
 def plot_roofline(chart: Chart) -> Plot:
-    """FLOP/s by intensity where there are matrix products. With none, bytes set the roof: bandwidth by size."""
+    """Draw FLOP/s by arithmetic intensity where there are matrix products, and otherwise bandwidth by size."""
     limits = chart.results.limits
     work = [
-        [each for phase, each in row.traffic.items() if chart.phase in (phase, "total")]
+        [traffic for phase, traffic in row.traffic.items() if chart.phase in (phase, "total")]
         for row in chart.results.rows
     ]
     table = chart.table.assign(
         work=pd.Series(work, dtype=object),
         moved=[_moved(passes) for passes in work],
-        flops=[float(sum(each.flops for each in passes)) for passes in work],
+        flops=[float(sum(traffic.flops for traffic in passes)) for passes in work],
     ).query("device_us > 0 and moved > 0")
     if limits is None or table.empty:
         needs = "results that keep each pass's bytes and FLOPs" if limits else "a GPU's measured limits"
@@ -42,7 +42,7 @@ def plot_roofline(chart: Chart) -> Plot:
     figure = Plot(title, HEIGHT_INCHES, chart.caption())
     axes = tidy(figure.subplots())
 
-    entries: dict[str, Any] = {name: look | {"ls": ""} for name, look in chart.looks.items()}
+    entries: dict[str, Any] = {name: style | {"ls": ""} for name, style in chart.styles.items()}
     peak_tb_per_s = limits.df.tb_per_s.max()
     styles = zip(itertools.cycle(DASHES), itertools.cycle(("full", "none", "left", "top")))
     for (dtype, lines), (dash, fill) in zip(table.groupby("dtype", sort=False), styles, strict=False):
@@ -52,16 +52,15 @@ def plot_roofline(chart: Chart) -> Plot:
             entries[dtype] = {"color": INK, "marker": "o", "fillstyle": fill, "ls": dash}
         low, high = table.x.min() / 4, table.x.max() * 4
         if arithmetic:
-            # A limit shows what rate it was worked out with: float32 may have been allowed TF32's.
+            # A float32 row's limit may have been computed with the TF32 rate, which is higher.
             peak = max(limits.tflops.get(dtype, 0), (lines.flops / lines.limit_us).max() / 1e6)
             ridge = peak / peak_tb_per_s
             xs = np.array([min(low, ridge / 4), ridge, max(high, ridge * 4)])
             roof = np.minimum(peak, xs * peak_tb_per_s)
         else:
             xs = np.geomspace(low, high, 60)
-            roof = np.array(
-                [_bandwidth(limits, lines.work[lines.moved.idxmax()], 1e6 * mb, dtype) for mb in xs]
-            )
+            largest = lines.work[lines.moved.idxmax()]
+            roof = np.array([_bandwidth(limits, largest, 1e6 * mb, dtype) for mb in xs])
         axes.plot(xs, roof, color=GREEN, ls=dash)
     entries["limit"] = {"color": GREEN}
     if len(wrong := table[table.status == "wrong"]):
@@ -78,11 +77,13 @@ def plot_roofline(chart: Chart) -> Plot:
 
 
 def _moved(passes: Sequence[Traffic]) -> int:
-    return sum(each.read_bytes + each.written_bytes for each in passes)
+    return sum(traffic.read_bytes + traffic.written_bytes for traffic in passes)
 
 
 def _bandwidth(limits: Limits, passes: Sequence[Traffic], total_bytes: float, dtype: str) -> float:
-    """The most TB/s at another size, for the same mix of reads and writes."""
-    factor = total_bytes / _moved(passes)
-    scaled = [Traffic(round(each.read_bytes * factor), round(each.written_bytes * factor)) for each in passes]
-    return total_bytes / (sum(limits.floor_us(each, dtype) for each in scaled) or np.inf) / 1e6
+    """Return the highest TB/s that the same mix of reads and writes can reach at another size."""
+    factor, limit_us = total_bytes / _moved(passes), 0.0
+    for traffic in passes:
+        scaled = Traffic(round(traffic.read_bytes * factor), round(traffic.written_bytes * factor))
+        limit_us += limits.floor_us(scaled, dtype)
+    return total_bytes / (limit_us or np.inf) / 1e6

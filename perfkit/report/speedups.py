@@ -8,11 +8,11 @@ from matplotlib.ticker import LogLocator, MaxNLocator
 
 from perfkit.cases import describe
 from perfkit.compare import Comparison, Pair
-from perfkit.compare.display import further_failures, notes, origins, verdict_text
+from perfkit.compare.display import further_failures, notes, provenance_lines, verdict_text
 from perfkit.compare.noise import THRESHOLD
 from perfkit.plumbing.words import budgets, clipped, ratio
-from perfkit.report.scales import plain_ticks, right_labels
-from perfkit.report.style import BLUE, GRID, INK, RED, VERDICT_COLOURS, Plot, case_name, literal, tidy
+from perfkit.report.scales import left_labels, legend_above, plain_ticks, right_labels
+from perfkit.report.style import BLUE, GRID, INK, RED, VERDICT_COLOURS, Plot, case_name, tidy
 
 _MOST_DRAWN = 40
 _REMARK: dict[str, Any] = {"ha": "right", "va": "center", "color": RED, "fontsize": 9}
@@ -28,30 +28,31 @@ def has_errors(comparison: Comparison) -> bool:
 
 
 def plot_comparison(comparison: Comparison) -> Plot:
+    """Draw a row for each case, the worst first. With no speed-up and no error to draw, list the failures."""
     pairs, total = _drawn(comparison), sum(pair.gated for pair in comparison.pairs)
     title = f"{clipped(comparison.subject, 75)}\n{clipped(comparison.headline, 400)}"
-    caption = [clipped(each, 300) for each in [*origins(comparison)[:2], *notes(comparison)]]
+    caption = [clipped(line, 300) for line in [*provenance_lines(comparison)[:2], *notes(comparison)]]
     if total > len(pairs):
         caption.append(f"The worst {len(pairs)} of {total:,} cases.")
     words_inches = 0.2 * (len(title) // 75) + 0.15 * len(caption)
     if not has_speedups(comparison) and not has_errors(comparison):
-        caption = [clipped(each, 250) for each in further_failures(comparison)[:5]] + caption
+        caption = [clipped(failure, 250) for failure in further_failures(comparison)[:5]] + caption
         return Plot(title, 0.9 + words_inches + 0.2 * len(caption), "\n".join(caption))
 
     figure = Plot(title, 1.8 + words_inches + 0.3 * len(pairs), "\n".join(caption))
     axes = tidy(figure.subplots())
     draw = _draw_speedups if has_speedups(comparison) else _draw_errors
     values = draw(axes, pairs)
-    axes.set_ylim(len(pairs) - 0.5, -0.5)
     axes.grid(color=GRID)
 
-    variants = [comparison.variant_of(pair) for pair in pairs]
-    names = [f"{case_name(pair.row.label, describe(pair.row.case))}, {pair.row.dtype}" for pair in pairs]
-    if len(set(variants)) > 1:
-        names = [
-            f"{clipped(name, 34)}: {clipped(each, 22)}" for name, each in zip(names, variants, strict=True)
-        ]
-    axes.set_yticks(range(len(pairs)), [literal(clipped(name, 58)) for name in names])
+    several_variants = len({comparison.variant_of(pair) for pair in pairs}) > 1
+    names = []
+    for pair in pairs:
+        name = f"{case_name(pair.row.label, describe(pair.row.case))}, {pair.row.dtype}"
+        if several_variants:
+            name = f"{clipped(name, 34)}: {clipped(comparison.variant_of(pair), 22)}"
+        names.append(clipped(name, 58))
+    left_labels(axes, names)
     verdicts = [
         ", ".join(filter(None, [value, clipped(verdict_text(pair), 24)]))
         for value, pair in zip(values, pairs, strict=True)
@@ -66,7 +67,7 @@ def _drawn(comparison: Comparison) -> list[Pair]:
 
 
 def _gains(pair: Pair) -> list[float]:
-    return [each.speedup for each in pair.changes.values() if each.speedup > 0]
+    return [change.speedup for change in pair.changes.values() if change.speedup > 0]
 
 
 def _error(pair: Pair) -> float | None:
@@ -99,34 +100,23 @@ def _draw_speedups(axes: Axes, pairs: list[Pair]) -> list[str]:
             why = f"its error is {budgets(error)}× the budget"
             axes.text(0.98, place, why, transform=axes.get_yaxis_transform(), **_REMARK)
         for phase, marker in (("forward", ">"), ("backward", "<"), ("total", "o")):
-            if (each := pair.changes.get(phase)) and each.speedup > 0:
-                colour = VERDICT_COLOURS[each.verdict]
-                axes.plot(
-                    each.speedup,
-                    place,
-                    marker,
-                    color=colour,
-                    fillstyle="full" if phase == "total" else "none",
-                )
+            if (change := pair.changes.get(phase)) and change.speedup > 0:
+                colour, fill = VERDICT_COLOURS[change.verdict], "full" if phase == "total" else "none"
+                axes.plot(change.speedup, place, marker, color=colour, fillstyle=fill)
                 if phase == "total":
-                    reach = 1 + each.noise_us / max(each.before_us, each.after_us)
-                    axes.hlines(place, each.speedup / reach, each.speedup * reach, color=colour)
+                    spread = 1 + change.noise_us / max(change.before_us, change.after_us)
+                    axes.hlines(place, change.speedup / spread, change.speedup * spread, color=colour)
     for marker, label in ((">", "forward"), ("<", "backward"), ("o-", "total, with its noise")):
         axes.plot([], [], marker, color=INK, fillstyle="full" if "o" in marker else "none", label=label)
-    axes.legend(
-        loc="lower right", bbox_to_anchor=(1.15, 1), ncols=4, frameon=False, fontsize=9, columnspacing=1
-    )
+    legend_above(axes, "right", 1.15, columns=4)
 
     gains = [gain for pair in pairs for gain in _gains(pair)]
     low, high = min(*gains, 0.87), max(*gains, 1.15)
     margin = (high / low) ** 0.05
     axes.set(xscale="log", xlim=(low / margin, high * margin))
     decades = math.log10(high / low)
-    axes.xaxis.set_major_locator(
-        MaxNLocator(6, steps=[1, 2, 5, 10])
-        if decades < 0.8
-        else LogLocator(subs=(1, 3) if decades < 2.5 else (1,))
-    )
+    log_locator = LogLocator(subs=(1, 3) if decades < 2.5 else (1,))
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]) if decades < 0.8 else log_locator)
     plain_ticks(axes.xaxis, "{:,.6g}×")
     axes.set_xlabel("speed-up: time before ÷ time after (log scale)")
     return [ratio(gain) if (gain := pair.changes["total"].speedup) > 0 else "" for pair in pairs]

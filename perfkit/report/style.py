@@ -1,4 +1,4 @@
-"""The one look that every figure shares."""
+"""The figure class, the colours and the text handling that every figure shares."""
 
 import io
 import os
@@ -18,7 +18,7 @@ from perfkit.report.fonts import add_fallback_fonts, is_drawable
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, SKY, ORANGE, RED, GREEN, PINK = "#0072B2", "#56B4E9", "#E69F00", "#D55E00", "#009E73", "#CC79A7"
 GREY, INK, GRID = "#999999", "#222222", "#E6E6E6"
-PEER_LOOKS = ((ORANGE, "D"), (PINK, "^"), (INK, "v"))  # a colour and a marker
+PEER_STYLES = ((ORANGE, "D"), (PINK, "^"), (INK, "v"))  # a colour and a marker
 DASHES = ("-", "--", ":", "-.")  # one for each dtype
 VERDICT_COLOURS = {"faster": BLUE, "same": GREY, "inconclusive": ORANGE, "slower": RED, "fixed": GREEN}
 
@@ -46,7 +46,7 @@ class Plot(Figure):
 
 
 def export_figure(figure: Figure, folder: str | os.PathLike[str], name: str | None = None) -> Path:
-    """`Plot.export`, for any matplotlib figure."""
+    """Do what `Plot.export` does, for any matplotlib figure."""
     if not isinstance(figure, Figure):
         raise TypeError(f"Give a matplotlib Figure, such as axes.figure, not a {type(figure).__name__}.")
     if name is None:
@@ -60,7 +60,7 @@ def export_figure(figure: Figure, folder: str | os.PathLike[str], name: str | No
 
 
 def images(figure: Figure, name: str) -> dict[str, bytes]:
-    """The files of a figure, by name. The same figure gives the same bytes, so they can be kept in git."""
+    """Return a figure's PNG and SVG, by file name. The same figure gives the same bytes, so git sees no change."""
     with matplotlib.rc_context({"svg.hashsalt": "perfkit"}):
         return {
             f"{name}.png": _rendered(figure, format="png", dpi=200),
@@ -75,18 +75,18 @@ def _rendered(figure: Figure, **options: Any) -> bytes:
 
 
 def literal(text: str) -> str:
-    """`text` as matplotlib must be given it, so that a pair of dollar signs is not set as a formula.
+    """Escape `text` for matplotlib, so that a pair of dollar signs is not set as a formula.
 
     A character that no installed font has is written as its escape, such as \\u6ce8.
     """
     # An SVG with a control character in it is not XML.
-    printable = "".join(each if each.isprintable() or each == "\n" else " " for each in text)
-    drawable = "".join(each if is_drawable(each) else ascii(each)[1:-1] for each in printable)
+    printable = "".join(char if char.isprintable() or char == "\n" else " " for char in text)
+    drawable = "".join(char if is_drawable(char) else ascii(char)[1:-1] for char in printable)
     return drawable.replace("$", r"\$")
 
 
 def case_name(label: str, case: str) -> str:
-    """A case's label, or its sizes if it has none that the installed fonts can draw."""
+    """Return a case's label, or its sizes if it has none that the installed fonts can draw."""
     return label if label and is_drawable(label) else case
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from perfkit.plumbing.words import clipped, first_few, number, ratio
-from perfkit.report.scales import plain_ticks, right_labels, round_ticks
+from perfkit.report.scales import left_labels, legend_above, plain_ticks, right_labels, round_ticks
 from perfkit.report.style import (
     BLUE,
     GREEN,
@@ -16,7 +16,7 @@ from perfkit.report.style import (
     GRID,
     INK,
     ORANGE,
-    PEER_LOOKS,
+    PEER_STYLES,
     RED,
     SKY,
     Plot,
@@ -32,7 +32,7 @@ _MOST_CASES = 40
 
 
 def plot_results(results: Results) -> Plot:
-    """Total time beside the limit: by variant for one case, and by case for several."""
+    """Draw total time beside the limit: by variant for one case, and by case for several."""
     if not any(row.timings for row in results.rows):
         return Plot(f"{results.op}: no times to show\n{results.headline}", 1.3, results.provenance)
     shown, left_out = chosen_cases(results, _MOST_CASES)
@@ -52,7 +52,10 @@ def _by_variant(results: Results, table: pd.DataFrame, caption: str) -> Plot:
     point = f"{totals.case.iloc[0]} {totals.dtype.iloc[0]}"
     title = _title(results, _one_case_claim(results))
     figure = Plot(title, 1.9 + 0.34 * len(totals), f"{point}. {caption}")
-    axes = _time_axes(figure, [_marked(name, status) for name, status in totals.status.items()], table)
+    names = [
+        name if status == "ok" else f"{name} ({status.upper()})" for name, status in totals.status.items()
+    ]
+    axes = _time_axes(figure, names, table)
     for tick, name in zip(axes.get_yticklabels(), totals.index, strict=True):
         tick.set(fontweight="bold" if name == results.subject_name else "normal")
     places = np.arange(len(totals))
@@ -67,9 +70,7 @@ def _by_variant(results: Results, table: pd.DataFrame, caption: str) -> Plot:
         axes.axvline(totals.limit_us.max(), color=GREEN, linestyle="--", label="limit of the total")
         axes.scatter(totals.limit_us.max(), 0, s=0)  # a line alone does not widen a log axis
     right_labels(axes, [f"{number(us)} µs" if us >= 0 else "" for us in totals.device_us])
-    axes.legend(
-        loc="lower center", bbox_to_anchor=(0.5, 1), ncols=5, frameon=False, fontsize=9, columnspacing=1
-    )
+    legend_above(axes, "center", 0.5, columns=5)
     return figure
 
 
@@ -91,9 +92,9 @@ def _one_case_claim(results: Results) -> str:
 
 def _many_cases_claim(results: Results, summary: pd.DataFrame) -> str:
     name, summary = results.subject_name, summary[summary.status != "not recorded"]
-    if failing := summary.status.isin(["wrong", "crashed"]).sum():
-        how = " or ".join(each for each in ("wrong", "crashed") if (summary.status == each).any())
-        return f"{name}: {how.upper()} in {failing:,} of {len(summary):,} cases"
+    if failures := sorted(summary.status[summary.status.isin(["wrong", "crashed"])], reverse=True):
+        how = " or ".join(dict.fromkeys(failures))
+        return f"{name}: {how.upper()} in {len(failures):,} of {len(summary):,} cases"
     beside_peer = summary[summary.vs_best_peer > 0]
     if beside_peer.empty:
         return f"{results.op}: total time of {name}, by case"
@@ -108,10 +109,6 @@ def _by_case(results: Results, table: pd.DataFrame, caption: str) -> Plot:
     points = totals.drop_duplicates(POINT)
     roles = dict(zip(totals.variant, totals.role, strict=True))
     timed = list(totals.dropna(subset="device_us").variant.unique())
-
-    def of(name: str) -> pd.DataFrame:
-        return points[POINT].merge(totals[totals.variant == name], how="left", on=POINT)
-
     subject, summary = results.subject_name, results.summary()
     figure = Plot(_title(results, _many_cases_claim(results, summary)), 2.1 + 0.32 * len(points), caption)
     names = [f"{clipped(case_name(row.label, row.case), 48)}, {row.dtype}" for row in points.itertuples()]
@@ -121,11 +118,11 @@ def _by_case(results: Results, table: pd.DataFrame, caption: str) -> Plot:
     others = [name for name in timed if name not in (subject, results.baseline)]
     variants = [name for name in others if roles[name] == "variant"]
     peers = [name for name in others if roles[name] == "peer"]
-    looks = [(name, GREY, "s") for name in timed if name == results.baseline != subject]
-    looks += [(name, SKY, ".") for name in variants]
-    looks += [(name, *look) for name, look in zip(peers, itertools.cycle(PEER_LOOKS))]
-    for name, colour, marker in [*looks, (subject, BLUE, "o")]:
-        rows = of(name)
+    styles = [(name, GREY, "s") for name in timed if name == results.baseline != subject]
+    styles += [(name, SKY, ".") for name in variants]
+    styles += [(name, *style) for name, style in zip(peers, itertools.cycle(PEER_STYLES))]
+    for name, colour, marker in [*styles, (subject, BLUE, "o")]:
+        rows = points[POINT].merge(totals[totals.variant == name], how="left", on=POINT)
         label = literal(name) if marker != "." else "other variants" if name == variants[0] else None
         axes.scatter(rows.device_us, places, color=colour, marker=marker, s=36, label=label, zorder=3)
         wrong = rows.status == "wrong"
@@ -139,14 +136,12 @@ def _by_case(results: Results, table: pd.DataFrame, caption: str) -> Plot:
         ratio(line.vs_best_peer) if line.vs_best_peer > 0 else line.status for line in lines.itertuples()
     ]
     right_labels(axes, verdicts)
-    axes.legend(
-        loc="lower right", bbox_to_anchor=(1.1, 1), ncols=4, frameon=False, fontsize=9, columnspacing=1
-    )
+    legend_above(axes, "right", 1.1, columns=4)
     return figure
 
 
 def plot_kernels(results: Results, variant: str) -> Plot:
-    """What one variant ran on the GPU, in order, for results that hold one case."""
+    """Draw the kernels that one variant ran, in order, for results that hold one case."""
     kernels = results.kernels[lambda table: table.variant == variant]
     if len(kernels[POINT].drop_duplicates()) != 1:
         raise ValueError(
@@ -171,15 +166,10 @@ def plot_kernels(results: Results, variant: str) -> Plot:
     return figure
 
 
-def _marked(name: str, status: str) -> str:
-    return name if status == "ok" else f"{name} ({status.upper()})"
-
-
 def _time_axes(figure: Plot, names: list[str], table: pd.DataFrame) -> Axes:
-    """A line for each name, and time across: on a log scale if it spans decades."""
+    """Return axes with a row for each name and time across, on a log scale if it spans decades."""
     axes = tidy(figure.subplots())
-    axes.set_yticks(range(len(names)), map(literal, names))
-    axes.set_ylim(len(names) - 0.5, -0.5)
+    left_labels(axes, names)
     axes.grid(color=GRID)
     what = "GPU time" if "method" not in table or set(table.method.dropna()) != {"wall"} else "wall time"
     low, high = table.device_us.min(), table.device_us.max()
