@@ -7,9 +7,11 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+import torch
 import typer.main
 from markdown_it import MarkdownIt
 
@@ -18,12 +20,13 @@ from perfkit.cli import app
 from perfkit.ops.deform_conv import DeformConv2d, deform_conv2d
 from perfkit.ops.expand_as import expand_as
 from perfkit.ops.lerp import lerp
-from tools import tables
+from tools import guide, tables
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 API = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-DROP_INS = {each.__name__: each for each in (lerp, expand_as, deform_conv2d, DeformConv2d)}
+DROP_INS = {op.__name__: op for op in (lerp, expand_as, deform_conv2d, DeformConv2d)}
+PROVENANCE = "The outputs on this page are from nowhere.\n\n"
 NAMES = {"pk": pk, **DROP_INS}
 
 
@@ -32,33 +35,33 @@ def tokens(page):
 
 
 def samples(page):
-    """Blocks with a language. One with none is for commands that need a GPU, or change the checkout."""
-    return [(each.info, each.content) for each in tokens(page) if each.type == "fence" and each.info]
+    return [sample for sample, _ in guide.samples(page.read_text(encoding="utf-8"))]
 
 
 def follow(page, folder):
-    """Do as a reader would: save each sample whose first line names a file, then run the Python and the commands."""
+    """Save each sample whose first line names a file, as a reader would. Return the other Python and commands."""
     script, commands = [], []
-    for language, text in samples(page):
-        if named := re.match(r"(?:#|//) (\S+\.(?:py|cu))\n", text):
-            (folder / named[1]).parent.mkdir(parents=True, exist_ok=True)
-            (folder / named[1]).write_text(text, encoding="utf-8")
-        elif language == "sh":
-            commands += [shlex.split(line, comments=True) for line in text.splitlines()]
+    for sample in samples(page):
+        if guide.save_if_named(sample, folder):
+            continue
+        if sample.info == "sh":
+            commands += [shlex.split(line, comments=True) for line in sample.content.splitlines()]
         else:
-            assert language == "python"
-            script.append(text)
+            assert sample.info == "python"
+            script.append(sample.content)
     return "\n".join(script), commands
 
 
 def python(folder, *args):
-    """`folder` comes first on the path, so that a copy of the package there is the one that runs."""
+    """Run Python in `folder`, which comes first on the path, so that a copy of the package there is the one that runs."""
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)])}
     return subprocess.run([sys.executable, *args], cwd=folder, env=env, capture_output=True, text=True)
 
 
-# The report is generated, and the investigation has a test of its own.
-WITH_SAMPLES = [page for page in PAGES if samples(page) and page.stem not in ("report", "investigation")]
+# The report is generated, and the other two have tests of their own.
+WITH_SAMPLES = [
+    page for page in PAGES if samples(page) and page.stem not in ("report", "guide", "investigation")
+]
 
 
 @pytest.mark.parametrize("page", WITH_SAMPLES, ids=lambda page: page.stem)
@@ -69,11 +72,58 @@ def test_the_samples_run(page, tmp_path, monkeypatch):
     exec(script, {})
     for command in commands:
         done = python(tmp_path, "-m", *command)
-        # Times taken beside other tests move, so the gate may say either.
+        # Times taken beside other tests move, so the regression check may pass or fail.
         assert done.returncode == 0 or (command[1] == "compare" and "slower" in done.stdout), done
         assert (
             "--out" not in command or (tmp_path / command[command.index("--out") + 1] / "report.md").exists()
         )
+
+
+def outputs(text):
+    return [output.content for _, output in guide.samples(text) if output]
+
+
+def test_the_guide_runs_and_its_outputs_show_what_its_prose_says():
+    saved = guide.PAGE.read_text(encoding="utf-8")
+    updated = guide.updated_page(saved)
+    for text in (saved, updated):
+        timing, buggy, fixed, sweep, description, comparison = outputs(text)
+        assert "µs" in timing
+        assert "tail" in buggy
+        assert fixed.startswith("Passed")
+        assert sweep.startswith("Passed")
+        assert description.startswith("## swiglu")
+        assert "run it again" not in description
+        assert comparison.startswith("Passed" if "emulator" in sweep else "Failed")
+    assert [sample.content for sample, _ in guide.samples(updated)] == [
+        sample.content for sample in samples(guide.PAGE)
+    ]
+
+
+def test_an_output_replaces_the_old_one_even_if_it_holds_a_fence(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(f"{PROVENANCE}```python\nprint('`' * 3)\n```\n\n```text\nold\n```\n\nThe end.\n")
+    for _ in range(2):
+        guide.main(page)
+        assert outputs(page.read_text()) == ["```\n"]
+        assert page.read_text().endswith("\n\nThe end.\n")
+    assert f"torch {torch.__version__}" in page.read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (f"{PROVENANCE}```python\nint('one')\n```\n", "invalid literal"),
+        (f"{PROVENANCE}```sh\nls\n```\n", "cannot be run"),
+        ("```python\npass\n```\n", "needs a line"),
+    ],
+)
+def test_a_page_that_cannot_be_run_stays_as_it_was(text, message, tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(text)
+    with pytest.raises(ValueError, match=message):
+        guide.main(page)
+    assert page.read_text() == text
 
 
 def test_an_investigation_is_added_as_its_page_says(tmp_path):
@@ -87,8 +137,8 @@ def test_an_investigation_is_added_as_its_page_says(tmp_path):
     assert python(tmp_path, "-m", *command, "--no-isolate", "--out", "report").returncode == 0
     assert pk.load(tmp_path / "report").emulated  # since nothing is recorded yet
 
-    ladder = tmp_path / "perfkit" / "ops" / "row_sum" / "ladder.py"
-    ladder.write_text(ladder.read_text(encoding="utf-8").replace(".contiguous()", ""), encoding="utf-8")
+    versions = tmp_path / "perfkit" / "ops" / "row_sum" / "versions.py"
+    versions.write_text(versions.read_text(encoding="utf-8").replace(".contiguous()", ""), encoding="utf-8")
     done = python(tmp_path, "-m", *command, "--no-isolate")
     assert done.returncode == 1, done
     assert "contiguous" in done.stdout
@@ -101,7 +151,7 @@ def test_the_api_page_has_every_public_name_with_its_signature():
     assert set(calls) >= {*functions, "pk.Op", "pk.Kernel", *DROP_INS}
     for name, written in calls.items():
         real = inspect.signature(eval(name, dict(NAMES)))
-        bare = [each.replace(annotation=each.empty) for each in real.parameters.values()]
+        bare = [parameter.replace(annotation=parameter.empty) for parameter in real.parameters.values()]
         assert inspect.signature(eval(f"lambda {written}: None")) == inspect.Signature(bare), name
 
 
@@ -122,10 +172,29 @@ def test_the_api_page_has_every_command_and_flag():
         flags.update(re.findall(r"--[\w-]+", cell))
     assert written == {
         name: {
-            flag for each in command.params for flag in (*each.opts, *each.secondary_opts) if flag[0] == "-"
+            flag
+            for option in command.params
+            for flag in (*option.opts, *option.secondary_opts)
+            if flag[0] == "-"
         }
         for name, command in typer.main.get_command(app).commands.items()
     }
+
+
+def test_the_sweeps_page_has_every_field_of_an_op():
+    page = (ROOT / "docs" / "sweeps.md").read_text(encoding="utf-8")
+    assert set(inspect.signature(pk.Op).parameters) <= set(re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE))
+
+
+def test_the_maintainers_page_has_the_import_layers_in_order():
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["tool"]["importlinter"][
+        "contracts"
+    ]
+    [layers] = [contract["layers"] for contract in contracts if contract["type"] == "layers"]
+    public = [re.findall(r"\b[a-z]\w+", layer) for layer in layers]
+    page = (ROOT / "docs" / "maintaining.md").read_text(encoding="utf-8")
+    cells = re.findall(r"^\| (`\w+`(?:, `\w+`)*) \|", page, re.MULTILINE)
+    assert [re.findall(r"\w+", cell) for cell in cells] == [names for names in public if names]
 
 
 def test_the_format_page_has_every_field_of_a_results_file():
@@ -139,14 +208,14 @@ def test_the_results_page_is_what_the_recorded_data_gives():
 
 
 def links(page):
-    parts = [part for each in tokens(page) for part in each.children or ()]
+    parts = [part for token in tokens(page) for part in token.children or ()]
     return [link for part in parts if (link := part.attrs.get("href") or part.attrs.get("src"))]
 
 
 def anchors(page):
-    """As GitHub makes them from headings."""
+    """Return the anchors that GitHub makes from the headings."""
     parsed = tokens(page)
-    titles = [parsed[n + 1].content for n, each in enumerate(parsed) if each.type == "heading_open"]
+    titles = [parsed[n + 1].content for n, token in enumerate(parsed) if token.type == "heading_open"]
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
