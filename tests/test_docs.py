@@ -53,7 +53,7 @@ def follow(page, folder):
 
 
 def python(folder, *args):
-    """Run Python in `folder`, which comes first on the path, so that a copy of the package there is the one that runs."""
+    """Run Python in `folder`, which comes first on the path, so that a copy of the package there is used."""
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)])}
     return subprocess.run([sys.executable, *args], cwd=folder, env=env, capture_output=True, text=True)
 

@@ -33,10 +33,12 @@ def source_texts(code: Any, seen: set[int]) -> Iterator[str]:
     else:
         with contextlib.suppress(OSError, TypeError, ValueError):  # built-in functions have no text
             yield inspect.getsource(code)
-        for each in _named_by(code) if inspect.isfunction(code) else ():
-            own = (inspect.isfunction(each) or inspect.isclass(each)) and each.__module__ == code.__module__
-            if own or isinstance(each, Kernel):
-                yield from source_texts(each, seen)
+        for named in _named_by(code) if inspect.isfunction(code) else ():
+            own = (
+                inspect.isfunction(named) or inspect.isclass(named)
+            ) and named.__module__ == code.__module__
+            if own or isinstance(named, Kernel):
+                yield from source_texts(named, seen)
 
 
 def _named_by(function: Any) -> Iterator[Any]:

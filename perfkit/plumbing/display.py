@@ -13,7 +13,7 @@ from perfkit.plumbing.tables import table_html, table_text
 if TYPE_CHECKING:
     import pandas as pd
 
-Figure = Any  # a `perfkit.report.Plot`, which the rooms below `report` cannot name
+Figure = Any  # a `perfkit.report.Plot`, which the packages below `report` cannot name
 # These classes stop Jupyter from setting the text between two dollar signs as a formula.
 PLAIN_TEXT = "tex2jax_ignore mathjax_ignore"
 _GREEN, _RED = "#009E73", "#D55E00"  # as in the figures
@@ -114,24 +114,3 @@ def _tag(name: str, text: str) -> str:
 
 def _small_print(lines: Sequence[str]) -> str:
     return f"<p><small>{'<br>'.join(map(html.escape, lines))}</small></p>" if any(lines) else ""
-
-
-def card(
-    headline: str,
-    notes: Sequence[str] = (),
-    body_html: str = "",
-    small_print: Sequence[str] = (),
-    passed: bool | None = None,
-    colour: str = "",
-) -> str:
-    """A result in a notebook. All but `body_html` is plain text. Its edge is the verdict's, or `colour`."""
-    colour = colour or {True: _GREEN, False: _RED, None: ""}[passed]
-    edge = f' style="border-left: 4px solid {colour}; padding-left: 10px"' if colour else ""
-    items = "".join(f"<li>{html.escape(note)}</li>" for note in notes)
-    parts = [
-        f"<p><b>{html.escape(headline)}</b></p>",
-        f"<ul>{items}</ul>" if items else "",
-        body_html,
-        f"<p><small>{'<br>'.join(map(html.escape, small_print))}</small></p>" if small_print else "",
-    ]
-    return f'<div class="{PLAIN_TEXT}"{edge}>{"".join(parts)}</div>'

@@ -34,7 +34,7 @@ def first_few(names: Sequence[str]) -> str:
 
 def clipped(words: str, most: int) -> str:
     """One line of printable characters. A long one loses its middle, since names often differ at the end."""
-    line = " ".join("".join(each if each.isprintable() else " " for each in words).split())
+    line = " ".join("".join(char if char.isprintable() else " " for char in words).split())
     return line if len(line) <= most else f"{line[: most * 2 // 3]}…{line[-(most // 3 - 1) :]}"
 
 

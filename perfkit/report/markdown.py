@@ -40,7 +40,7 @@ def _code_run(words: str, most: int) -> str:
 
 def code(words: str, most: int = 200) -> str:
     line = clipped(words, most)
-    ticks, space = _ticks(line, 1), " " * ("`" in line)
+    ticks, space = _ticks(line, 1), " " if "`" in line else ""
     return f"{ticks}{space}{line}{space}{ticks}" if line else ""
 
 

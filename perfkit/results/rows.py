@@ -96,7 +96,7 @@ def last_variant(rows: Sequence[Row]) -> str:
     by_point = defaultdict(list)
     for row in ours:
         by_point[row.key().point].append(row.variant)
-    followed = {name for ladder in by_point.values() for name in ladder[:-1]}
+    followed = {name for names in by_point.values() for name in names[:-1]}
     names = list(dict.fromkeys(row.variant for row in ours))
     return ([name for name in names if name not in followed] or names)[-1]
 

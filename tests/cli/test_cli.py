@@ -52,7 +52,7 @@ def test_a_file_of_cases_is_judged_in_its_own_dtypes(tmp_path, monkeypatch, dtyp
     def wrong_in_half(x, y, weight):
         return torch.lerp(x, y, 0.1 if x.dtype == torch.float16 else weight)
 
-    small = [{"x": [4], "y": [4], "weight": 0.5, "dtype": each} for each in ("float32", "float16")]
+    small = [{"x": [4], "y": [4], "weight": 0.5, "dtype": dtype} for dtype in ("float32", "float16")]
     op = dataclasses.replace(lerp.OP, variants={"mine": wrong_in_half}, peers={}, small_cases=small)
     monkeypatch.setattr(lerp, "OP", op)
     (tmp_path / "cases.csv").write_text(f"x,y,weight,dtype\n[8],[8],0.5,{dtype}\n")

@@ -70,7 +70,7 @@ def test_a_killed_or_interrupted_run_keeps_its_rows_and_leaves_no_worker(tmp_pat
             process.send_signal(number)
         pid.unlink()
         _, alive = psutil.wait_procs([worker], timeout=3)
-        assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
+        assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
         return process.returncode
 
     (tmp_path / "hang").touch()
@@ -96,7 +96,7 @@ def test_an_interrupted_run_leaves_finished_results_as_they_were(tmp_path):
     for _ in range(2):
         assert perfkit("run", f"{FILE}:PLAIN", "--out", "out", "--no-isolate").exit_code == 130
     assert (tmp_path / "out" / "results.json").read_bytes() == before
-    assert [len(pk.load(f"out/unfinished{each}.json").rows) for each in ("", ".old-1")] == [2, 2]
+    assert [len(pk.load(f"out/unfinished{suffix}.json").rows) for suffix in ("", ".old-1")] == [2, 2]
 
     (tmp_path / FILE).write_text(OP.replace("FACTOR * x", "x + x"))
     result = perfkit("run", f"{FILE}:PLAIN", "--out", "out", "--resume")

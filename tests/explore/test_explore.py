@@ -269,7 +269,7 @@ time.sleep(0.3)
 print(len(calls) - before, explorer.running)
 explorer.cancel.click()
 """
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(each) for each in (start, beside)])
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in (start, beside)])
     NotebookClient(notebook, timeout=120).execute()
     assert notebook.cells[1].outputs[0].text == "0 True\n"
 

@@ -13,7 +13,7 @@ from perfkit.ops import deform_conv, expand_as, lerp
 from perfkit.sweep import passes
 
 NO_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU would measure all these anew")
-LERP, EXPAND, DEFORM = (list(each.OP.variants) for each in (lerp, expand_as, deform_conv))
+LERP, EXPAND, DEFORM = (list(op.OP.variants) for op in (lerp, expand_as, deform_conv))
 AS_IN_THE_NOTEBOOKS = {
     "lerp": (lerp.OP, lerp.OP.cases[2:], [LERP[0], LERP[6], "torch eager", "torch.compile"]),
     "expand_as": (expand_as.OP, expand_as.OP.cases[8:], [EXPAND[0], EXPAND[-1], "torch eager"]),

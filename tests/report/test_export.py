@@ -103,7 +103,7 @@ def named(name):
 @example("1. www.example.com GH-1")
 @example("</details><!--")
 def test_any_name_stays_text_in_markdown(name):
-    plain, odd = (blocks(description(pk.compare(named(each)))) for each in ("z", name))
+    plain, odd = (blocks(description(pk.compare(named(text)))) for text in ("z", name))
     assert [token.type for token in odd] == [token.type for token in plain]
     inline = [child for token in odd for child in token.children or ()]
     assert {child.type for child in inline} <= {
@@ -267,7 +267,7 @@ def test_cases_that_are_not_recorded_are_left_out_and_counted():
     for shown in (description(comparison).partition("To run it again")[0], repr(comparison), repr(sweep)):
         assert not re.search(r"n=1\d\d|inconclusive", shown)
     for figure in (sweep.plot(), comparison.plot()):
-        assert [each.get_text() for each in figure.axes[0].get_yticklabels()] == [
+        assert [label.get_text() for label in figure.axes[0].get_yticklabels()] == [
             "n=1, float32",
             "n=2, float32",
         ]
@@ -309,7 +309,7 @@ def test_characters_that_the_font_lacks_bring_no_warning(monkeypatch, caplog):
         warnings.simplefilter("error")
         assert figure._repr_png_()
     assert not caplog.records
-    assert [each.get_text() for each in figure.axes[0].get_yticklabels()] == ["Ⓐ, float32", "n=2, float32"]
+    assert [label.get_text() for label in figure.axes[0].get_yticklabels()] == ["Ⓐ, float32", "n=2, float32"]
     assert r"\u65b0" in figure.get_suptitle()
 
 
@@ -321,7 +321,7 @@ def rerun(folder, monkeypatch, **names):
 
 
 def identities(sweep):
-    return [(each.case, each.label, each.dtype, each.variant, each.status) for each in sweep.rows]
+    return [(row.case, row.label, row.dtype, row.variant, row.status) for row in sweep.rows]
 
 
 @pytest.mark.parametrize("label", [HOSTILE, "long " * 1000], ids=["spelled out", "read from the file"])

@@ -51,7 +51,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match="No space"):
         pk.load(VERSION_1).save(path)
-    assert [each.read_text() for each in tmp_path.iterdir()] == ["the old one"]
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["the old one"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -32,9 +32,9 @@ def test_threads_take_turns_and_each_has_whole_cases():
     with ThreadPoolExecutor(3) as executor:
         found = pk.sweep(make_op({"a": noted, "b": noted}), executor=executor, progress=False)
     assert found.passed
-    assert [each.case["n"] for each in found.rows] == [n for n in (1, 2, 3, 4) for _ in range(4)]
+    assert [row.case["n"] for row in found.rows] == [n for n in (1, 2, 3, 4) for _ in range(4)]
     assert sorted(n for (n, _), _ in itertools.groupby(calls)) == [1, 2, 3, 4]
-    assert {each.gpu for each in found.rows} == {found.environment.gpu}
+    assert {row.gpu for row in found.rows} == {found.environment.gpu}
 
 
 def test_a_failed_future_costs_its_rows_and_only_those_are_redone(tmp_path):
@@ -53,7 +53,7 @@ def test_a_failed_future_costs_its_rows_and_only_those_are_redone(tmp_path):
     with Flaky(1) as executor:
         options = {"executor": executor, "checkpoint": tmp_path / "kept.json", "progress": False}
         first = pk.sweep(op, **options)
-        assert [each.status for each in first.rows] == ["ok", "ok", "crashed", "crashed", "ok", "ok"]
+        assert [row.status for row in first.rows] == ["ok", "ok", "crashed", "crashed", "ok", "ok"]
         assert "the node went away" in first.rows[2].message
         assert pk.sweep(op, **options).passed
     assert executor.submitted == 4
@@ -79,12 +79,12 @@ def test_on_dask_all_of_a_case_runs_on_one_worker_and_isolation_still_holds():
             **options,
         )
     workers = defaultdict(set)
-    for each in found.rows:
-        assert bool(each.timings) == (each.variant == "right")
-        workers[each.case["n"]] |= {each.message} - {""}
-    assert [len(each) for each in workers.values()] == [1] * 8
+    for result in found.rows:
+        assert bool(result.timings) == (result.variant == "right")
+        workers[result.case["n"]] |= {result.message} - {""}
+    assert [len(pids) for pids in workers.values()] == [1] * 8
     assert len(set.union(*workers.values()) - {f"LookupError: {os.getpid()}"}) == 2
-    assert [each.status for each in isolated.rows] == ["ok", "crashed"]
+    assert [row.status for row in isolated.rows] == ["ok", "crashed"]
     assert "aborted" in isolated.rows[1].message
 
 

@@ -181,9 +181,9 @@ def test_what_a_notebook_defines_and_redefines_reaches_the_worker_and_an_interru
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in NOTEBOOK])
     nbclient.execute(notebook, timeout=300)
     printed = [
-        [each.text for each in cell.outputs if each.get("name") == "stdout"] for cell in notebook.cells
+        [output.text for output in cell.outputs if output.get("name") == "stdout"] for cell in notebook.cells
     ]
-    assert ["".join(each).strip() for each in printed] == [
+    assert ["".join(texts).strip() for texts in printed] == [
         "ok ok ok ok",
         "ZeroDivisionError: division by zero",
         "1 True",
@@ -242,7 +242,7 @@ def test_no_tensor_outlives_its_case_even_with_the_collector_off():
         return x * 2
 
     def counted(n, dtype, device):
-        alive.append(sum(each() is not None for each in given))
+        alive.append(sum(ref() is not None for ref in given))
         return inputs(n, dtype, device)
 
     variants = {"right": watched, "wrong": lambda x: watched(x) + 1, "raises": lambda x: watched(x)[99]}
