@@ -92,7 +92,7 @@ class Form:
                 f"The time limit must be a number of seconds, not {self.time_limit.value!r}."
             ) from None
 
-    def _changed(self, control: object) -> None:
+    def _changed(self, control: Any) -> None:
         with self._listener.muted():
             if control is self.preset:
                 self._fill(self.preset.value)

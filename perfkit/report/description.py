@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 from perfkit.cases import describe
 from perfkit.compare import Comparison, Pair
@@ -15,6 +16,7 @@ from perfkit.plumbing.words import budgets, number, plural
 from perfkit.report.markdown import Line, Section, bullets, code, page, table, text
 from perfkit.report.rerun import rerun
 from perfkit.results import Row
+from perfkit.results.rows import RowKey
 
 _BAR_WIDTH = 10
 _MOST_KERNELS, _MOST_NOTES = 12, 10
@@ -120,7 +122,7 @@ class _Tables:
     def peer_and_limit(self) -> Section | None:
         """The numbers come from `Results.summary`, as a figure's title does, so both name the same best peer."""
         rows = {row.key(): row for row in self.after.rows}
-        summaries = {}
+        summaries: dict[RowKey, Any] = {}
         for variant in {pair.row.variant for pair in self.ran}:
             keys = [key for key in rows if key.variant == variant]
             summaries.update(zip(keys, self.after.summary(variant).itertuples(), strict=True))
@@ -151,7 +153,7 @@ class _Tables:
     def accuracy(self) -> Section | None:
         def lines(pair: Pair) -> Iterator[Line]:
             old, new = pair.before, pair.row
-            check = "less accurate" if "less accurate" in pair.faults else new.status
+            check: str = "less accurate" if "less accurate" in pair.faults else new.status
             check = _bold_unless_ok(check if new.tested else "nothing tested")
             if old and old.status != new.status:
                 check += f" (was {old.status})"

@@ -36,8 +36,8 @@ def plot_multiprocessors(launches: Mapping[str, tuple[int, int]], multiprocessor
     title = f"The first version has work for {busy[0]} of {multiprocessors} SMs, and the last for {busy[-1]}"
     figure = Plot(title, 3.3, caption)
     side = math.ceil(math.sqrt(multiprocessors))
-    shades = LinearSegmentedColormap.from_list("threads", ["#9CCFEE", "#003A5C"])
-    shades = shades.with_extremes(under="#EBEBEB")  # an idle SM is grey
+    blues = LinearSegmentedColormap.from_list("threads", ["#9CCFEE", "#003A5C"])
+    shades = blues.with_extremes(under="#EBEBEB")  # an idle SM is grey
     panels = figure.subplots(1, len(launches), squeeze=False)[0]
     for axes, (name, (blocks, threads)) in zip(panels, launches.items(), strict=True):
         cells = np.full(side * side, np.nan)

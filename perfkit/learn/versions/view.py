@@ -56,7 +56,7 @@ class Version(Result):
 
     def _view(self) -> View:
         files = "\n  ".join(["Its .source has:", *(code.location for code in self.code)])
-        body = [Table(readable_launches(self.df)), self.diff, files]
+        body = (Table(readable_launches(self.df)), self.diff, files)
         return View(_headline(self), [self.idea, self.message], body, [self.provenance])
 
     def _repr_html_(self) -> str:
