@@ -46,6 +46,7 @@ _MOVED = {
     "report.lessons": "learn.figures",
     "report.listing": "learn.versions.listing",
     "report.tables": "plumbing.tables",
+    "report.versions": "report.snapshots",
     "source_text": "fingerprint.released",
     "sweep.edits": "sweep.workers.edited_modules",
     "sweep.examiner": "sweep.runner",

@@ -7,10 +7,10 @@ from perfkit.report.export import export_comparison, export_results
 from perfkit.report.hardware import plot_limits, plot_multiprocessors
 from perfkit.report.heatmap import plot_gain_map
 from perfkit.report.profile import plot_profile
+from perfkit.report.snapshots import plot_speed_changes
 from perfkit.report.speedups import plot_comparison
 from perfkit.report.style import Plot, export_figure
 from perfkit.report.times import plot_kernels, plot_results
-from perfkit.report.versions import plot_speed_changes
 
 __all__ = [
     "Plot",

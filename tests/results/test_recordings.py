@@ -222,6 +222,10 @@ def test_the_upgrade_notebooks_speeds_are_recorded_and_can_be_saved(upgrade, tmp
     assert not upgrade_story.speeds(upgrade["project"], upgrade["pack"], "text", tmp_path)
 
 
+def test_folders_saved_by_the_released_upgrade_notebook_keep_their_hash():
+    assert upgrade_story.source_hash("text") == "63d1c8b55bce3a92"  # as the released version gives it
+
+
 @pytest.mark.parametrize(
     ("project", "title"),
     [(lambda x, wt, bias: 0 * x, "WRONG"), (lambda x, wt, bias: x @ wt + bias, "needs a GPU")],
