@@ -27,6 +27,7 @@ def perfkit(*args):
     return CliRunner().invoke(app, list(map(str, args)))
 
 
+@pytest.mark.recorded
 def test_run_shows_and_saves_the_results(tmp_path, monkeypatch):
     first, *_, last = lerp.OP.variants.items()
     op = dataclasses.replace(lerp.OP, variants=dict([first, last]), peers={}, cases=lerp.OP.cases[2:3])
@@ -101,6 +102,7 @@ def test_a_reports_compare_command_keeps_odd_names_and_the_float16_option(tmp_pa
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU this is two whole sweeps")
 @pytest.mark.parametrize("flags", [[], ["--dtype", "float16"]])
+@pytest.mark.recorded
 def test_a_reports_run_command_is_the_one_that_made_it(tmp_path, monkeypatch, flags):
     monkeypatch.setattr(lerp, "OP", dataclasses.replace(lerp.OP, cases=lerp.OP.cases[2:3]))
     pk.sweep(lerp.OP, dtypes=flags[1:], progress=False).export(tmp_path)

@@ -332,6 +332,7 @@ def test_recorded_sweeps_are_found_and_offered_cold_and_warm(tmp_path):
 
 @NO_GPU
 @pytest.mark.parametrize("phase", ["total", "backward"])
+@pytest.mark.recorded
 def test_every_view_of_a_recorded_grid(phase):
     explorer = pk.explore(expand_as.OP)
     explorer.views.phase.value = phase
@@ -365,6 +366,7 @@ def test_the_roofline_is_of_arithmetic_where_there_are_matrix_products(reference
 
 
 @NO_GPU
+@pytest.mark.recorded
 def test_with_no_gpu_it_browses_what_was_recorded():
     explorer = pk.explore(lerp.OP, variants=["v0 original", "v6 fused backward"])
     pick(explorer, "per channel:")

@@ -81,6 +81,7 @@ def test_with_no_gpu_a_copied_op_is_checked_on_a_small_case_and_along_an_axis():
 
 
 @NO_GPU
+@pytest.mark.recorded
 def test_a_panel_moves_between_the_recording_and_the_emulator():
     op = dataclasses.replace(lerp.OP, variants={**lerp.OP.variants, "mine": lambda x, y, weight: x + 0 * y})
     explorer = pk.explore(op, op.cases[2:], variants=["v0 original", "torch eager"])

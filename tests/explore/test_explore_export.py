@@ -49,6 +49,7 @@ def names(explorer):
 
 @NO_GPU
 @pytest.mark.parametrize("name", AS_IN_THE_NOTEBOOKS)
+@pytest.mark.recorded
 def test_every_preset_works_through_the_form(name):
     explorer = opened(name)
     for preset in explorer.preset.options:
@@ -67,6 +68,7 @@ def test_every_preset_works_through_the_form(name):
 
 
 @NO_GPU
+@pytest.mark.recorded
 def test_variants_keep_their_order_and_the_files_are_about_the_chosen_two(tmp_path):
     explorer = opened("lerp")
     views, toggles = explorer.views, explorer.form.variants
@@ -95,6 +97,7 @@ def test_variants_keep_their_order_and_the_files_are_about_the_chosen_two(tmp_pa
 
 
 @NO_GPU
+@pytest.mark.recorded
 def test_a_faster_peer_that_is_switched_off_is_named(tmp_path):
     explorer = opened("expand_as")
     explorer.views.view.value, explorer.views.quantity.value = "speed-up", "speed-up over the best peer"

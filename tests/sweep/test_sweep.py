@@ -150,6 +150,7 @@ def test_kernels_are_skipped_on_a_cpu_and_never_timed_in_the_emulator():
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="recorded results are shown only where there is no GPU")
+@pytest.mark.recorded
 def test_with_no_gpu_the_recorded_results_are_shown_and_nothing_is_made_up(tmp_path):
     unseen = {**lerp.OP.cases[0], "x": [17, 1], "y": [17, 3]}
     results = pk.sweep(lerp.OP, [lerp.OP.cases[0], unseen], dtypes=["float32"], variants=["v0 original"])
