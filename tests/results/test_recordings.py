@@ -148,7 +148,7 @@ def test_a_shipped_op_with_another_function_under_the_same_name_is_run():
 @pytest.mark.recorded
 def test_a_faster_peer_that_is_left_out_is_named():
     results = pk.sweep(expand_as.OP, expand_as.OP.cases[8:9], variants=["v0 original", "torch eager"])
-    assert "torch.compile is left out, and is the fastest on 1 of 1 case" in results.provenance
+    assert "torch.compile is left out, and is the fastest peer." in results.provenance
 
 
 @pytest.mark.recorded
