@@ -33,7 +33,7 @@ def plot_profile(table: pd.DataFrame, title: str, caption: str) -> Plot:
         if row.calls > 0:
             words.append(plural(row.calls, "call"))
         if row.flops_share >= 0.005:
-            words.append(f"{row.flops_share:.0%} of FLOPs")
+            words.append(f"{row.flops_share:.0%} of counted FLOPs")
         place: dict[str, Any] = {"xytext": (7, 0), "textcoords": "offset points", "va": "center"}
         axes.annotate(", ".join(words), (end, row.Index), fontsize=8, **place)
     axes.set_yticks(shown.index, [literal(op if len(op) < 34 else f"{op[:32]}…") for op in shown.op])

@@ -171,7 +171,9 @@ class Sweep:
                 times = {peer: row.total_us for peer, row in rows.items() if row and row.timings}
                 wins += min(times, key=times.__getitem__, default=None) == name
             where = f" on {wins:,} of {len(self.points):,} cases" if len(self.points) > 1 else ""
-            yield f"The peer {name} is left out" + (f", and is the fastest peer{where}." if wins else ".")
+            yield f"The peer {name} is left out" + (
+                f", and is faster than the peers shown{where}." if wins else "."
+            )
 
     def _resume_from(self, path: Path) -> None:
         saved = checkpoint.read(path)

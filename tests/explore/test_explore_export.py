@@ -104,7 +104,7 @@ def test_a_faster_peer_that_is_switched_off_is_named(tmp_path):
     assert "torch eager's speed" in explorer.figure.get_suptitle()
     export(explorer, tmp_path)
     for text in (explorer.figure.get_supxlabel(), (tmp_path / "report.md").read_text()):
-        assert "is left out, and is the fastest peer" in text
+        assert "is left out, and is faster than the peers shown" in text
     explorer.form.variants["torch.compile"].value = True
     assert "left out" not in explorer.status.value
 
