@@ -10,8 +10,10 @@ from perfkit.device import Limits
 from perfkit.report.style import BLUE, GREEN, GRID, ORANGE, Plot, literal, tidy
 
 
-def plot_limits(limits: Limits, caption: str = "") -> Plot:
+def plot_limits(limits: Limits | None, caption: str = "") -> Plot:
     """Draw the measured bandwidth by size, for reads, copies and writes."""
+    if limits is None:
+        raise ValueError(f"There are no limits to draw, since measuring them needs a GPU. {caption}".strip())
     table = limits.df
     reads = table[table.mix == "read"]
     near_peak_mb = reads[reads.tb_per_s >= 0.9 * reads.tb_per_s.max()].total_bytes.min() / 1e6

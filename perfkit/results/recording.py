@@ -124,6 +124,12 @@ def recorded_rows(op: Op, cache: Cache = "cold", names: Sequence[str] = ()) -> R
     return saved.model_copy(update=update | {"notes": [_WEAKER_HASH] if is_older else []})
 
 
+def require_times(results: Results) -> None:
+    """Raise NotRecordedError, with the reason, if no row has a time."""
+    if not any(row.timings for row in results.rows):
+        raise NotRecordedError(f"There are no times to show. {results.provenance}")
+
+
 def recording_if_any(path: str | os.PathLike[str]) -> Path:
     """Return `path`, or else a file of its name in the current folder, or else a results file with no rows."""
     for candidate in (Path(path), Path(Path(path).name).absolute()):

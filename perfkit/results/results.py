@@ -145,7 +145,9 @@ class Results(Verdict, BaseModel, frozen=True):
         ]
         if not rows:
             known = dict.fromkeys(f"{row.label or describe(row.case)!r} in {row.dtype}" for row in self.rows)
-            raise ValueError(f"No row has case {case!r} and dtype {dtype}. There are: {', '.join(known)}.")
+            message = f"No row has case {case!r} and dtype {dtype}. There are: {', '.join(known)}."
+            # The emulator replaces large cases by small ones, which is the likely cause.
+            raise ValueError(f"{message} {self.provenance}" if self.emulated else message)
         return self.model_copy(update={"rows": rows, "command": None})
 
     def summary(self, variant: str | None = None) -> pd.DataFrame:

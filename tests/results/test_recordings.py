@@ -16,8 +16,11 @@ import perfkit as pk
 from perfkit import learn
 from perfkit.learn.stories import backends as backends_story
 from perfkit.learn.stories import deform_conv as deform_story
+from perfkit.learn.stories import expand_as as expand_as_story
+from perfkit.learn.stories import lerp as lerp_story
 from perfkit.learn.stories import upgrade as upgrade_story
 from perfkit.ops import expand_as, lerp
+from perfkit.report import plot_limits
 from perfkit.sweep import plan
 from perfkit.sweep.request import finish
 from tools.notebooks import NOTEBOOKS
@@ -145,10 +148,33 @@ def test_a_shipped_op_with_another_function_under_the_same_name_is_run():
     assert [row.status for row in results.rows] == ["wrong"]
 
 
+@pytest.mark.parametrize(
+    "show",
+    [
+        lambda results: results.select("large"),
+        lambda results: plot_limits(results.limits, results.provenance),
+        lambda results: deform_story.by_case(results, "float16"),
+        lambda results: deform_story.targets(results, results),
+        lambda results: deform_story.by_offset_size(results, results),
+        deform_story.float16_gain,
+        deform_story.time_by_kernel,
+        expand_as_story.gain_map,
+        expand_as_story.beside_published,
+        lerp_story.beside_published,
+    ],
+)
+def test_a_notebook_cell_that_needs_the_recording_says_why_there_is_none(recorded, show):
+    edited = doubling({"add": lambda x: 2 * x}, [{"rows": 4096, "cols": 4096, "label": "large"}])
+    small = [{"rows": 2, "cols": 8}]
+    results = pk.sweep(dataclasses.replace(edited, recorded="mine.json", small_cases=small), progress=False)
+    with pytest.raises((ValueError, LookupError), match="The recording is not of add as it is now"):
+        show(results)
+
+
 @pytest.mark.recorded
 def test_a_faster_peer_that_is_left_out_is_named():
     results = pk.sweep(expand_as.OP, expand_as.OP.cases[8:9], variants=["v0 original", "torch eager"])
-    assert "torch.compile is left out, and is the fastest peer." in results.provenance
+    assert "torch.compile is left out, and is faster than the peers shown." in results.provenance
 
 
 @pytest.mark.recorded

@@ -23,10 +23,12 @@ from perfkit.plumbing.words import ratio
 from perfkit.report import plot_gain_map, plot_multiprocessors, readable
 from perfkit.report.style import Plot
 from perfkit.results import Results
+from perfkit.results.recording import require_times
 
 
 def beside_published(results: Results) -> pd.DataFrame:
     """Return our first and last version's times, beside PaddlePaddle's before and after its change, on its GPU."""
+    require_times(results)
     published = _published()
     published["case"] = "x=" + published.x + " other=" + published.other
     both = published.merge(results.summary(), on=["case", "dtype"])
@@ -45,6 +47,7 @@ def beside_published(results: Results) -> pd.DataFrame:
 
 def gain_map(results: Results) -> Plot:
     """Plot the last version's gain over the first, for results on `grid_cases`, with the published cases marked."""
+    require_times(results)
     cases = [row.case for row in results.rows if row.variant == results.baseline]
     table = pd.DataFrame(map(_outputs_and_terms, cases), columns=["outputs", "terms in each sum"])
     table["gain"] = results.summary().speedup

@@ -10,10 +10,12 @@ from perfkit.ops.lerp.investigation import OP
 from perfkit.plumbing.files import shipped_folder
 from perfkit.report import readable
 from perfkit.results import Results
+from perfkit.results.recording import require_times
 
 
 def beside_published(results: Results) -> pd.DataFrame:
     """Return the last version's gain over the first, beside the gain that PaddlePaddle published for its own change."""
+    require_times(results)
     published = pd.read_csv(shipped_folder("data") / "lerp" / "published.csv")
     table = results.df[lambda rows: rows.role == "variant"]
     gains = table[table.variant == table.variant.iloc[-1]].pivot(

@@ -9,6 +9,7 @@ from perfkit.ops.deform_conv.investigation import FIRST, FUSED, LAST, PEER
 from perfkit.plumbing.words import number, ratio
 from perfkit.report.style import BLUE, GREY, INK, ORANGE, PINK, RED, SKY, Plot, tidy
 from perfkit.results import Results
+from perfkit.results.recording import require_times
 
 # The first pattern that is found in a kernel's name says what it does.
 _JOBS = {
@@ -23,6 +24,7 @@ _JOBS = {
 
 def float16_gain(results: Results) -> Plot:
     """Plot how much faster each pass is in float16 than in float32, for torchvision and the first and last version."""
+    require_times(results)
     times = results.df.pivot_table("device_us", ["phase", "variant", "label"], "dtype", sort=False)
     gains = times.float32 / times.float16
     slower = gains["backward", PEER] < 1
@@ -43,6 +45,7 @@ def float16_gain(results: Results) -> Plot:
 
 def time_by_kernel(results: Results) -> Plot:
     """Plot forward plus backward time by what the kernels do, for results that hold one case."""
+    require_times(results)
     kernels = results.kernels
     kernels = kernels[(kernels["dtype"] == "float16") | (kernels.variant == PEER)]
     jobs = [
@@ -74,6 +77,7 @@ def time_by_kernel(results: Results) -> Plot:
 
 def by_offset_size(results: Results, plain: Results) -> Plot:
     """Plot the total time against `offset_px`, above a plain convolution of the same shape."""
+    require_times(results)
     totals = results.df.query("phase == 'total'").assign(px=[row.case["offset_px"] for row in results.rows])
     times = totals.pivot(index="px", columns="variant", values="device_us")
     gains = times[PEER] / times[LAST]

@@ -7,6 +7,7 @@ import pandas as pd
 from perfkit.ops.deform_conv.investigation import LAST, PEER
 from perfkit.plumbing.words import number, ratio
 from perfkit.results import Results
+from perfkit.results.recording import require_times
 
 _GAINS = {
     ("float16", "forward"): 3.5,
@@ -20,6 +21,7 @@ _GAIN_ELSEWHERE, _MEMORY = 6, 1.25
 
 def targets(results: Results, others: Results) -> pd.DataFrame:
     """Return each target beside what was measured: on the model cases, and on `others` that are outside them."""
+    require_times(results)
     lines = []
 
     def add(what: str, found: float, sign: str, bound: float, text: str = "{:.3g}×") -> None:
@@ -45,6 +47,7 @@ def targets(results: Results, others: Results) -> pd.DataFrame:
 
 def by_case(results: Results, dtype: str, plain: Results | None = None) -> pd.DataFrame:
     """Return forward and backward µs: the last version's, torchvision's, and those of a `plain` convolution."""
+    require_times(results)
 
     def both(times: pd.DataFrame) -> list[str]:
         return [f"{number(row.forward)} / {number(row.backward)}" for row in times.itertuples()]
