@@ -2,7 +2,7 @@
 
 python dev.py lab     open the notebooks in JupyterLab
 python dev.py test    run the tests; other arguments go to pytest
-python dev.py quick   run the tests that are not marked slow
+python dev.py quick   run only the fast tests
 python dev.py lint    run ruff, mypy and import-linter
 """
 
@@ -18,7 +18,7 @@ PYTHON = str(VENV / "bin" / "python")
 COMMANDS = {
     "lab": [["perfkit", "lab"]],
     "test": [["pytest", "-n", "auto", "--maxprocesses", "4"]],
-    "quick": [["pytest", "-n", "auto", "--maxprocesses", "4", "-m", "not slow"]],
+    "quick": [["pytest", "-n", "auto", "--maxprocesses", "4", "-m", "not (slow or gpu or recorded)"]],
     "lint": [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports", "--no-cache"]],
 }
 

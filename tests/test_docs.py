@@ -64,6 +64,7 @@ WITH_SAMPLES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", WITH_SAMPLES, ids=lambda page: page.stem)
 def test_the_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -83,6 +84,7 @@ def outputs(text):
     return [output.content for _, output in guide.samples(text) if output]
 
 
+@pytest.mark.slow
 def test_the_guide_runs_and_its_outputs_show_what_its_prose_says():
     saved = guide.PAGE.read_text(encoding="utf-8")
     updated = guide.updated_page(saved)
@@ -126,6 +128,7 @@ def test_a_page_that_cannot_be_run_stays_as_it_was(text, message, tmp_path):
     assert page.read_text() == text
 
 
+@pytest.mark.slow
 def test_an_investigation_is_added_as_its_page_says(tmp_path):
     shutil.copytree(ROOT / "perfkit", tmp_path / "perfkit")
     script, [command] = follow(ROOT / "docs" / "investigation.md", tmp_path)
@@ -203,6 +206,7 @@ def test_the_format_page_has_every_field_of_a_results_file():
     assert fields <= set(re.findall(r"`(\w+)`", page))
 
 
+@pytest.mark.slow
 def test_the_results_page_is_what_the_recorded_data_gives():
     assert tables.updated_page() == tables.PAGE.read_text(encoding="utf-8")
 

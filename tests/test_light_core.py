@@ -22,6 +22,7 @@ def test_import_alone_loads_not_even_torch():
     assert printed_by("import sys, perfkit; print('torch' in sys.modules)") == ["False"]
 
 
+@pytest.mark.slow
 def test_measure_loads_only_the_core():
     loaded = printed_by(
         "import sys, torch\n"

@@ -67,6 +67,7 @@ def test_ops_inside_torchs_attention_are_seen_and_labelled():
     assert sum(case["model calls"] for case in capture(functional.linear)) == 3 * 4
 
 
+@pytest.mark.slow
 @ANYWHERE
 def test_lerp_is_counted_once_however_it_is_called(where):
     def model(x, y, w):
@@ -161,6 +162,7 @@ def test_an_op_can_say_what_to_watch_and_how_to_read_it():
     assert (case["rows"], case["cols"], case["model calls"]) == (5, 3, 1)
 
 
+@pytest.mark.slow
 @ANYWHERE
 def test_a_sweep_rebuilds_strides_dtypes_and_gradients(where, tmp_path):
     def outline(x):
@@ -187,6 +189,7 @@ def test_a_plain_functions_cases_run_on_an_op_with_its_names():
     assert (x.stride(), x.requires_grad, dim) == ((1, 5), True, 0)
 
 
+@pytest.mark.slow
 def test_no_grad_autocast_and_compile_are_taken_into_account():
     model, x = nn.Sequential(nn.Linear(5, 4)), leaf(3, 5)
     with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
@@ -252,6 +255,7 @@ def test_nothing_captured_is_an_error(op, message):
         pk.capture(nn.Softmax(0), (leaf(3, 5),), op)
 
 
+@pytest.mark.slow
 def test_captured_cases_go_through_a_worker_and_the_explorer():
     cases = pk.capture(lambda x: x.t().lerp(x.t().detach(), 0.5), (leaf(4, 6),), lerp.OP)
     options = {"variants": ["torch eager"], "device": "cpu"}
@@ -281,6 +285,7 @@ def counted(scale=1, **changes):
     )
 
 
+@pytest.mark.slow
 def test_time_is_weighted_by_calls_wherever_it_is_shown(tmp_path):
     results = pk.load(counted().save(tmp_path / "results.json"))
     table = results.weighted.set_index("variant")
@@ -319,6 +324,7 @@ def test_dtypes_are_added_up_only_when_one_model_ran_both():
     assert totals((1, "float32"), (2, "float16")) == {"float32 and float16": 60}
 
 
+@pytest.mark.slow
 def test_cases_that_a_dtype_makes_equal_add_their_calls():
     cases = [{"rows": 2, "cols": 2, "dtype": dtype, "model calls": 3} for dtype in ("float16", "bfloat16")]
     assert {row.calls for row in pk.sweep(softmax_op(), cases, dtypes=["float32"], device="cpu").rows} == {6}

@@ -132,6 +132,7 @@ CONVOLUTION = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "parameters", "shapes"),
     [
@@ -170,6 +171,7 @@ def test_keys_meet_the_ops_own_in_any_case_and_count_is_its_own_first(read):
     assert expand_as.OP.points(read("x,other,count\n[1],[4],9"))[0][0]["model calls"] == 9
 
 
+@pytest.mark.slow
 def test_values_take_the_kinds_of_the_ops_own_cases(read):
     cases = read([{"x": 3, "y": "16x3", "weight": "0.5"}, {"x": ["1"], "y": [2.0], "weight": 1.0}])
     assert repr([case for case, _ in lerp.OP.points(cases, ["float32"])]) == repr(
@@ -181,6 +183,7 @@ def test_values_take_the_kinds_of_the_ops_own_cases(read):
         pk.sweep(lerp.OP, read([{"x": [1], "y": [1], "weight": 1}, {"x": [1], "y": [1]}])[1:])
 
 
+@pytest.mark.slow
 def test_an_export_reads_back_as_its_cases(read, tmp_path):
     def make_inputs(shape, mode, dtype, device):
         return (torch.randn(shape, dtype=dtype, device=device),)

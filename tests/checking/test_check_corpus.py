@@ -7,6 +7,8 @@ from corpus import check_cases as cases
 from corpus import check_ops as ops
 from perfkit.checking import check
 
+pytestmark = pytest.mark.slow
+
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 

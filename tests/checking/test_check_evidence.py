@@ -25,6 +25,7 @@ CHECKERS = {
 each_checker = pytest.mark.parametrize("checker", CHECKERS.values(), ids=CHECKERS)
 
 
+@pytest.mark.slow
 @each_checker
 def test_a_truth_that_is_all_nan_does_not_pass(checker):
     result = checker(lambda x: 7 * all_nan(x), all_nan, (leaf(16),))

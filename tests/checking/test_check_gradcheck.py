@@ -27,6 +27,7 @@ def with_gradient_times(factor, fn):
     return lambda x, y: fn(x.detach() + (x - x.detach()) * factor, y)
 
 
+@pytest.mark.slow
 @DEVICES
 @pytest.mark.parametrize("dtype", ALL)
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -38,6 +39,7 @@ def test_a_correct_backward_passes_with_no_float64_path(name, dtype, device):
     assert gradcheck(kernel, inputs(dtype, device))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ALL)
 @pytest.mark.parametrize("name", ["smooth", "kinks"])
 def test_it_sees_errors_a_little_above_the_resolution_that_it_claims(name, dtype):
@@ -48,6 +50,7 @@ def test_it_sees_errors_a_little_above_the_resolution_that_it_claims(name, dtype
         assert list(gradcheck(with_gradient_times(factor, fn), args).df["passed"]) == [False, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "dtype", "factor"),
     [("smooth", torch.float32, 1.001), ("kinks", torch.float32, 1.01), ("smooth", torch.float16, 1.05)],
@@ -75,6 +78,7 @@ def test_a_wrong_backward_fails(backward, says):
     assert says in result.failures[0]
 
 
+@pytest.mark.slow
 def test_the_number_of_calls_does_not_grow_with_the_input():
     calls = []
     for size in (1, 50_000):

@@ -13,6 +13,7 @@ def inputs(device="cpu"):
     return torch.randn(64, 128, device=device, requires_grad=True), torch.randn(128, 64, device=device) / 11
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_rounding_is_called_rounding_and_grows_with_the_roundoff(device):
     result = tolerance(layer, inputs(device))
@@ -27,6 +28,7 @@ def test_rounding_is_called_rounding_and_grows_with_the_roundoff(device):
     assert result.plot()._repr_png_().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_the_printed_tolerances_pass_new_inputs_and_catch_a_bug(dtype):
     printed, pasted = repr(tolerance(layer, inputs())), {}
@@ -40,6 +42,7 @@ def test_the_printed_tolerances_pass_new_inputs_and_catch_a_bug(dtype):
         torch.testing.assert_close(got * 1.1, truth, **limits)
 
 
+@pytest.mark.slow
 def test_a_narrow_accumulator_is_suspect_and_its_tolerance_does_not_excuse_it():
     result = tolerance(
         lambda x: narrow_accumulator(x).to(x.dtype), (torch.randn(16, 4096),), reference=row_sum

@@ -27,6 +27,7 @@ def expand_as(x, other):
     return x.expand_as(other).contiguous()
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.lists(st.integers(0, 5), max_size=4), st.sampled_from(ALL), st.data())
 def test_any_shape_passes_when_right_and_fails_when_wrong(shape, dtype, data):
@@ -94,6 +95,7 @@ def test_a_tensor_that_only_gives_a_shape_is_never_filled_out():
     assert check(reference, reference, (leaf(4), torch.zeros(()).expand(2**20, 2**20)))
 
 
+@pytest.mark.slow
 def test_a_long_serial_float32_sum_in_the_backward_passes():
     slow = by_hand(expand_as, lambda g, x, other: (serial(g)[:, None], None))
     assert check(slow, expand_as, (leaf(1, 1), torch.zeros(()).expand(1, 650_000)))
@@ -224,6 +226,7 @@ def test_variants_share_the_reference_calls_and_need_few_of_their_own():
     assert (calls.count("second"), calls.count("peer")) == (8, 1)
 
 
+@pytest.mark.slow
 def test_each_calls_outputs_are_freed_even_without_the_garbage_collector():
     outputs, alive = [], []
 
@@ -254,6 +257,7 @@ def torch_state():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("tool", [lambda fn, args: check(fn, fn, args), gradcheck, tolerance])
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
@@ -336,6 +340,7 @@ def test_pytest_prints_the_reason():
         assert check(lambda x: 3 * x, double, (leaf(9),))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(), (1,), (500,), (3, 1), (2, 70, 300), (0, 4)])
 def test_results_draw_and_users_text_stays_text(shape):
     name = "<b>$\\nope$"

@@ -40,6 +40,7 @@ def test_run_shows_and_saves_the_results(tmp_path, monkeypatch):
     assert "float16 against float32" in (tmp_path / "out" / "report.md").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_a_wrong_variant_is_status_1(monkeypatch):
     op = dataclasses.replace(lerp.OP, variants={"swapped": lambda x, y, w: torch.lerp(y, x, 0.1)}, peers={})
     monkeypatch.setattr(lerp, "OP", op)
@@ -60,6 +61,7 @@ def test_a_file_of_cases_is_judged_in_its_own_dtypes(tmp_path, monkeypatch, dtyp
     assert perfkit("run", "lerp", "--cases", tmp_path / "cases.csv", "--no-isolate").exit_code == status
 
 
+@pytest.mark.slow
 def test_compare_is_status_1_for_a_regression_and_still_writes_the_report(tmp_path):
     old = results(row(10, 20)).save(tmp_path / "old" / "results.json")
     new = results(row(10, 23)).save(tmp_path / "new.json")
@@ -89,6 +91,7 @@ def commands(folder):
     return [shlex.split(block) for block in blocks]
 
 
+@pytest.mark.slow
 def test_a_reports_compare_command_keeps_odd_names_and_the_float16_option(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = ["--out", "$(touch x); `id` 'a' | \"b\""]
@@ -109,6 +112,7 @@ def test_a_reports_run_command_is_the_one_that_made_it(tmp_path, monkeypatch, fl
     assert commands(tmp_path) == [["run", "lerp", *flags, "--out", "rerun"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("args", "message"),
     [
@@ -134,6 +138,7 @@ def test_bad_input_is_status_2(args, message):
     assert message in result.output
 
 
+@pytest.mark.slow
 def test_from_a_wheel_lab_copies_the_notebooks_and_never_over_edits(tmp_path):
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
     subprocess.run(build, check=True, capture_output=True)

@@ -58,6 +58,7 @@ def project(tmp_path, monkeypatch):
 FILE = "my ops/random.py.py"
 
 
+@pytest.mark.slow
 def test_a_killed_or_interrupted_run_keeps_its_rows_and_leaves_no_worker(tmp_path):
     def stopped_by(number, *flags):
         command = [sys.executable, "-m", "perfkit", "run", f"{FILE}:PLAIN", "--out", "out", *flags]
@@ -104,6 +105,7 @@ def test_an_interrupted_run_leaves_finished_results_as_they_were(tmp_path):
     assert "have changed" in result.output
 
 
+@pytest.mark.slow
 def test_a_users_kernel_is_checked_with_or_without_a_gpu_and_its_report_runs_it_again(tmp_path):
     arguments = [f"{FILE}:CUDA", "--cases", "cases.csv", "--no-isolate"]
     result = perfkit("run", *arguments, "--out", "out")
@@ -125,6 +127,7 @@ def test_a_case_that_cannot_be_made_is_bad_input_unless_a_variant_fails_on_anoth
     assert perfkit("run", f"{FILE}:{name}", "--cases", "cases.csv", "--no-isolate").exit_code == status
 
 
+@pytest.mark.slow
 def test_a_run_that_passes_says_so_if_its_report_does_not(tmp_path):
     result = perfkit("run", f"{FILE}:SLOW", "--no-isolate", "--out", "out")
     assert result.exit_code == 0

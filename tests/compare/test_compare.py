@@ -155,6 +155,7 @@ def test_what_was_wrong_before_is_no_yardstick():
     assert "slower" not in set(commits.df.verdict)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("finished", range(6))
 def test_a_cancelled_sweep_is_unfinished_and_nothing_is_missing(finished):
     op = pk.Op(
@@ -207,6 +208,7 @@ def test_a_subject_that_is_only_checked_passes_beside_a_timed_baseline():
     assert comparison.headline == "Passed: of 1 case, 1 right. It was not timed."
 
 
+@pytest.mark.slow
 def test_a_large_sweep_prints_short_with_its_failures_first():
     sweep = results(*(row(5, 5, n=n, status="wrong" if n == 1500 else "ok") for n in range(2000)))
     for shown in (repr(sweep), sweep._repr_html_()):

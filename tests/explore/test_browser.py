@@ -16,6 +16,8 @@ from playwright.sync_api import expect, sync_playwright
 
 import perfkit as pk
 
+pytestmark = pytest.mark.slow
+
 PATIENCE_MS = 90_000  # for a machine that is busy with the other tests
 OP_CELL = """
 import time, torch, perfkit as pk

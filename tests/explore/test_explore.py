@@ -83,6 +83,7 @@ def shown(explorer):
     return {(str(row.case["shape"]), row.dtype, row.status) for row in explorer.results.rows}
 
 
+@pytest.mark.slow
 def test_each_control_runs_the_sweep_again():
     explorer = pk.explore(OP)
     assert shown(explorer) == {("[4, 8]", "float32", "ok")}
@@ -102,6 +103,7 @@ def test_a_bad_shape_shows_in_the_panel_as_text_and_the_last_results_stay():
     assert shown(explorer) == {("[4, 8]", "float32", "ok")}
 
 
+@pytest.mark.slow
 def test_a_range_waits_for_run_and_no_row_is_measured_twice():
     explorer = pk.explore(scaled({"mine": affine}))
     (first,) = explorer.results.rows
@@ -141,6 +143,7 @@ def test_a_key_with_a_default_has_a_field_and_can_be_swept():
     assert [row.case["shift"] for row in explorer.results.rows] == [0, 0.25, 0.5, 0.75, 1]
 
 
+@pytest.mark.slow
 def test_what_moves_with_an_axis_follows_the_shapes_until_it_is_edited():
     explorer = pk.explore(lerp.OP, lerp.OP.small_cases, variants=["torch eager"], device="cpu")
     sweep_over(explorer, "y[0]", "3")
@@ -170,6 +173,7 @@ def test_a_bad_range_or_no_variant_is_explained_and_nothing_is_lost():
     assert explorer.results is before
 
 
+@pytest.mark.slow
 def test_failures_show_in_the_panel_and_in_every_view_and_the_sweep_goes_on():
     name = "<i>$x_$</i> $\\oops$"
     variants = {"mine": affine, name: lambda x, *rest: affine(x, *rest) * (1 if len(x) < 4 else torch.nan)}
@@ -201,6 +205,7 @@ def test_failures_show_in_the_panel_and_in_every_view_and_the_sweep_goes_on():
     assert "has a relative error" in explorer.figure.get_suptitle()
 
 
+@pytest.mark.slow
 def test_cancel_is_heard_inside_a_row_and_keeps_the_finished_ones():
     reached, clicked, calls = threading.Event(), threading.Event(), []
 
@@ -248,6 +253,7 @@ def test_the_last_of_several_quick_changes_wins():
     assert (len(explorer.results.rows), explorer.cancel.disabled) == (3, True)
 
 
+@pytest.mark.slow
 def test_a_cell_never_runs_beside_a_row():
     start = """
 import asyncio, time, torch, perfkit as pk
@@ -274,6 +280,7 @@ explorer.cancel.click()
     assert notebook.cells[1].outputs[0].text == "0 True\n"
 
 
+@pytest.mark.slow
 def test_export_writes_the_report_and_the_view_and_says_what_went_wrong(tmp_path):
     explorer = pk.explore(OP)
     (tmp_path / "report.md").write_text("mine")
@@ -287,6 +294,7 @@ def test_export_writes_the_report_and_the_view_and_says_what_went_wrong(tmp_path
     assert "It is now report.old-1.md" in explorer.status.value
 
 
+@pytest.mark.slow
 @NO_GPU
 def test_recorded_sweeps_are_found_and_offered_cold_and_warm(tmp_path):
     op = scaled({"mine": affine, "other": affine}, recorded=tmp_path / "results.json")
@@ -345,6 +353,7 @@ def test_every_view_of_a_recorded_grid(phase):
     assert phases == ({"forward", "backward"} if phase == "total" else {phase})
 
 
+@pytest.mark.slow
 @NO_GPU
 @pytest.mark.parametrize(("reference", "unit"), [(torch.add, "TB/s"), (torch.mm, "TFLOP/s")])
 def test_the_roofline_is_of_arithmetic_where_there_are_matrix_products(reference, unit, tmp_path):

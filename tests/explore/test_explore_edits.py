@@ -11,6 +11,8 @@ from perfkit.kernel import emulating
 from perfkit.kernel.emulator import current
 from perfkit.ops import lerp
 
+pytestmark = pytest.mark.slow
+
 NO_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU would measure the kernel")
 FACTOR, SETTINGS = 2, {"factor": 2}
 KERNEL = pk.Kernel(

@@ -12,6 +12,8 @@ from perfkit.explore.form import EDITED
 from perfkit.ops import deform_conv, expand_as, lerp
 from perfkit.sweep import passes
 
+pytestmark = pytest.mark.slow
+
 NO_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU would measure all these anew")
 LERP, EXPAND, DEFORM = (list(op.OP.variants) for op in (lerp, expand_as, deform_conv))
 AS_IN_THE_NOTEBOOKS = {

@@ -118,6 +118,7 @@ def changed(before, after):
     return found[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new"),
     [
@@ -148,6 +149,7 @@ def test_an_autograd_function_counts_where_only_its_apply_is_named(define, varia
     assert changed(define(source), define(source, "grad * 1", "grad * 2")) == ["mine", "other"]
 
 
+@pytest.mark.slow
 def test_a_table_counts_where_only_its_method_is_named(define):
     source = FILE.replace("x + x", "x * find('k')").replace("variants =", "find = {'k': 7}.get\nvariants =")
     assert changed(define(source), define(source, "'k': 7", "'k': 8")) == ["other"]
@@ -165,6 +167,7 @@ def test_lambdas_on_one_line_are_told_apart(define):
     assert changed(define(FILE), define(FILE, "x + x", "x - x")) == ["other"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new"), [("torch.randn", "torch.rand"), ("2 * x", "3 * x"), ("peers={}", "budget=2")]
 )

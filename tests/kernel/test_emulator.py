@@ -47,6 +47,7 @@ def test_warp_functions_and_atomics_match_a_gpus(device):
     assert total.item() == 2 * sum(threads)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "stall"), [(torch.float16, 2048), (torch.bfloat16, 256)])
 def test_half_arithmetic_rounds_at_every_step(device, dtype, stall):
     source = "template <class T> __global__ void k(T* x) { for (int i = 0; i < 4096; i++) x[0] += T(1.f); }"
@@ -55,6 +56,7 @@ def test_half_arithmetic_rounds_at_every_step(device, dtype, stall):
     assert x.item() == stall
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "message"),
     [
@@ -74,6 +76,7 @@ def test_a_fault_is_an_exception_and_leaves_the_tensor_alone(body, message):
     assert not x.any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "declaration",
     ["float s[2]", "volatile float a[2][3], s[4]", "pk::Vec<float, 2> v; __shared__ float s[1]"],

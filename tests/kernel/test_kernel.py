@@ -29,6 +29,7 @@ def doubled(x):
     return out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
 def test_one_source_serves_every_dtype(device, dtype):
     x = torch.randn(200, dtype=dtype, device=device)[3:]
@@ -132,6 +133,7 @@ def test_a_compile_error_gives_file_and_line(device, tmp_path):
         pk.Kernel(path, "k")(X.to(device), grid=1, block=1)
 
 
+@pytest.mark.slow
 def test_an_edited_file_or_nested_header_is_picked_up(device, tmp_path):
     (tmp_path / "parts").mkdir()
     (tmp_path / "parts" / "outer.cuh").write_text('#include "inner.cuh"\n')
@@ -176,6 +178,7 @@ def test_any_layout_of_a_declaration_parses(types, gap):
     assert repr(pk.Kernel(source, "k")) == f"Kernel k({', '.join(declared)})"
 
 
+@pytest.mark.slow
 def test_importing_needs_no_cupy():
     code = "import sys; sys.modules['cupy'] = None; import perfkit.ops.lerp, perfkit.ops.expand_as; print('fine')"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "fine\n"
@@ -228,6 +231,7 @@ def test_a_type_that_the_preprocessor_changes_is_caught(device):
         pk.Kernel(source, "k")(X.to(device), 2.0, grid=1, block=1)
 
 
+@pytest.mark.slow
 def test_a_define_of_1_is_not_one_of_1_point_0(device):
     kernel, out, found = (
         pk.Kernel("__global__ void k(float* y) { y[0] = V / 2; }", "k"),

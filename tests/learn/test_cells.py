@@ -1,6 +1,7 @@
 """The exercises as a notebook has them."""
 
 import nbformat
+import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
 from perfkit.learn.exercises.catalogue import EXERCISES
@@ -16,6 +17,7 @@ def test_each_exercise_is_in_one_notebook_at_its_starting_point():
     )
 
 
+@pytest.mark.slow
 def test_a_notebook_survives_faulty_answers_and_folds_the_help_away():
     solution = EXERCISES["bounds"].solution
     answers = [

@@ -239,6 +239,7 @@ def edited(name, old, new):
     return exercise.check(exercise.solution.replace(old, new))
 
 
+@pytest.mark.slow
 @EVERY_EXERCISE
 def test_the_solution_passes(name):
     feedback = edited(name, "", "")
@@ -254,6 +255,7 @@ def test_the_solution_is_shown_beside_the_limit(name):
     assert feedback.times.passed
 
 
+@pytest.mark.slow
 @EVERY_EXERCISE
 def test_the_starting_point_is_told_what_it_lacks(name):
     exercise, (status, message) = learn.exercise(name), STARTS[name]
@@ -262,6 +264,7 @@ def test_the_starting_point_is_told_what_it_lacks(name):
     assert re.search(message, repr(feedback), re.DOTALL), feedback
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_a_common_mistake_is_named(mistake):
     *edit, message = MISTAKES[mistake]
@@ -272,12 +275,14 @@ def test_a_common_mistake_is_named(mistake):
         assert feedback.picture._repr_png_().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", OTHER_WAYS)
 def test_another_good_answer_passes(way):
     feedback = edited(*OTHER_WAYS[way])
     assert feedback.status == "solved", feedback
 
 
+@pytest.mark.slow
 def test_printf_is_shown_even_from_an_endless_loop_and_is_cut_short():
     feedback = edited("bounds", "out[i] = a * x[i] + y[i];", 'while (true) printf("<b>%d</b>\\n", i);')
     assert re.search(r"endless loop.*printed:\n<b>0</b>.*more lines", repr(feedback), re.DOTALL)
@@ -309,6 +314,7 @@ def test_no_common_mistake_is_seen_in_a_good_answer(name):
     assert [*common_mistakes(exercise.solution), *common_mistakes(exercise.start)] == []
 
 
+@pytest.mark.slow
 def test_with_no_gpu_the_report_can_be_on_ones_own_kernel(tmp_path):
     feedback = edited("block_sum", "", "")
     with pk.emulate():
@@ -322,6 +328,7 @@ def test_an_unknown_exercise_lists_the_others():
         learn.exercise("bonds")
 
 
+@pytest.mark.slow
 def test_a_report_is_on_the_learners_kernel_or_is_not_written(tmp_path, capsys):
     report = edited("block_sum", "", "").export(tmp_path) / "report.md"
     text = report.read_text(encoding="utf-8")

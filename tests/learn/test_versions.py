@@ -69,6 +69,7 @@ def data(no_gpu, monkeypatch, tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 @EVERY_OP
 def test_every_version_shows_a_diff_and_the_source_of_what_it_launched(no_gpu, name):
     versions = versions_of(recorded(name))
@@ -86,6 +87,7 @@ def test_every_version_shows_a_diff_and_the_source_of_what_it_launched(no_gpu, n
     assert "Recorded on NVIDIA" in page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "key", "removed", "added"),
     [
@@ -107,6 +109,7 @@ def test_the_diff_is_the_versions_idea(no_gpu, name, key, removed, added):
     assert all(line in unstyled for line in signed(version, "-").splitlines())
 
 
+@pytest.mark.slow
 def test_gains_are_over_the_version_before_and_a_wrong_one_has_none(no_gpu):
     results = recorded("lerp")
     totals = results.df.query("phase == 'total'").device_us.tolist()
@@ -128,6 +131,7 @@ def test_without_a_recording_it_lists_the_kernels_and_says_what_is_missing(data)
     assert "library: cuBLAS" in repr(versions["v1"])
 
 
+@pytest.mark.slow
 @NVRTC
 def test_launches_are_recorded_and_shown_for_that_case_alone(data, monkeypatch):
     op, big = op_of("lerp"), recorded("lerp")
@@ -154,6 +158,7 @@ def test_launches_are_recorded_and_shown_for_that_case_alone(data, monkeypatch):
     assert "were not recorded" in versions_of(small).provenance
 
 
+@pytest.mark.slow
 def test_mistakes_say_what_to_do(no_gpu):
     with pytest.raises(ValueError, match=r"results\.select"):
         versions_of(pk.load(op_of("lerp").recorded))

@@ -54,6 +54,7 @@ class Calls(nn.Module):
         return self.function(self, *args)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("subject", ["convnet", "transformer"])
 def test_planted_faults_are_named_and_correct_runs_are_not_blamed(subject, where):
@@ -102,6 +103,7 @@ def test_autocast_from_a_wrapper_or_from_the_caller_is_allowed_for():
     assert set(found.df.precision) == {"bfloat16"}
 
 
+@pytest.mark.slow
 def test_every_fault_is_found_even_after_a_nan():
     model = convnet()
     faulty = with_fault(with_fault(model, "2.conv1", lambda y: y * torch.nan), "3.bn2")
@@ -189,6 +191,7 @@ def test_layers_on_nested_tensors_are_judged_by_their_caller():
     assert "encoder.layers.1.linear1" not in set(found.df.layer)
 
 
+@pytest.mark.slow
 def test_compiled_code_really_runs_and_is_judged_whole():
     def miscompile(graph, inputs):
         return lambda *args: [output * 1.01 for output in graph(*args)]
@@ -198,6 +201,7 @@ def test_compiled_code_really_runs_and_is_judged_whole():
     assert pk.diverge(model, compiled, (torch.randn(8, 64),)).wrong == ["0"]
 
 
+@pytest.mark.slow
 def test_the_notebooks_faults_are_found_and_go_on_to_check():
     model = torchvision.models.ResNet(torchvision.models.resnet.BasicBlock, [1, 1, 1, 1]).eval()
     faulty = backends_story.engine(model, cache=True, shortcut=True)
@@ -271,6 +275,7 @@ def test_bad_input(call, message):
         call(mlp(), torch.randn(8, 64))
 
 
+@pytest.mark.slow
 def test_a_table_of_backends_and_names_that_stay_text():
     name = "<b>$\\oops$"
     model = Calls(lambda self, x: getattr(self, name)(x), **{name: nn.Linear(64, 64)})

@@ -35,6 +35,7 @@ def x():
     return torch.randn(2, 3, 8, 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamo", [False, True])
 def test_a_wrong_node_is_named_by_its_module(model, x, tmp_path, dynamo):
     path = export(model, x, tmp_path / "model.onnx", dynamo)
@@ -58,6 +59,7 @@ def test_two_files_are_compared_node_by_node(model, x, tmp_path):
     assert pk.diverge(model, tmp_path / "bad.onnx", (x,)).wrong == ["2.0"]
 
 
+@pytest.mark.slow
 def test_a_float16_file_is_judged_as_one(model, x, tmp_path):
     half = export(copy.deepcopy(model).half(), x.half(), tmp_path / "half.onnx")
     for reference in (model, export(model, x, tmp_path / "full.onnx")):
@@ -66,6 +68,7 @@ def test_a_float16_file_is_judged_as_one(model, x, tmp_path):
         assert set(found.df.precision) == {"float16"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamo", [False, True])
 def test_a_transformer(tmp_path, dynamo):
     model, ids = Transformer(2, 32).eval(), torch.randint(1000, (2, 16))

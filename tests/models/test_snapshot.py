@@ -233,6 +233,7 @@ def test_bad_arguments_are_refused(tmp_path):
         pk.Snapshot.load(shutil.copy(FIXTURE / "snapshot.json", tmp_path))
 
 
+@pytest.mark.slow
 def test_the_recorded_versions_gave_the_answers_that_this_torch_gives():
     before, after = (pk.Snapshot.load(story.DATA / "versions" / side) for side in ("before", "after"))
     assert before.index.environment.versions["torch"] != after.index.environment.versions["torch"]

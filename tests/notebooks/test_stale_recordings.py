@@ -4,6 +4,7 @@ import runpy
 import warnings
 
 import nbformat
+import pytest
 import torch
 
 from perfkit.learn.stories import deform_conv
@@ -47,6 +48,7 @@ def run_cells(name, folder):
     runpy.run_path(str(folder / f"{name}.py"))
 
 
+@pytest.mark.slow
 def test_a_stale_recording_is_reported_as_a_warning(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)

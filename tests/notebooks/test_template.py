@@ -14,6 +14,8 @@ import perfkit as pk
 from perfkit.results import recording_if_any
 from tools.notebooks import NOTEBOOKS, environment
 
+pytestmark = pytest.mark.slow
+
 CELLS = nbformat.read(NOTEBOOKS / "template.ipynb", as_version=4).cells
 SOURCE = "\n\n".join(cell.source for cell in CELLS if "op" in cell.metadata.get("tags", ()))
 

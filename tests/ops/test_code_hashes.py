@@ -50,6 +50,7 @@ def test_the_header_that_every_kernel_gets_is_hashed(name):
     assert header in kernel_texts(name) + shipped.load(name).source_bytes().decode()
 
 
+@pytest.mark.slow
 def test_using_an_op_does_not_change_its_hashes():
     done = subprocess.run([sys.executable, "-c", USE_EVERY_OP], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr

@@ -39,16 +39,19 @@ def assert_right(args, fn=deform_conv2d, bound=None):
         assert (got.double() - want).norm() <= (bound or BOUNDS[args[0].dtype]) * want.norm(), place
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", BOUNDS)
 def test_every_dtype(device, dtype):
     assert_right(inputs(TILED, device, dtype))
 
 
+@pytest.mark.slow
 def test_it_passes_the_full_check(device):
     check = pk.check(deform_conv2d, OP.reference, inputs(TILED, device, torch.float16))
     assert check
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "dtype"),
     [
@@ -72,17 +75,20 @@ def test_each_path(device, case, dtype):
     assert_right(inputs(case, device, dtype))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OP.variants)
 def test_every_version_in_reversed_thread_order(name):
     with pk.emulate(reverse=True):
         assert_right(inputs(TILED, "cpu"), OP.variants[name], bound=1e-5)
 
 
+@pytest.mark.slow
 def test_float16_coordinates_are_the_only_wrong_version(device):
     results = pk.sweep(OP, OP.small_cases, dtypes=["float16"], variants=list(OP.variants)[:2], progress=False)
     assert [row.status for row in results.rows] == ["wrong", "ok"]
 
 
+@pytest.mark.slow
 def test_an_older_gpu_goes_through_columns():
     with pk.emulate(arch=75):
         assert_right(inputs(TILED, "cpu", torch.float16))
@@ -135,6 +141,7 @@ def test_large_layers(case, dtype):
     assert_right(inputs(arguments(case), "cuda", dtype), bound=2e-5 if dtype == torch.float32 else None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [TILED, ODD], ids=["tiled", "odd"])
 def test_channels_last_goes_in_and_comes_out(device, case):
     args = [
@@ -148,6 +155,7 @@ def test_channels_last_goes_in_and_comes_out(device, case):
     assert out.stride(1) == grad_x.stride(1) == 1
 
 
+@pytest.mark.slow
 def test_only_the_wanted_gradients_are_made_and_no_columns_are_saved(device):
     for wanted in ({0}, {1}, {2}, {3}, {7}):
         args = inputs(TILED, device)
@@ -162,6 +170,7 @@ def test_only_the_wanted_gradients_are_made_and_no_columns_are_saved(device):
             assert sum(grad is not None for grad in out.grad_fn.apply(torch.ones_like(out))) == 1
 
 
+@pytest.mark.slow
 def test_a_large_batch_is_taken_in_parts(device, monkeypatch):
     monkeypatch.setattr(columns, "MAX_COLUMN_BYTES", 2 * 20 * 9 * 32 * 4)
     assert_right(inputs(TILED, device, x=[3, 32, 4, 5]))
@@ -174,6 +183,7 @@ def test_zero_offsets_are_a_plain_convolution(device):
     assert_right(args)
 
 
+@pytest.mark.slow
 def test_an_upstream_gradient_of_stride_zero(device):
     weight = torch.randn(1, 1, 3, 3, device=device, requires_grad=True)
     x, offset = torch.ones(1, 1, 10, 10, device=device), torch.zeros(1, 18, 10, 10, device=device)
@@ -181,6 +191,7 @@ def test_an_upstream_gradient_of_stride_zero(device):
     assert weight.grad[0, 0].tolist() == [[81, 90, 81], [90, 100, 90], [81, 90, 81]]
 
 
+@pytest.mark.slow
 def test_the_kink_at_the_border_is_torchvisions(device):
     one = torch.ones(1, 1, 1, 1, device=device)
     offset = torch.tensor([-1.0, 0.0], device=device).view(1, 2, 1, 1).requires_grad_()

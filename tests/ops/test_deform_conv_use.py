@@ -20,6 +20,7 @@ def inputs(device, dtype=torch.float32, **changes):
     return list(OP.inputs(**CASE | changes, dtype=dtype, device=device))
 
 
+@pytest.mark.slow
 def test_the_module_starts_as_torchvisions_and_loads_its_state(device):
     settings = {"padding": (1, 2), "dilation": (1, 2), "groups": 2}
     layers = []
@@ -35,6 +36,7 @@ def test_the_module_starts_as_torchvisions_and_loads_its_state(device):
     assert list(DeformConv2d(2, 2, 1, bias=False).state_dict()) == ["weight"]
 
 
+@pytest.mark.slow
 def test_under_autocast_each_gradient_has_its_inputs_dtype(device):
     args = inputs(device)
     args[1] = args[1].detach().half().requires_grad_()
@@ -50,6 +52,7 @@ def test_under_autocast_each_gradient_has_its_inputs_dtype(device):
         assert (got - want).double().norm() <= 2e-3 * want.double().norm()
 
 
+@pytest.mark.slow
 def test_it_compiles_whole_for_changing_shapes(device, both_passes):
     def model(x, *others):
         return deform_conv2d(x.sin(), *others).transpose(0, 1).cos()
@@ -79,6 +82,7 @@ def test_its_gradients_can_be_differentiated(device):
     torch.testing.assert_close((slope * step).sum(), change, rtol=1e-5, atol=0)
 
 
+@pytest.mark.slow
 def test_selective_checkpointing_keeps_the_kernels(both_passes):
     def checkpointed(*args):
         contexts = functools.partial(
@@ -111,6 +115,7 @@ def test_on_the_cpu_it_saves_only_its_inputs_and_its_output_can_be_written_to():
     torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_deterministic_mode_refuses_only_the_inputs_gradient(device, both_passes, request):
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     args = inputs(device)
@@ -154,6 +159,7 @@ def test_an_image_past_32_bits_is_refused_before_anything_is_allocated(device):
         deform_conv2d(x, offset, torch.ones(1, 32, 1, 1, device=device))
 
 
+@pytest.mark.slow
 def test_a_model_learns_as_it_does_with_torchvision():
     ours, theirs = (run.losses for run in train([2, 8, 16, 16], steps=30).runs.values())
     assert ours == pytest.approx(theirs, rel=0.02)

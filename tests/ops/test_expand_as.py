@@ -10,6 +10,8 @@ from perfkit.checking import Judge
 from perfkit.ops.expand_as import OP, expand_as
 from perfkit.ops.expand_as.investigation import random_cases
 
+pytestmark = pytest.mark.slow
+
 
 def inputs(x, other, device, dtype=torch.float32):
     return OP.inputs(x, other, dtype, device)

@@ -13,11 +13,13 @@ def inputs(x, y, weight, device, dtype=torch.float32):
     return OP.inputs(x, y, weight, dtype, device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_dtype_passes_the_full_check(device, dtype):
     assert pk.check(lerp, torch.lerp, inputs([3, 1], [3, 203], [3, 203], device, dtype))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("x", "y", "weight"),
     [
@@ -34,6 +36,7 @@ def test_any_broadcast(device, x, y, weight):
     assert pk.checking.Judge(torch.lerp, inputs(x, y, weight, device)).check(lerp, conventions=False)
 
 
+@pytest.mark.slow
 def test_a_channels_last_input_gives_a_channels_last_result(device, both_passes):
     x, y, _ = inputs([8, 1, 1], [2, 8, 3, 5], 0.5, device)
     y = y.detach().contiguous(memory_format=torch.channels_last).requires_grad_()
@@ -50,17 +53,20 @@ def test_the_ends_are_exact_and_infinity_is_as_in_torch(device):
     assert lerp(x, y, 1)[0] == 1
 
 
+@pytest.mark.slow
 def test_float16_takes_a_float32_weight_of_no_dimensions(device):
     x, y, _ = inputs([40], [3, 40], 0.5, device, torch.float16)
     assert pk.check(lerp, torch.lerp, (x, y, torch.tensor(0.3, device=device, requires_grad=True)))
 
 
+@pytest.mark.slow
 def test_only_the_gradients_asked_for_are_made(device, both_passes):
     x, y, w = inputs([3, 1], [3, 8], [8], device)
     args = (x.detach(), y.detach(), w)
     torch.testing.assert_close(both_passes(lerp, *args), both_passes(torch.lerp, *args))
 
 
+@pytest.mark.slow
 def test_gradients_can_be_differentiated(device):
     args = inputs([2, 1], [2, 3], [3], device)
     second = []
@@ -91,6 +97,7 @@ def test_on_the_cpu_it_is_torchs_own():
     assert lerp(x, y, weight=w).grad_fn.name() == torch.lerp(x, y, w).grad_fn.name()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weight", [0.25, [8]])
 def test_it_compiles_whole_for_changing_shapes(device, both_passes, weight):
     def model(x, y, w):

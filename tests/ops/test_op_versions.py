@@ -11,6 +11,8 @@ import perfkit as pk
 from perfkit.kernel import cuda
 from perfkit.ops import deform_conv, expand_as, lerp
 
+pytestmark = pytest.mark.slow
+
 PACKAGE = Path(pk.__file__).parent
 OPS = pytest.mark.parametrize("op", [lerp.OP, expand_as.OP], ids=lambda op: op.name)
 LONG_SUMS = {

@@ -1,5 +1,6 @@
 """The launch rule, on sizes far beyond what the emulator can run."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -9,6 +10,7 @@ from perfkit.ops._broadcast.rule import Problem, choose
 SIZES = st.integers(0, 19).flatmap(lambda bits: st.integers(2**bits, 2 ** (bits + 1)))
 
 
+@pytest.mark.slow
 @settings(max_examples=1000)
 @given(
     st.sampled_from(["none", "rows", "columns"]),

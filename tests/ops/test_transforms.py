@@ -51,6 +51,7 @@ PAIRS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("op", PAIRS)
 def test_it_gives_what_torch_gives(device, op, use):

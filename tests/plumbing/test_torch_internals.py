@@ -109,6 +109,7 @@ def test_a_compiled_module_holds_the_original_by_this_name():
     ]
 
 
+@pytest.mark.slow
 def test_generated_code_is_imported_under_this_name():
     code = "import torch._inductor.runtime.compile_tasks as tasks; print(tasks.__name__)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).startswith(

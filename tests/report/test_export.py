@@ -42,6 +42,7 @@ def blocks(markdown):
     return MarkdownIt().enable(["table", "strikethrough"]).parse(markdown)
 
 
+@pytest.mark.slow
 def test_an_export_of_real_results_is_whole(tmp_path):
     sweep = pk.load(FIXTURE)
     folder = sweep.export(tmp_path / "new" / "pr")
@@ -56,6 +57,7 @@ def test_an_export_of_real_results_is_whole(tmp_path):
     assert "![" not in report
 
 
+@pytest.mark.slow
 def test_the_sample_report_is_what_the_recorded_data_gives():
     assert sample.report() == sample.PAGE.read_text(encoding="utf-8"), "Run: python -m tools.sample_report"
 
@@ -71,6 +73,7 @@ def test_the_numbers_in_a_report():
     assert "| 16.0 | 8.00 | 2.00× | `█████░░░░░` | faster |" in report  # float16 against float32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cases", "slower", "padding"), [(2000, 1, 0), (1000, 1000, 0), (40, 40, 10_000)])
 def test_any_sweep_fits_with_its_worst_regression_first(cases, slower, padding):
     def sweep(times):
@@ -98,6 +101,7 @@ def named(name):
     return results(*rows, op=name, gpu=name, budget_override=name)
 
 
+@pytest.mark.slow
 @given(st.text("|<>$@`=\\*_[]()!#~&:;-+.1a \n", min_size=1, max_size=12).map(lambda name: name + "z"))
 @example(HOSTILE)
 @example("1. www.example.com GH-1")
@@ -121,6 +125,7 @@ def test_any_name_stays_text_in_markdown(name):
     assert f"{' '.join(name.replace(chr(7), '').split())}, float32" in cells
 
 
+@pytest.mark.slow
 def test_a_hostile_name_stays_text_in_figures_csv_and_notebooks(tmp_path):
     sweep = named(HOSTILE)
     sweep.export(tmp_path)
@@ -135,6 +140,7 @@ def test_a_hostile_name_stays_text_in_figures_csv_and_notebooks(tmp_path):
     assert "<b>$" not in pk.compare(sweep)._repr_html_()
 
 
+@pytest.mark.slow
 def test_nothing_of_this_machine_is_exported(tmp_path, monkeypatch):
     monkeypatch.setattr(socket, "gethostname", lambda: "gpubox7.example")
     monkeypatch.setenv("USER", "mallory")
@@ -159,6 +165,7 @@ def test_nothing_of_this_machine_is_exported(tmp_path, monkeypatch):
     assert "put yours back" in read(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "path", ["/Users/Jo Secret/k.cu", "/srv/my top secret/secret/k.cu", "/srv/a secret/b secret/k.cu"]
 )
@@ -191,6 +198,7 @@ def test_a_long_failure_is_cut_between_sentences():
     assert "…" not in report
 
 
+@pytest.mark.slow
 def test_a_second_export_replaces_the_first_and_keeps_all_that_is_the_users(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     pk.compare(results(row(10)), results(row(11))).export(tmp_path)
@@ -205,6 +213,7 @@ def test_a_second_export_replaces_the_first_and_keeps_all_that_is_the_users(tmp_
     assert pk.load(tmp_path) == sweep
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rows",
     [
@@ -232,6 +241,7 @@ def ladder(*sizes):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("choice", "subject", "against", "peer"),
     [
@@ -285,6 +295,7 @@ def test_a_stale_recording_is_not_reported_as_the_current_code(tmp_path):
     assert "Before is a stale" in pk.compare(stale, ladder(1)).warnings[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", [["mine"], ["old", "mine"]])
 def test_results_with_no_times_give_a_report_on_correctness(tmp_path, names):
     sweep = results(*(row(n=n, variant=name) for n in (1, 2) for name in names), gpu=None, emulated=True)
@@ -324,6 +335,7 @@ def identities(sweep):
     return [(row.case, row.label, row.dtype, row.variant, row.status) for row in sweep.rows]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("label", [HOSTILE, "long " * 1000], ids=["spelled out", "read from the file"])
 def test_the_python_in_a_report_reruns_a_users_op(tmp_path, monkeypatch, label):
     op = pk.Op(
@@ -341,11 +353,13 @@ def test_the_python_in_a_report_reruns_a_users_op(tmp_path, monkeypatch, label):
     assert "your own `pk.Op`" in read(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_python_in_a_report_reruns_other_cases_of_a_shipped_op(tmp_path, monkeypatch):
     sweep = pk.sweep(lerp.OP, lerp.PATTERNS[-1:], variants=["torch eager"], progress=False)
     assert identities(rerun(sweep.export(tmp_path), monkeypatch)) == identities(sweep)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("label", ["short", "long " * 1000], ids=["spelled out", "read from the file"])
 @pytest.mark.parametrize("choice", [{}, {"subject": "a", "baseline": "b"}, {"subject": "reference"}], ids=str)
 def test_a_rerun_has_the_same_subject_and_baseline(tmp_path, monkeypatch, choice, label):
@@ -363,6 +377,7 @@ def test_a_rerun_has_the_same_subject_and_baseline(tmp_path, monkeypatch, choice
     assert pk.compare(again).variants == pk.compare(sweep.about(**choice)).variants
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", [lerp, expand_as, deform_conv], ids=lambda module: module.OP.name)
 def test_a_report_on_an_emulated_shipped_op_reruns(tmp_path, monkeypatch, module):
     op = module.OP
@@ -371,6 +386,7 @@ def test_a_report_on_an_emulated_shipped_op_reruns(tmp_path, monkeypatch, module
     assert identities(rerun(sweep.export(tmp_path), monkeypatch)) == identities(sweep)
 
 
+@pytest.mark.slow
 def test_a_report_on_a_chosen_variant_of_a_shipped_op_reruns(tmp_path, monkeypatch):
     monkeypatch.setattr(lerp, "OP", dataclasses.replace(lerp.OP, cases=lerp.OP.cases[2:3]))
     first, second, *_ = lerp.OP.variants
@@ -380,6 +396,7 @@ def test_a_report_on_a_chosen_variant_of_a_shipped_op_reruns(tmp_path, monkeypat
     assert pk.compare(again).variants == (first, second)
 
 
+@pytest.mark.slow
 def test_any_figure_exports(tmp_path):
     own = Figure()
     own.subplots().set_title("../My figure: $5")

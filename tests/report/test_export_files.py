@@ -24,6 +24,7 @@ def named(text):
     return results(row(10, case={"node": [text]}, label=text, variant=text)).about(text, baseline=text)
 
 
+@pytest.mark.slow
 def test_a_nodes_name_is_exported_as_it_is(tmp_path):
     exported = pk.load(named(NODE).export(tmp_path))
     assert exported == named(NODE)
@@ -46,6 +47,7 @@ def test_a_case_matches_its_export_whether_or_not_that_hashed_it():
         assert list(pk.compare(*pair).df.query("phase == 'total'").verdict) == ["same"]
 
 
+@pytest.mark.slow
 def test_an_undecodable_file_name_is_swept_saved_and_exported(tmp_path):
     name, seen = "caf\udce9.pt", set()
 

@@ -115,6 +115,7 @@ def test_a_recording_from_before_rows_had_hashes_still_matches_its_code(tmp_path
     assert pk.sweep(runpy.run_path(str(folder / "edited.py"))["OP"], progress=False).rows[0].status == "wrong"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("formula", "status"), [("2 * x[i]", "ok"), ("0", "wrong")])
 @pytest.mark.parametrize("more", [{}, {"recorded": "not yet.json"}])
 def test_a_kernel_is_checked_in_the_emulator_unasked_on_a_case_that_it_can_take(formula, status, more):
@@ -126,6 +127,7 @@ def test_a_kernel_is_checked_in_the_emulator_unasked_on_a_case_that_it_can_take(
     assert "made smaller" in results.provenance
 
 
+@pytest.mark.slow
 def test_small_cases_stand_in_only_for_those_that_are_too_large():
     op = doubling({"mine": launcher("2 * x[i]")}, small_cases=[{"rows": 1, "cols": 5}])
     cases = [{"rows": 2, "cols": 3}, {"rows": 4096, "cols": 4096}]
@@ -148,6 +150,7 @@ def test_a_shipped_op_with_another_function_under_the_same_name_is_run():
     assert [row.status for row in results.rows] == ["wrong"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "show",
     [
@@ -202,6 +205,7 @@ def test_the_shipped_model_is_shown_as_recorded():
     assert "Recorded on NVIDIA" in cells("backends", *BACKENDS)["found"].provenance
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "wrong"),
     [
@@ -221,6 +225,7 @@ def test_ones_own_model_is_really_run(model, wrong):
     }
 
 
+@pytest.mark.slow
 def test_an_edited_engine_gets_its_weights_and_is_run(monkeypatch):
     save_file(resnet50().state_dict(), "weights.safetensors")
     monkeypatch.setenv("PERFKIT_RESNET50", "weights.safetensors")

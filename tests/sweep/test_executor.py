@@ -13,6 +13,8 @@ import torch
 import perfkit as pk
 from tests.synthetic import results, row
 
+pytestmark = pytest.mark.slow
+
 
 def make_op(variants, count=4):
     def inputs(n, dtype, device):

@@ -20,6 +20,8 @@ import perfkit as pk
 from perfkit.device.tf32 import float32_as
 from perfkit.sweep import faults
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", autouse=True)
 def importable(tmp_path_factory):

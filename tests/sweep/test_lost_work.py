@@ -57,6 +57,7 @@ def test_a_full_disk_stops_the_sweep_and_leaves_a_checkpoint_to_resume_from():
         assert run(op, checkpoint="kept.json")
 
 
+@pytest.mark.slow
 def test_a_second_run_into_the_same_place_is_refused():
     refusals = []
 

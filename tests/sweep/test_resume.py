@@ -65,6 +65,7 @@ def on_another_gpu(path):
     path.write_text(json.dumps(content))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "options", "edit", "message"),
     [

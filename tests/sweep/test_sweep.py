@@ -34,6 +34,7 @@ def run(op, **options):
     return pk.sweep(op, device="cpu", progress=False, **options)
 
 
+@pytest.mark.slow
 def test_every_case_dtype_variant_and_phase_gets_a_line():
     cases = [{"rows": 4, "cols": 32}, {"rows": 2, "cols": 8, "dtype": "fp64", "label": "tiny"}]
     results = run(make_op({"by hand": by_hand}, cases, dtypes=[torch.float32, "float64"]))
@@ -112,6 +113,7 @@ def test_an_overridden_budget_is_stated_everywhere():
         assert "budget is overridden" in text
 
 
+@pytest.mark.slow
 def test_names_stay_text():
     name = "<b>$x_$</b> $\\oops$"
     results = run(make_op({name: by_hand}, [{"rows": 2, "cols": n, "label": name} for n in (2, 3)]))
@@ -141,6 +143,7 @@ def test_a_bad_request_is_refused_before_anything_runs(attempt, message):
         attempt()
 
 
+@pytest.mark.slow
 def test_kernels_are_skipped_on_a_cpu_and_never_timed_in_the_emulator():
     options = {"cases": lerp.OP.small_cases, "variants": ["v6 fused backward"]}
     assert run(lerp.OP, **options).rows[0].status == "skipped"

@@ -63,6 +63,7 @@ def earlier():
     return pk.sweep(negation([{"n": 9}]), device="cpu", progress=False)
 
 
+@pytest.mark.slow
 def test_a_notebooks_run_is_the_recording_and_only_the_rest_is_measured_after(
     run, tmp_path, monkeypatch, earlier
 ):
@@ -97,6 +98,7 @@ def test_a_notebooks_run_is_the_recording_and_only_the_rest_is_measured_after(
     assert seen[-1].outputs[0].data["text/plain"] == "42"
 
 
+@pytest.mark.slow
 def test_a_run_that_fails_and_is_cut_short_keeps_its_rows_and_replaces_nothing(run, tmp_path, earlier):
     data = tmp_path / "data"
     path = earlier.save(data / "tiny" / "neg.json")
@@ -108,6 +110,7 @@ def test_a_run_that_fails_and_is_cut_short_keeps_its_rows_and_replaces_nothing(r
     assert durations.read(data) == {}
 
 
+@pytest.mark.slow
 def test_a_failing_cell_fails_the_run_and_its_time_is_not_kept(run, tmp_path):
     done = run("tiny", "--rehearse", "--data", tmp_path / "data", cells=["1 / 0"])
     assert (done.exit_code, durations.read(tmp_path / "data")) == (1, {})

@@ -1,5 +1,6 @@
 """What `tools.notebooks` keeps of a notebook's outputs."""
 
+import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
 from tools.notebooks import run
@@ -15,6 +16,7 @@ display({"text/plain": "100% of the limit"}, raw=True)
 """
 
 
+@pytest.mark.slow
 def test_progress_bars_and_widgets_are_not_stored():
     (cell,) = run(new_notebook(cells=[new_code_cell(CELL)])).cells
     assert [output.data["text/plain"] for output in cell.outputs] == ["100% of the limit", "42"]
