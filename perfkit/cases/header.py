@@ -46,8 +46,13 @@ def is_value(cell: str) -> bool:
     return re.fullmatch(r"[-+\[(.]*\d[\d\s,.x×*eEL\])+-]*|\[\]", cell) is not None
 
 
+def is_formula_error(cell: str) -> bool:
+    """Return whether a cell is what a spreadsheet saves for a formula that failed, such as `#REF!`."""
+    return re.fullmatch(r"#(?:[A-Z][A-Z/0]+[!?]|N/A|NV)", cell) is not None
+
+
 def starts_like_comment(cells: list[str]) -> bool:
-    return re.match(r"#(?!\d)", cells[0]) is not None
+    return re.match(r"#(?!\d)", cells[0]) is not None and not is_formula_error(cells[0])
 
 
 def find_header(text: str) -> tuple[str, int, list[str]]:
@@ -75,7 +80,7 @@ def find_header(text: str) -> tuple[str, int, list[str]]:
         for number, cells in top:
             comment = starts_like_comment(cells) and cells[0] != "#"
             filled = [cell for cell in cells if cell not in ("", "#")]
-            names = [cell for cell in filled if _NAME.fullmatch(_bare(cell))]
+            names = [cell for cell in filled if _NAME.fullmatch(_bare(cell)) and not is_formula_error(cell)]
             above = number < first_values
             fits = above and len(cells) >= len(uncommented[first_values]) > 1
             if names and ((names == filled and not comment) or (fits and number in right_above)):

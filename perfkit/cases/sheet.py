@@ -8,7 +8,14 @@ from typing import Any
 
 from perfkit.cases.case import CALLS, is_notes_column
 from perfkit.cases.errors import at, at_field, require_few
-from perfkit.cases.header import find_header, header_keys, is_value, lines, starts_like_comment
+from perfkit.cases.header import (
+    find_header,
+    header_keys,
+    is_formula_error,
+    is_value,
+    lines,
+    starts_like_comment,
+)
 from perfkit.cases.typed import ShapeOrThousands, parse_literal, parse_shape
 
 _TOTAL = re.compile(r"[#\s]*(?:grand )?total:?", re.IGNORECASE)
@@ -125,6 +132,10 @@ def _column_kinds(column: list[str]) -> set[str]:
 
 
 def _value(cell: str, kinds: set[str], delimiter: str) -> Any:
+    if is_formula_error(cell):
+        raise ValueError(
+            f"{cell} is the error of a spreadsheet formula. Mend the formula, or delete the row."
+        )
     if _THOUSANDS.fullmatch(cell):
         if "thousands" in kinds:
             return int(cell.replace(",", ""))

@@ -134,3 +134,10 @@ def test_an_op_gets_the_commentary_that_it_takes(read):
 def test_a_column_that_may_matter_is_never_dropped(read, text, message):
     with pytest.raises(ValueError, match=message):
         swept(read(text))
+
+
+@pytest.mark.parametrize("error", ["#REF!", "#N/A", "#DIV/0!", "#NAME?", "#BEZUG!"])
+@pytest.mark.parametrize("rows", ["8,64\n{0},{0}", "8,64\n{0},128", "8,64\n16,{0}", "{0},{0}\n8,64"])
+def test_a_failed_formula_is_no_comment_and_no_value(read, rows, error):
+    with pytest.raises(ValueError, match=r"line [23].*(rows|cols).*spreadsheet formula"):
+        read(f"rows,cols\n{rows.format(error)}\n")
