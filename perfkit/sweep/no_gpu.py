@@ -65,11 +65,17 @@ def _shrunk(op: Op, case: Case, dtype: str) -> Case:
             while (
                 elements > _SHRUNK_ELEMENTS and type(size := numbers(case)[slot]) is int and size >= 2 * least
             ):
-                smaller = moved(case, [slot, *followers(case, slot)], size // 2)
+                smaller = moved(case, [slot, *followers(case, slot)], _about_half(size))
                 if (fewer := _elements(op, smaller, dtype)) > elements:
                     break
                 case, elements = smaller, fewer
     return case
+
+
+def _about_half(size: int) -> int:
+    """Keep the largest power of two that divides `size`, so that a ragged size stays ragged and finds tail bugs."""
+    alignment = size & -size
+    return size // 2 if size == alignment else (size // 2 // alignment | 1) * alignment
 
 
 def _elements(op: Op, case: Case, dtype: str) -> float:
