@@ -89,11 +89,16 @@ def run(
 
         with _interruptible(sweep):
             exported = judged = finish(sweep)
-            print(exported)
             if sweep.recorded is not None:
                 judged = finish(request.plan(replay=False))
-                print(f"\nThere is no GPU here, so the kernels were also run in the emulator.\n{judged}")
-                exported = exported if any(row.timings for row in exported.rows) else judged
+                # A recording must not hide a failure that the code has here and now.
+                if judged.passed and any(row.timings for row in exported.rows):
+                    print(
+                        f"{exported}\n\nThere is no GPU here, so the kernels were also run in the emulator."
+                    )
+                else:
+                    exported = judged
+            print(judged)
         kept = sweep.checkpoint
         if out:
             if kept:  # out of the export's way, and there until that is written

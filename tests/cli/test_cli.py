@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -172,3 +173,25 @@ def test_from_a_wheel_lab_copies_the_notebooks_and_never_over_edits(tmp_path):
         "lerp",
         "True",
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a recording is used only with no GPU")
+def test_a_failure_in_the_emulator_is_saved_in_place_of_a_recording_that_still_matches(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("scaled.py").write_text(
+        "import os, torch, perfkit as pk\n"
+        "OP = pk.Op('scaled', lambda n, dtype, device: (torch.randn(n, dtype=dtype, device=device),),\n"
+        "    lambda x: 2 * x, {'mine': lambda x: x * int(os.environ['FACTOR'])}, [{'n': 64}], recorded='saved.json')\n"
+    )
+    monkeypatch.setenv("FACTOR", "2")  # which the code hash cannot see
+    pk.sweep(runpy.run_path("scaled.py")["OP"], device="cpu", progress=False).save("saved.json")
+    assert perfkit("run", "scaled.py", "--no-isolate", "--out", "right").exit_code == 0
+    assert pk.load("right").rows == pk.load("saved.json").rows
+
+    monkeypatch.setenv("FACTOR", "0")
+    result = perfkit("run", "scaled.py", "--no-isolate", "--out", "wrong")
+    assert result.exit_code == 1
+    assert "Passed" not in result.output
+    assert not pk.load("wrong")
+    assert "wrong" in Path("wrong/report.md").read_text(encoding="utf-8")
