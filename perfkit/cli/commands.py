@@ -92,7 +92,7 @@ def run(
             if sweep.recorded is not None:
                 judged = finish(request.plan(replay=False))
                 # A recording must not hide a failure that the code has here and now.
-                if judged.passed and any(row.timings for row in exported.rows):
+                if judged.passed and exported.timed:
                     print(
                         f"{exported}\n\nThere is no GPU here, so the kernels were also run in the emulator."
                     )

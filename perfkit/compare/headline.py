@@ -68,7 +68,7 @@ def headline(comparison: "Comparison") -> str:
     opening = "Not run in full" if faults == {"not run"} else "Failed" if faults else "Passed"
     parts = [f"{opening}: of {tally}", *_history(comparison, gated, noun), *_other_failures(comparison)]
     if not any(pair.after and pair.after.timings for pair in gated):
-        others_timed = any(row.timings for row in comparison.after.rows)
+        others_timed = comparison.after.timed
         parts.append("It was not timed." if others_timed else "Nothing was timed.")
     elif not faults:  # a mean is given only where there is no failure for it to hide
         parts += _gains(gated)

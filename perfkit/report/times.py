@@ -33,7 +33,7 @@ _MOST_CASES = 40
 
 def plot_results(results: Results) -> Plot:
     """Draw total time beside the limit: by variant for one case, and by case for several."""
-    if not any(row.timings for row in results.rows):
+    if not results.timed:
         return Plot(f"{results.op}: no times to show\n{results.headline}", 1.3, results.provenance)
     shown, left_out = chosen_cases(results, _MOST_CASES)
     table, caption = shown.df, " ".join([results.provenance, *left_out])

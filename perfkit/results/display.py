@@ -91,7 +91,7 @@ def _by_variant(lines: pd.DataFrame) -> pd.DataFrame:
 
 
 def _weighted_sections(results: Results) -> list[Table]:
-    if not results.counted or not any(row.timings for row in results.rows):
+    if not results.counted or not results.timed:
         return []
     sections = []
     for dtype, lines in results.weighted.groupby("dtype", sort=False):

@@ -126,7 +126,7 @@ def recorded_rows(op: Op, cache: Cache = "cold", names: Sequence[str] = ()) -> R
 
 def require_times(results: Results) -> None:
     """Raise NotRecordedError, with the reason, if no row has a time."""
-    if not any(row.timings for row in results.rows):
+    if not results.timed:
         raise NotRecordedError(f"There are no times to show. {results.provenance}")
 
 

@@ -65,6 +65,11 @@ class Results(Verdict, BaseModel, frozen=True):
         return any(row.calls for row in self.rows)
 
     @property
+    def timed(self) -> bool:
+        """Whether any row has a time."""
+        return any(row.timings for row in self.rows)
+
+    @property
     def kernels(self) -> pd.DataFrame:
         """A line for each kernel, copy and memset that ran."""
         return kernel_table(self.rows)
