@@ -1,6 +1,7 @@
 """A recording stands in only for the code that made it. Other code is run, or is said to need a GPU."""
 
 import dataclasses
+import math
 import runpy
 import shutil
 import time
@@ -9,6 +10,8 @@ from pathlib import Path
 import nbformat
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import save_file
 from torchvision.models import resnet50
 
@@ -133,6 +136,31 @@ def test_small_cases_stand_in_only_for_those_that_are_too_large():
     cases = [{"rows": 2, "cols": 3}, {"rows": 4096, "cols": 4096}]
     assert [row.case["cols"] for row in pk.sweep(op, cases, progress=False).rows] == [3, 5]
     assert [row.status for row in finish(plan(op, cases, stand_ins=False)).rows] == ["ok", "skipped"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rows", "cols", "status"),
+    [(1025, 1025, "wrong"), (2049, 4097, "wrong"), (1000, 1000, "wrong"), (1024, 1024, "ok")],
+)
+def test_a_tail_bug_is_found_on_the_smaller_case(rows, cols, status):
+    kernel = pk.Kernel(SCALE % "2 * x[i]", "scale")
+
+    def forgets_the_tail(x):
+        y = x.new_zeros(x.shape)
+        kernel(x.contiguous(), y, x.numel(), grid=x.numel() // 256, block=256)
+        return y
+
+    op = doubling({"mine": forgets_the_tail}, [{"rows": rows, "cols": cols}], recorded="not yet.json")
+    assert pk.sweep(op, progress=False).rows[0].status == status
+
+
+@given(st.integers(300, 10**5), st.integers(300, 10**5))
+def test_a_size_keeps_its_alignment_up_to_a_warp(rows, cols):
+    op = doubling({"mine": add}, [{"rows": rows, "cols": cols}], recorded="not yet.json")
+    case = pk.sweep(op, progress=False).rows[0].case
+    assert case["rows"] * case["cols"] <= 2**14
+    assert [math.gcd(case[key], 32) for key in ("rows", "cols")] == [math.gcd(rows, 32), math.gcd(cols, 32)]
 
 
 def test_a_kernel_that_cannot_be_found_by_reading_is_emulated_too():
