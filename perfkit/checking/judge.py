@@ -17,6 +17,7 @@ from perfkit.checking.calls import (
     require_callable,
     writes_to_leaf,
 )
+from perfkit.checking.contract import Contract
 from perfkit.checking.conventions import MUTATES_LEAF, Conventions, mutated_inputs, mutations
 from perfkit.checking.diagnosis import diagnose
 from perfkit.checking.evidence import Evidence, evidence_in, strongest, untested_tensors
@@ -63,7 +64,9 @@ class Judge:
         inplace: Iterable[int] = (),
         budget: Budget = None,
         seed: int = 0,
+        contract: Contract | None = None,
     ) -> None:
+        self._contract = contract or Contract()
         require_callable(reference, "reference")
         self._override = describe_override(budget)
         self._reference = prepare_reference(reference, copy_arguments(reference, args, inplace, seed))
