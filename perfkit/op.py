@@ -17,6 +17,7 @@ from perfkit.cases.keys import require_known, respelled
 from perfkit.cases.tensors import altered, traits
 from perfkit.cases.typed import like
 from perfkit.checking.calls import parameter_names
+from perfkit.checking.contract import Contract, Ignore
 from perfkit.checking.override import Budget, describe_override
 from perfkit.fingerprint import code_hash, digest
 
@@ -38,6 +39,7 @@ class Op:
         dtypes: for the cases that have none.
         inplace: positions of the arguments that a variant may overwrite.
         budget: overrides the error budget, as in `check`.
+        contiguous_only, overwrites_upstream, ignore: declare the kernel's contract, as in `check`.
         backward_reads: takes the arguments, and returns those that any backward pass must read.
             They count towards its limit, beside the upstream gradient and the gradients written.
         small_cases: stand in for `cases` in the emulator, and wherever else those would be too slow.
@@ -61,6 +63,9 @@ class Op:
     dtypes: Sequence[torch.dtype | str] = ("float32",)
     inplace: Sequence[int] = ()
     budget: Budget = None
+    contiguous_only: bool = False
+    overwrites_upstream: bool = False
+    ignore: Ignore | None = None
     backward_reads: Callable[..., Sequence[Any]] | None = None
     small_cases: Sequence[Case] = ()
     sources: Sequence[str | Path] = ()
@@ -79,6 +84,7 @@ class Op:
         if missing := [str(source) for source in self.sources if not Path(source).exists()]:
             raise ValueError(f"{self.name}: sources lists {missing[0]}, which does not exist.")
         describe_override(self.budget)
+        self.contract.describe()
         self.points(self.cases)
 
     def __repr__(self) -> str:
@@ -89,6 +95,11 @@ class Op:
         """The variants, then the peers."""
         peers = {"reference": self.reference} if self.peers is None else self.peers
         return {**self.variants, **{name: fn for name, fn in peers.items() if name not in self.variants}}
+
+    @property
+    def contract(self) -> Contract:
+        """What the Op declares about its variants, so that the check does not hold it against them."""
+        return Contract(self.contiguous_only, self.overwrites_upstream, self.ignore)
 
     @functools.cached_property
     def defaults(self) -> dict[str, Any]:
@@ -200,6 +211,8 @@ class Op:
                 self.reference, self.backward_reads, self.budget, tuple(self.inplace), portable=portable
             ),
         )
+        if declared := self.contract.describe():
+            shared = digest(shared, declared, code_hash(self.ignore, portable=portable))
         sources = digest(self.source_bytes())
         return {
             name: digest(shared, code_hash(fn, portable=portable), sources if name in self.variants else None)

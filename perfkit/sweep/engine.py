@@ -58,6 +58,8 @@ class Sweep:
         if self.recorded is None:
             exact = self.op.code_hashes(portable=False)
         settings = self.job.settings.fingerprint()
+        if not self.job.timed:
+            settings = digest(settings, "not timed")
         self._fingerprints = {name: digest(code, settings, self.cache) for name, code in exact.items()}
         self._identities = [(self.op.identity(case), dtype) for case, dtype in self.points]
         if self.recorded is not None:
@@ -108,7 +110,7 @@ class Sweep:
         try:
             yield from self._steps()
         finally:
-            for listener in sweep_listeners:
+            for listener in sweep_listeners if self.job.timed else ():
                 listener(self.op, self.results())
 
     def _steps(self) -> Iterator[Row]:
@@ -162,7 +164,7 @@ class Sweep:
         """Name each peer that was not swept, since the best peer is only the best of those that were."""
         peers = [name for name in self.op.functions if name not in self.op.variants]
         swept = [name for name in peers if name in self.names]
-        for name in peers if swept and not self.emulated else ():
+        for name in peers if swept and self.job.timed and not self.emulated else ():
             if name in swept:
                 continue
             wins = 0
@@ -252,7 +254,8 @@ class Sweep:
 
     def _is_final(self, row: Row) -> bool:
         """Say whether a row may be reused. A crash is tried again, since its cause may have passed."""
-        return bool(row.timings) or (self.emulated and row.status in ("ok", "wrong"))
+        only_checked = self.emulated or not self.job.timed
+        return bool(row.timings) or (only_checked and row.status in ("ok", "wrong"))
 
     def _row(self, case: Case, dtype: str, name: str, **outcome: Any) -> Row:
         role = "variant" if name in self.op.variants else "peer"

@@ -119,12 +119,14 @@ def plan(
     rebuild: Callable[[], Op] | None = None,
     stand_ins: bool = True,
     replay: bool = True,
+    timed: bool = True,
 ) -> Sweep:
     """Validate a request for `sweep`. Sweeps that share `known` measure no row twice.
 
     A worker process is sent `op`, or else calls `rebuild` for it. Where the emulator is chosen for lack of a GPU,
     a case that is too large for it gets a small stand-in, or without `stand_ins` is skipped. Without `replay`, an Op
-    that has a recording is checked in the emulator too.
+    that has a recording is checked in the emulator too. Without `timed`, the rows are checked and not timed, and
+    none comes from a recording.
     """
     if not isinstance(op, Op):
         raise TypeError(f"A sweep takes a pk.Op, not a {type(op).__name__}.")
@@ -148,7 +150,7 @@ def plan(
     # The machine that hands out the cases need have no GPU.
     place = torch.device("cpu") if executor else default_device(device)
     lacks_gpu = not (device or executor or place.type == "cuda")
-    if lacks_gpu and op.recorded and replay:
+    if lacks_gpu and op.recorded and replay and timed:
         try:
             recorded = recorded_rows(op, cache, names or list(op.variants))
         except NotRecordedError as reason:
@@ -167,9 +169,10 @@ def plan(
     elif unasked:
         too_large = {index for index, point in enumerate(points) if no_gpu.is_too_large(op, *point)}
 
-    job = Job(
-        PickledOp(op, rebuild), cache, str(torch.device(device)) if device else None, timeout_s, settings
-    )
+    if not (timed or settings.emulator):
+        notes.append("Only the check was asked for, so nothing was timed.")
+    device_name = str(torch.device(device)) if device else None
+    job = Job(PickledOp(op, rebuild), cache, device_name, timeout_s, settings, timed=timed)
     known = {} if known is None else known
     return Sweep(op, points, names, place, job, recorded, executor, known, notes=notes, too_large=too_large)
 

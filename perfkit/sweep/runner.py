@@ -76,7 +76,7 @@ class Runner:
                 f"An earlier kernel left a sticky CUDA error in this process ({error}). {faults.RESTART_ADVICE}"
             )
         gpu_limits, notice = None, ""
-        if device.type == "cuda":
+        if device.type == "cuda" and job.timed:
             try:
                 with PROCESS_LOCK:
                     gpu_limits = limits(device, cache=job.cache)
@@ -106,7 +106,7 @@ class Runner:
             with SizeGuard():
                 args = self._cancellable(op.make)(case, dtype, self._device)
             _require_dtype(args, dtype)
-            judge = Judge(self._cancellable(op.reference), args, op.inplace, op.budget)
+            judge = Judge(self._cancellable(op.reference), args, op.inplace, op.budget, contract=op.contract)
             work: dict[str, Traffic] = {}
             limit_us = {}
             if gpu_limits := self.machine.limits:
@@ -138,7 +138,7 @@ class Runner:
                     f"{outcome['message']} It ran in the emulator, which is never timed.".strip()
                 )
                 return
-            if emulating() or outcome["status"] == "skipped":
+            if emulating() or not self._job.timed or outcome["status"] == "skipped":
                 return
             outcome["timings"] = time_passes(fn, args, self._op, self._job.cache, self._device)
             if outcome["status"] == "ok" and not (again := judge.check(fn, conventions=False)):
