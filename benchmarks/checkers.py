@@ -6,7 +6,9 @@ It uses the GPU if there is one. On a CPU the timed cases are cut down, and say 
 """
 
 import argparse
+import math
 import multiprocessing
+import os
 import sys
 import time
 import traceback
@@ -26,6 +28,7 @@ from torch import Tensor
 
 from corpus import check_cases as cases
 from corpus import check_ops as ops
+from corpus.suites import SUITES, check_case, inputs
 from perfkit.checking import Check, Judge, check, gradcheck
 from perfkit.checking.tensors import dtype_name
 
@@ -40,31 +43,50 @@ def table(rows: list[dict[str, Any]]) -> str:
     return pd.DataFrame(rows).to_markdown(index=False, floatfmt=".3g") if rows else "None."
 
 
-def inputs(case: cases.Case, dtype: torch.dtype, device: str, seed: int, small: bool = False) -> Any:
-    torch.manual_seed(seed)
-    return case.inputs(cases.Maker(dtype, device, small))
+def verdicts_on(
+    groups: dict[str, list[cases.Case]], correct: list[cases.Case], device: str, seeds: int
+) -> str:
+    """Check every case of `groups`, and count the wrong verdicts. A case must pass if it is in `correct`."""
+    summary = []
+    mistakes: list[dict[str, Any]] = []
+    left_out: Counter[str] = Counter()
+    for kind, group in groups.items():
+        scores, kernels, runs, before = [], set(), 0, len(mistakes)
+        for case, dtype, seed in [(c, d, s) for c in group for d in c.dtypes for s in range(seeds)]:
+            where = {"case": case.name, "dtype": dtype_name(dtype), "seed": seed}
+            try:
+                result = check_case(case, dtype, device, seed)
+            except cases.Unsupported as reason:
+                left_out[str(reason)] += 1
+                continue
+            except Exception as error:
+                mistakes.append(where | {"result": f"raised {error!r}"[:300]})
+            else:
+                scores.append((result.worst, f"{case.name}, {dtype_name(dtype)}"))
+                if result.passed != (group is correct):
+                    mistakes.append(where | {"result": result.headline})
+            kernels.add(case.name)
+            runs += 1
+        worst, name = (max if group is correct else min)(scores, default=(math.nan, "none ran"))
+        counts = {"kernels": len(kernels), "runs": runs, "wrong verdicts": len(mistakes) - before}
+        summary.append({"kind": kind, **counts, "closest to the limit of 1": f"{worst:.3g} ({name})"})
+    notes = [f"{count} runs are left out: {reason}." for reason, count in left_out.items()]
+    return "\n\n".join([table(summary), *notes, "Wrong verdicts:", table(mistakes)])
 
 
 def corpus(device: str, seeds: int) -> str:
     """pk.check on implementations that must pass and must fail"""
-    summary = []
-    mistakes: list[dict[str, Any]] = []
-    for kind, group in KINDS.items():
-        correct, scores, before = group is cases.CORRECT, [], len(mistakes)
-        for case, dtype, seed in [(c, d, s) for c in group for d in c.dtypes for s in range(seeds)]:
-            where = {"case": case.name, "dtype": dtype_name(dtype), "seed": seed}
-            try:
-                result = check(case.build(), case.reference, inputs(case, dtype, device, seed), seed=seed)
-            except Exception as error:
-                mistakes.append(where | {"result": f"raised {error!r}"[:300]})
-                continue
-            scores.append((result.worst, f"{case.name}, {dtype_name(dtype)}"))
-            if result.passed != correct:
-                mistakes.append(where | {"result": repr(result).partition("\n")[0]})
-        worst, name = (max if correct else min)(scores)
-        counts = {"runs": len(scores), "wrong verdicts": len(mistakes) - before}
-        summary.append({"kind": kind, **counts, "closest to the limit of 1": f"{worst:.3g} ({name})"})
-    return f"{table(summary)}\n\nWrong verdicts:\n\n{table(mistakes)}"
+    return verdicts_on(KINDS, cases.CORRECT, device, seeds)
+
+
+def llm_kernels(device: str, seeds: int) -> str:
+    """pk.check on the kernels of language models"""
+    sections = []
+    for name, suite in SUITES.items():
+        if suite.correct is not cases.CORRECT:
+            groups = {"correct, rejected": suite.correct, "bugs passed": suite.bugs}
+            sections.append(f"### {name}\n\n{verdicts_on(groups, suite.correct, device, seeds)}")
+    return "\n\n".join(sections)
 
 
 def results_of(fn: cases.Function, args: Any) -> list[Tensor]:
@@ -224,7 +246,8 @@ def memory(device: str, seeds: int) -> str:
 
 
 PARTS = {
-    part.__name__: part for part in (small_ops_time, deform_conv_time, memory, torch_ops, corpus, rivals)
+    part.__name__: part
+    for part in (small_ops_time, deform_conv_time, memory, torch_ops, corpus, llm_kernels, rivals)
 }
 
 
@@ -249,6 +272,8 @@ def main() -> int:
     if options.seeds < 1:
         parser.error(f"--seeds must be at least 1, not {options.seeds}")
     on_gpu = options.device == "cuda"
+    if not on_gpu:
+        os.environ["TRITON_INTERPRET"] = "1"  # for the workers: Triton reads it when it is imported
     machine = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads"
     sections, status = [f"# Checkers: {machine}, torch {torch.__version__}"], 0
     print(sections[0], flush=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -41,6 +41,12 @@ class Case:
     inputs: Callable[[Maker], tuple[Any, ...]]
     dtypes: tuple[torch.dtype, ...] = ALL
     says: str = ""  # what the failure must mention
+    inplace: tuple[int, ...] = ()
+    needs: Literal["", "gpu", "triton"] = ""
+
+
+class Unsupported(Exception):
+    """Raised by a case that this device cannot run, which then counts as neither right nor wrong."""
 
 
 def case(name: str, fn: Function, *rest: Any, **options: Any) -> Case:
