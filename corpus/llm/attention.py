@@ -144,7 +144,7 @@ def flex() -> Function:
         if causal or mask is not None:
             seen = visible(q, k, mask, causal).reshape(q.shape[2], k.shape[2]).contiguous()
             blocks = create_block_mask(
-                lambda b, h, i, j: seen[i, j], None, None, *seen.shape, device=q.device
+                lambda b, h, i, j: seen[i, j], None, None, q.shape[2], k.shape[2], q.device
             )
         out: Any = compiled(q, k, v, block_mask=blocks, enable_gqa=q.shape[1] != k.shape[1])
         return out
@@ -199,19 +199,18 @@ CORRECT = [
     *(Case(f"flex_attention, {kind}", flex, attention, INPUTS[kind], HALVES, needs="gpu") for kind in INPUTS),
 ]
 
+bug = partial(case, reference=attention, inputs=qkv, dtypes=DTYPES)
+
 BUGS = [
-    case(name, fn, attention, inputs, dtypes)
-    for name, fn, inputs, dtypes in [
-        ("attention scale 2% off", Flash(scale_factor=1.02), qkv, DTYPES),
-        ("causal attention scale 2% off", Flash(scale_factor=1.02), INPUTS["causal"], DTYPES),
-        ("attention dq 5% off", Flash(dq_factor=1.05), qkv, DTYPES),
-        ("causal attention dq 5% off", Flash(dq_factor=1.05), INPUTS["causal"], DTYPES),
-        ("attention drops a key", Flash(drops_last_key=True), qkv, DTYPES),
-        ("decoding drops a key", Flash(drops_last_key=True), INPUTS["decoding"], DTYPES),
-        ("causal mask off by one", Flash(sees_next_key=True), INPUTS["causal"], DTYPES),
-        ("query heads in the wrong groups", Flash(interleaves_heads=True), INPUTS["grouped-query"], DTYPES),
-        ("attention output not rescaled", Flash(rescales=False), qkv, DTYPES),
-        ("log-sum-exp saved in bfloat16", Flash(rounds_lse=True), qkv, (F32, torch.float16)),
-        ("splits merged with equal weights", partial(split_kv, weighs=False), CACHE, DTYPES),
-    ]
+    bug("attention scale 2% off", Flash(scale_factor=1.02)),
+    bug("causal attention scale 2% off", Flash(scale_factor=1.02), inputs=INPUTS["causal"]),
+    bug("attention dq 5% off", Flash(dq_factor=1.05)),
+    bug("causal attention dq 5% off", Flash(dq_factor=1.05), inputs=INPUTS["causal"]),
+    bug("attention drops a key", Flash(drops_last_key=True)),
+    bug("decoding drops a key", Flash(drops_last_key=True), inputs=INPUTS["decoding"]),
+    bug("causal mask off by one", Flash(sees_next_key=True), inputs=INPUTS["causal"]),
+    bug("query heads in the wrong groups", Flash(interleaves_heads=True), inputs=INPUTS["grouped-query"]),
+    bug("attention output not rescaled", Flash(rescales=False)),
+    bug("log-sum-exp saved in bfloat16", Flash(rounds_lse=True), dtypes=(F32, torch.float16)),
+    bug("splits merged with equal weights", partial(split_kv, weighs=False), inputs=CACHE),
 ]
