@@ -14,6 +14,7 @@ from perfkit.checking.primitives import (
     roundoff,
     sample,
     typical_size,
+    weighted_rms,
 )
 from perfkit.checking.reference import Reference
 from perfkit.checking.tensors import Noise, Tensors, is_probability
@@ -27,10 +28,11 @@ class Expected:
     budget: Tensor  # per element, in float64
     dtype: torch.dtype
     terms: int  # roughly how many terms are summed into an element
+    negligible: float = 0.0  # the rounding error of an element of the tensor's RMS size
 
 
 def derive(reference: Reference, tf32: bool = False) -> dict[str, Expected]:
-    """Return the truth and the budget of every result. It takes about 40 calls, each freed before the next."""
+    """Return the truth and the budget of every result. It takes 40 to 50 calls, each freed before the next."""
     dtype = reference.working_dtype
     u = max(roundoff(dtype), TF32_ROUNDOFF if tf32 else 0)
     ua = roundoff(accumulator(dtype))
@@ -38,9 +40,10 @@ def derive(reference: Reference, tf32: bool = False) -> dict[str, Expected]:
     probe = _Probe(reference, point, reference(point), Noise(reference.arguments.seed, stream=1))
     conditioning = _conditioning(probe, u, torch.finfo(dtype).tiny)
     terms = _terms(probe, conditioning, u)
-    formula = _formula_rounding(probe)
+    formula = _formula_rounding(probe, rounds=8 if u > ua else 4, new_upstream=u > ua)
     kinks = _kinks(probe, max(1024 * ua, 2 * u), jumps_only=2 * u < 1024 * ua)
 
+    gradients = {name: rms(finite(truth)) for name, truth in probe.truth.items() if name.startswith("grad ")}
     expected = {}
     for name, truth in probe.truth.items():
         moved, own, jump = conditioning.pop(name), formula.pop(name), kinks.pop(name)
@@ -48,13 +51,35 @@ def derive(reference: Reference, tf32: bool = False) -> dict[str, Expected]:
             limits = torch.finfo(reference.dtypes[name])
             stored = max(u, limits.eps / 2) * finite(truth)
             rounding = (1 + 0.5 * math.sqrt(terms[name]) * ua / u) * torch.hypot(moved, stored)
-            # Four samples can all be lucky at one element, so its neighbours set a floor.
+            subnormal = limits.tiny * limits.eps
+            if u > ua:
+                rounding = torch.maximum(rounding, _stored_intermediates(own, u, subnormal, truth, rounding))
+            # A few samples can all be lucky at one element, so its neighbours set a floor.
             floor = sample(own).quantile(0.9) if own.numel() else 0.0
-            budget = rounding + 2 * ua / 2**-24 * (own + floor) + jump + limits.tiny * limits.eps
+            budget = rounding + 2 * ua / 2**-24 * (own + floor) + jump + subnormal
+            if name in gradients and not truth.any():
+                # Terms that cancel exactly in the reference need not in a kernel, as in attention to one key.
+                budget += 64 * ua * max(gradients.values())
+            negligible = u * float(rms(finite(truth)))
         else:  # An index is exact, unless rounding could have chosen another.
-            budget = torch.full_like(moved, 1e-3).masked_fill_(moved + jump > 0, math.inf)
-        expected[name] = Expected(truth, budget, reference.dtypes[name], terms[name])
+            budget, negligible = torch.full_like(moved, 1e-3).masked_fill_(moved + jump > 0, math.inf), 0.0
+        expected[name] = Expected(truth, budget, reference.dtypes[name], terms[name], negligible)
     return expected
+
+
+def _stored_intermediates(own: Tensor, u: float, subnormal: float, truth: Tensor, rounding: Tensor) -> Tensor:
+    """Return what an element may lose when a kernel keeps intermediate values in the working dtype.
+
+    Flash attention's backward starts from its rounded output, so a gradient that cancels to nearly zero keeps
+    the error of the terms that cancelled. The reference's `own` float32 error shows where that happens, and it
+    scales with the roundoff. It is allowed only up to the `rounding` of the tensor's main elements, because an
+    intermediate that costs more, such as a float16 accumulator or coordinate, is a bug. A tensor that cancels as a
+    whole, as the gradient of a bias before batch norm does, has no size to be held to.
+    """
+    allowed = own * (u / 2**-24) + 16 * subnormal
+    return (
+        allowed.clamp_max_(weighted_rms(rounding, rounding)[0]) if rms(finite(truth)) > rms(own) else allowed
+    )
 
 
 @dataclass(frozen=True)
@@ -140,14 +165,21 @@ def _terms(probe: _Probe, conditioning: Tensors, u: float) -> dict[str, int]:
     return terms
 
 
-def _formula_rounding(probe: _Probe) -> Tensors:
-    """Return the RMS error of the reference itself in float32, at the inputs and at three points nearby."""
+def _formula_rounding(probe: _Probe, rounds: int, new_upstream: bool) -> Tensors:
+    """Return the RMS error of the reference itself in float32, at the inputs and at points nearby.
+
+    Those points can have new upstream gradients. A kernel that groups the terms of a gradient in another way
+    does not share the reference's luck with the one that is checked.
+    """
     total = probe.zeros()
-    for size in (0.0, 2.0**-12, 2.0**-12, 2.0**-12):
+    for draw in range(rounds):
+        size = 2.0**-12 if draw else 0.0
         near = {name: probe.jitter(tensor, size).float() for name, tensor in probe.point.items()}
+        if draw and new_upstream:
+            near |= {name: probe.noise.normal(t) for name, t in near.items() if name.startswith("upstream ")}
         for name, error in probe.change(probe.reference(near, torch.float32), probe.reference(near)).items():
             total[name].hypot_(error)
-    return {name: norm.div_(2) for name, norm in total.items()}
+    return {name: norm.div_(math.sqrt(rounds)) for name, norm in total.items()}
 
 
 def _kinks(probe: _Probe, size: float, jumps_only: bool) -> Tensors:

@@ -22,10 +22,10 @@ from perfkit.checking.conventions import MUTATES_LEAF, Conventions, mutated_inpu
 from perfkit.checking.diagnosis import diagnose
 from perfkit.checking.evidence import Evidence, evidence_in, strongest, untested_tensors
 from perfkit.checking.override import Budget, describe_override, multipliers
-from perfkit.checking.primitives import relative_size, typical_size
+from perfkit.checking.primitives import relative_size, typical_size, weighted_rms
 from perfkit.checking.reference import prepare_reference
 from perfkit.checking.result import Check, ErrorMap, error_map, limited_by
-from perfkit.checking.scoring import Score, in_budgets, mismatches, score
+from perfkit.checking.scoring import Score, excuse_tiny_outliers, in_budgets, mismatches, score
 from perfkit.checking.settings import recording
 from perfkit.checking.tensors import Tensors, dtype_name, replicas
 from perfkit.plumbing.words import budgets
@@ -107,11 +107,10 @@ class Judge:
             for name in mutations(upstream, reference.upstream)
         ]
         results = call.results
-        rows, maps, wrong = self._score(results)
-        warnings: list[str] = []
+        rows, maps, wrong, warnings = self._score(results)
         causes = dict.fromkeys(call.missing, "No gradient arrives: it is None, or the graph is cut.")
         if conventions:
-            misuse, warnings = misuse + call.failures, call.warnings
+            misuse, warnings = misuse + call.failures, warnings + call.warnings
             if wrong:
                 results = replicas(results)  # a faulty function may write to them again
                 causes = self._conventions.causes(fn, results) | causes
@@ -124,13 +123,18 @@ class Judge:
             failures.append(_failure(name, found, cause, results[name], self.expected[name]))
         return self._result(failures + misuse, warnings, rows, maps)
 
-    def _score(self, results: Tensors) -> tuple[list[list[Any]], list[ErrorMap], dict[str, Score]]:
-        """Return a table row and an error map for each result, and the scores of the wrong ones."""
-        rows, maps, wrong = [], [], {}
+    def _score(self, results: Tensors) -> tuple[list[list[Any]], list[ErrorMap], dict[str, Score], list[str]]:
+        """Return a table row and an error map for each result, the scores of the wrong ones, and warnings."""
+        rows, maps, wrong, warnings = [], [], {}, []
         for name, want in self.expected.items():
             got = results[name]
             errors = in_budgets(got, want)
-            found = score(errors)
+            if count := excuse_tiny_outliers(errors, want):
+                warnings.append(
+                    f"{name}: {count:,} of {got.numel():,} elements are far over their own budgets. They are tiny, "
+                    "and their errors are below the rounding of the tensor's other elements."
+                )
+            found = score(errors, want.truth)
             passed = found.over_budget <= 1
             error = relative_size(got.double() - want.truth.double(), want.truth)
             labels = [name, dtype_name(got.dtype), list(got.shape)]
@@ -139,7 +143,7 @@ class Judge:
                 maps.append(error_map(name, errors))
             if not passed:
                 wrong[name] = found
-        return rows, maps, wrong
+        return rows, maps, wrong, warnings
 
     def _find_caveats(self) -> list[str]:
         """Return warnings about the case itself, which hold for every function that is checked on it."""
@@ -158,7 +162,7 @@ class Judge:
             # Where the truth is zero, the budget is compared with the size of the other elements.
             sizes = want.truth.double().abs()
             sizes = sizes.where(sizes > 0, typical_size(sizes))
-            if (want.budget > sizes / 4).sum() > want.budget.numel() / 3:
+            if weighted_rms(want.budget > sizes / 4, sizes)[0] ** 2 > 1 / 3:
                 caveats.append(
                     f"{name}: these inputs barely test it, since rounding or a kink can change it by much "
                     "of its size. Check other inputs too."

@@ -59,6 +59,15 @@ def rms(tensor: Tensor) -> Tensor:
     return norm(tensor) / math.sqrt(max(tensor.numel(), 1))
 
 
+def weighted_rms(tensor: Tensor, sizes: Tensor) -> tuple[float, float]:
+    """Return the RMS of `tensor` with the squares of `sizes` as weights, and how many elements that rests on."""
+    weights = finite(sizes).abs_()
+    if not weights.any():
+        return 0.0, 1.0
+    weights /= norm(weights)
+    return float(norm(tensor * weights)), 1 / float(weights.pow_(4).sum())
+
+
 def relative_size(tensor: Tensor, truth: Tensor) -> float:
     """Return the RMS of `tensor` over that of `truth`, leaving out NaN and inf. It is NaN if both are zero."""
     return float(rms(finite(tensor)) / rms(finite(truth.double())))

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from perfkit.checking.budget import Expected
-from perfkit.checking.primitives import equal_or_nan
+from perfkit.checking.primitives import equal_or_nan, weighted_rms
 from perfkit.checking.tensors import Tensors, dtype_name
 
 # How many budgets a single element may be off by. Among millions, a few correct ones are far out.
 OUTLIER = 10.0
+# The share of a tensor's elements that may be outliers, if their errors are negligible.
+RARE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -32,21 +34,45 @@ def in_budgets(got: Tensor, expected: Expected) -> Tensor:
     return ((got - truth).abs_() / budget).nan_to_num_(math.inf, math.inf).masked_fill_(agrees, 0)
 
 
-def score(errors: Tensor) -> Score:
-    """Score the errors from `in_budgets`, by their RMS and by the worst element."""
+def score(errors: Tensor, truth: Tensor | None = None) -> Score:
+    """Score the errors from `in_budgets` by their RMS and by the worst element.
+
+    With `truth`, the RMS is also taken with each element weighted by its size. Many small elements with wide
+    budgets then cannot hide an error in the few large ones.
+    """
     if not errors.numel():
         return Score(0.0, ())
     worst, place = errors.flatten().max(0)
     norm, largest, flat = torch.stack([torch.linalg.vector_norm(errors), worst, place.double()]).tolist()
-    root = math.sqrt(errors.numel())
     index = tuple(int(i) for i in np.unravel_index(int(flat), errors.shape))
-    # The RMS of a few elements is itself noisy, so its limit is 1 + 3/root.
-    return Score(max(min(norm / root, largest) / (1 + 3 / root), largest / OUTLIER), index)
+    over = max(_rms_score(min(norm / math.sqrt(errors.numel()), largest), errors.numel()), largest / OUTLIER)
+    if truth is not None and truth.is_floating_point() and over < math.inf:
+        over = max(over, _rms_score(*weighted_rms(errors, truth)))
+    return Score(over, index)
+
+
+def _rms_score(rms: float, count: float) -> float:
+    """Divide by the limit for `count` elements. The RMS of a few is itself noisy, so their limit is higher."""
+    return rms / (1 + 3 / math.sqrt(count))
 
 
 def over_budget(got: Tensor, expected: Expected) -> float:
     """Return the error of `got` divided by its budget. Up to 1 passes."""
-    return score(in_budgets(got, expected)).over_budget
+    errors = in_budgets(got, expected)
+    excuse_tiny_outliers(errors, expected)
+    return score(errors, expected.truth).over_budget
+
+
+def excuse_tiny_outliers(errors: Tensor, expected: Expected) -> int:
+    """Zero the outliers in `errors` and count them, if they are rare and each is negligible beside the tensor."""
+    outliers = errors > OUTLIER
+    count = int(outliers.sum())
+    if not 0 < count <= RARE * errors.numel():
+        return 0
+    if (errors * expected.budget)[outliers].max() > expected.negligible:
+        return 0
+    errors.masked_fill_(outliers, 0)
+    return count
 
 
 def wrong_elements(errors: Tensor) -> Tensor:
