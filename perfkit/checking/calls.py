@@ -1,7 +1,6 @@
 """Call a function forward and backward, with a name for every tensor that goes in or comes out."""
 
-import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,93 +9,20 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from perfkit.checking.primitives import flatten, is_dense
+from perfkit.checking.arguments import Arguments, Function, require_supported
+from perfkit.checking.arguments import parameter_names as parameter_names
+from perfkit.checking.modules import Bound, substituted
+from perfkit.checking.primitives import flatten, is_float8
 from perfkit.checking.settings import seeded
-from perfkit.checking.tensors import Tensors, dtype_name, replica
+from perfkit.checking.tensors import Tensors, as_real, dtype_name, masked
 from perfkit.plumbing import torch_internals
-from perfkit.plumbing.torch_internals import pytree
-
-Function = Callable[..., Any]
-_FLOAT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-
-
-@dataclass(frozen=True)
-class Arguments:
-    """Holds a private, flattened copy of a call's arguments, so that other tensors can be substituted."""
-
-    tensors: Tensors
-    others: dict[str, Any]  # every leaf in order, with None in the place of a tensor
-    structure: pytree.TreeSpec
-    wants_grad: tuple[str, ...]
-    inplace: tuple[str, ...]
-    device: torch.device
-    seed: int
-
-    def rebuild(self, tensors: Tensors) -> tuple[Any, ...]:
-        return pytree.tree_unflatten(list((self.others | tensors).values()), self.structure)
-
-
-def copy_arguments(fn: Function, args: Sequence[Any], inplace: Iterable[int], seed: int) -> Arguments:
-    """Validate and copy `args`. Their tensors take the names of the parameters of `fn`."""
-    if not isinstance(args, tuple | list):
-        raise TypeError(f"args must be a tuple of arguments, not a {type(args).__name__}: write (x,) for one")
-    if not isinstance(seed, int):
-        raise TypeError(f"seed must be an integer, not {seed!r}")
-    if not isinstance(inplace, Iterable):
-        raise TypeError(f"inplace must be a tuple of positions in args, such as (0,), not {inplace!r}")
-    positions = tuple(inplace)
-    parameters = parameter_names(fn, len(args))
-    paths, structure = pytree.tree_flatten_with_path(tuple(args))
-    tensors, others, wants_grad, owners = {}, {}, [], {}
-    for path, leaf in paths:
-        position = path[0].idx  # type: ignore[attr-defined]
-        name = parameters[position] + pytree.keystr(path[1:])
-        others[name] = None if isinstance(leaf, Tensor) else leaf
-        if isinstance(leaf, Tensor):
-            _require_supported(leaf, name)
-            tensors[name], owners[name] = replica(leaf), position
-            if leaf.requires_grad:
-                wants_grad.append(name)
-    if not set(positions) <= set(owners.values()):
-        raise ValueError(
-            f"inplace={positions} must hold positions of tensors in args, which are "
-            f"{sorted(set(owners.values()))}"
-        )
-    mutable = tuple(name for name, position in owners.items() if position in positions)
-    device = next((t.device for t in tensors.values() if t.device.type != "cpu"), torch.device("cpu"))
-    return Arguments(tensors, others, structure, tuple(wants_grad), mutable, device, seed)
-
-
-def require_callable(fn: object, name: str) -> None:
-    if not callable(fn):
-        raise TypeError(f"{name} must be callable, not a {type(fn).__name__}: pass the function, uncalled")
-
-
-def parameter_names(fn: Function, count: int, unnamed: str = "args[{}]") -> list[str]:
-    """Return names for `count` positional arguments. One that `fn` does not name is `unnamed` with its position."""
-    try:
-        parameters = list(inspect.signature(fn).parameters.values())
-    except (TypeError, ValueError):  # torch's built-in functions have no signature
-        parameters = []
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return [names[i] if i < len(names) else unnamed.format(i) for i in range(count)]
-
-
-def _require_supported(tensor: Tensor, name: str) -> None:
-    if not is_dense(tensor) or tensor.is_meta:
-        raise TypeError(f"{name} must be a dense tensor with values, not a sparse, nested or meta one")
-    if tensor.is_complex() or (tensor.is_floating_point() and tensor.dtype not in _FLOAT_DTYPES):
-        raise TypeError(
-            f"{name} is {dtype_name(tensor.dtype)}, and only float64, float32, float16, bfloat16, integers "
-            "and bool can be checked: wrap the function so that it takes and returns those"
-        )
 
 
 def _named_outputs(returned: Any, float_dtype: torch.dtype) -> Tensors:
     outputs = {}
     for name, value in flatten(returned, "output").items():
         if isinstance(value, Tensor):
-            _require_supported(value, name)
+            require_supported(value, name)
             outputs[name] = value
         elif isinstance(value, int | float):
             outputs[name] = torch.tensor(value, dtype=float_dtype if isinstance(value, float) else None)
@@ -112,9 +38,12 @@ def _named_outputs(returned: Any, float_dtype: torch.dtype) -> Tensors:
 class Call:
     """Holds the results of one call. `forward` creates it, and `backward` adds the gradients."""
 
+    fn: Bound
     arguments: Arguments
+    given: Tensors
     leaves: Tensors
     outputs: Tensors
+    complex: frozenset[str]  # the outputs that are real views of complex tensors
     gradients: Tensors = field(default_factory=dict)
     missing: list[str] = field(default_factory=list)  # gradients that came back as None, and count as zero
     failures: list[str] = field(default_factory=list)
@@ -122,10 +51,22 @@ class Call:
 
     @property
     def results(self) -> Tensors:
-        return {name: output.detach() for name, output in self.outputs.items()} | self.gradients
+        """Return the outputs and the gradients, with zeros in the elements that do not matter."""
+        results = {name: output.detach() for name, output in self.outputs.items()} | self.gradients
+        for name, mask in self.arguments.ignored.items():
+            if name in results and results[name].shape == mask.shape:
+                results[name] = masked(results[name], mask)
+        return results
+
+    def count_unnamed_leaves(self) -> int:
+        """Count the tensors that would get a gradient from the outputs, and are not among the arguments."""
+        named = {id(leaf) for leaf in self.leaves.values()}
+        named |= {id(slot.tensor) for slot in self.fn.unpaired.values()}
+        nodes = _graph_nodes(self.outputs.values())
+        return sum(hasattr(node, "variable") and id(node.variable) not in named for node in nodes)
 
 
-def forward(fn: Function, arguments: Arguments, tensors: Tensors, written: Iterable[str] = ()) -> Call:
+def forward(fn: Bound, arguments: Arguments, tensors: Tensors, written: Iterable[str] = ()) -> Call:
     """Call `fn` on `tensors` themselves. The arguments named in `written` count as outputs too."""
     given, leaves = dict(tensors), {}
     for name in arguments.wants_grad:
@@ -135,13 +76,21 @@ def forward(fn: Function, arguments: Arguments, tensors: Tensors, written: Itera
         else:
             leaves[name] = tensors[name].requires_grad_()
     torch.clear_autocast_cache()  # it caches the cast of a leaf, whose values may have changed since
-    with seeded(arguments.device, arguments.seed):
-        returned = fn(*arguments.rebuild(given))
+    given |= {name: torch.view_as_complex(given[name]) for name in arguments.complex}
+    before = dict(given)
+    with (
+        seeded(arguments.device, arguments.seed),
+        substituted(arguments.slots | fn.slots, given, fn.unpaired),
+    ):
+        returned = fn.fn(*arguments.rebuild(given))
+    # A module may have assigned a new tensor to a buffer.
+    tensors |= {name: as_real(tensor) for name, tensor in given.items() if tensor is not before[name]}
     # A Python float in the result is as precise as the tensors that it came from.
-    float_dtype = next((t.dtype for t in tensors.values() if t.is_floating_point()), torch.float64)
-    outputs = _named_outputs(returned, float_dtype)
+    floats = (t.dtype for t in tensors.values() if t.is_floating_point() and not is_float8(t.dtype))
+    outputs = _named_outputs(returned, next(floats, torch.float64))
     outputs |= {f"{name} afterwards": given[name] for name in written}
-    return Call(arguments, leaves, outputs)
+    complex_outputs = frozenset(name for name, output in outputs.items() if output.is_complex())
+    return Call(fn, arguments, before, leaves, {n: as_real(t) for n, t in outputs.items()}, complex_outputs)
 
 
 def backward(call: Call, upstream: Tensors) -> Call:
@@ -152,7 +101,9 @@ def backward(call: Call, upstream: Tensors) -> Call:
     outputs = [call.outputs[name] for name in live]
     found: Sequence[Tensor | None] = [None] * len(call.leaves)
     if live:
-        with _watching_raw_gradients(outputs, call):
+        # Activation checkpointing runs a part of the forward again, and reads the module's weights then.
+        weights = substituted(call.arguments.slots | call.fn.slots, call.given, call.fn.unpaired)
+        with weights, _watching_raw_gradients(outputs, call):
             found = torch.autograd.grad(
                 outputs, list(call.leaves.values()), [upstream[name] for name in live], allow_unused=True
             )
@@ -169,9 +120,7 @@ def writes_to_leaf(error: RuntimeError) -> bool:
     return "leaf Variable that requires grad" in str(error)
 
 
-@contextmanager
-def _watching_raw_gradients(outputs: list[Tensor], call: Call) -> Iterator[None]:
-    """Check the dtype and shape that each custom backward returns, before autograd casts and sums it."""
+def _graph_nodes(outputs: Iterable[Tensor]) -> set[Any]:
     nodes: set[Any] = set()
     stack: list[Any] = [output.grad_fn for output in outputs]
     while stack:
@@ -179,7 +128,13 @@ def _watching_raw_gradients(outputs: list[Tensor], call: Call) -> Iterator[None]
         if node is not None and node not in nodes:
             nodes.add(node)
             stack += [child for child, _ in node.next_functions]
-    custom: list[Any] = [node for node in nodes if isinstance(node, BackwardCFunction)]
+    return nodes
+
+
+@contextmanager
+def _watching_raw_gradients(outputs: list[Tensor], call: Call) -> Iterator[None]:
+    """Check the dtype and shape that each custom backward returns, before autograd casts and sums it."""
+    custom: list[Any] = [node for node in _graph_nodes(outputs) if isinstance(node, BackwardCFunction)]
     for node in custom:
         node.apply = _watched(node, call)
     try:

@@ -8,19 +8,23 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from perfkit.checking.arguments import Arguments
 from perfkit.checking.budget import Expected
-from perfkit.checking.calls import Arguments, Call, Function, backward, forward
-from perfkit.checking.primitives import finite, rms
+from perfkit.checking.calls import Call, backward, forward
+from perfkit.checking.modules import Bound
+from perfkit.checking.primitives import accumulator, finite, rms
 from perfkit.checking.reference import Reference
 from perfkit.checking.scoring import mismatches, over_budget
 from perfkit.checking.settings import poisoned_memory
-from perfkit.checking.tensors import Noise, Tensors, memory, replicas, same_bits, unexpanded
+from perfkit.checking.tensors import Noise, Tensors, as_real, memory, replicas, same_bits, unexpanded
 
 # A later call may round differently from the first. These bugs give large errors, so the budget can be wider.
 SLACK = 2.0
 
 MUTATES = "Work on a copy, or list its position in inplace=(...)."
 MUTATES_LEAF = f"It mutates an input that requires grad. {MUTATES}"
+
+_REFUSES_UPSTREAM = "It raises an error for a strided upstream gradient."
 
 Findings = tuple[list[str], list[str]]  # failures, warnings
 
@@ -41,7 +45,12 @@ def mutations(given: Tensors, original: Tensors, allowed: Iterable[str] = ()) ->
 def mutated_inputs(given: Tensors, arguments: Arguments) -> list[str]:
     """Return a failure for each tensor in `given` that was written to without being declared in-place."""
     names = mutations(given, arguments.tensors, arguments.inplace)
-    return [f"{name}: the function mutates this input. {MUTATES}" for name in names]
+    return [
+        f"{name}: the module writes to this, and the reference does not."
+        if name in arguments.weights
+        else f"{name}: the function mutates this input. {MUTATES}"
+        for name in names
+    ]
 
 
 @dataclass(frozen=True)
@@ -50,35 +59,40 @@ class Conventions:
 
     reference: Reference
     expected: dict[str, Expected]
+    contiguous_only: bool
 
-    def run_trials(self, fn: Function, first: Call, tensors: Tensors) -> Findings:
+    def run_trials(self, fn: Bound, first: Call, tensors: Tensors) -> Findings:
         """Run every trial on `fn`, whose `first` call, on `tensors`, gave the right values."""
         original = replicas(first.results)
         failures, warnings = self._repeated(fn, first, tensors, original)
         failures = [f"{name}: {text}" for name, text in self._unwritten(fn, original).items()] or failures
-        if failures:  # the layout trials would fail too, and wrongly blame the strides
+        # After a failure the layout trials would fail too, and wrongly blame the strides. So they would for a
+        # random function, since torch draws its numbers in the order of memory.
+        if failures or self.reference.randomness:
             return failures, warnings
         for found, noted in (self._strided_inputs(fn), self._strided_upstream(fn)):
             failures, warnings = failures + found, warnings + noted
         return failures, warnings
 
-    def causes(self, fn: Function, results: Tensors) -> dict[str, str]:
+    def causes(self, fn: Bound, results: Tensors) -> dict[str, str]:
         """Call `fn` again to find why its first `results` were wrong. Return a cause for each tensor that has one."""
         wrong, causes = self._wrong(results), {}
         for name in wrong:
             if name.startswith("grad "):
                 for_ones = self._truth_for_ones[name]
-                if rms(results[name] - for_ones) < 0.02 * rms(finite(self.expected[name].truth - for_ones)):
+                if rms(results[name].double() - for_ones) < 0.02 * rms(
+                    finite(self.expected[name].truth - for_ones)
+                ):
                     causes[name] = "The backward ignores its upstream gradient, as if that were all ones."
         tensors = self.reference.arguments.tensors
         strided = [n for n, t in tensors.items() if not t.is_contiguous() and any(t.stride())]
-        if wrong and strided:
+        if wrong and strided and not self.reference.randomness:
             dense = replicas(tensors) | {name: tensors[name].contiguous() for name in strided}
             fixed = set(wrong) - set(self._wrong(self._run(fn, dense)))
             causes |= dict.fromkeys(fixed, f"It is right for a contiguous {', '.join(strided)}: use strides.")
         return causes | self._unwritten(fn, results)
 
-    def _unwritten(self, fn: Function, first: Tensors) -> dict[str, str]:
+    def _unwritten(self, fn: Bound, first: Tensors) -> dict[str, str]:
         """Fill new memory with NaN, and look for more of it in the results than the `first` call had."""
         with poisoned_memory():
             results = self._run(fn)
@@ -90,7 +104,7 @@ class Conventions:
             if count and count > _count_poison(first[name], self.expected[name].truth)
         }
 
-    def _repeated(self, fn: Function, first: Call, tensors: Tensors, original: Tensors) -> Findings:
+    def _repeated(self, fn: Bound, first: Call, tensors: Tensors, original: Tensors) -> Findings:
         """Put other values at the same addresses, call again, then go back to the first values."""
         other, other_truth = self._other_inputs
         _overwrite(tensors, other)
@@ -128,17 +142,28 @@ class Conventions:
             return [], [f"{varying}: differs from run to run, within the budget, as atomics do."]
         return [], []
 
-    def _strided_inputs(self, fn: Function) -> Findings:
-        tensors = self.reference.arguments.tensors
-        names = [name for name, tensor in tensors.items() if unexpanded(tensor).numel() > 1]
+    def _strided_inputs(self, fn: Bound) -> Findings:
+        arguments = self.reference.arguments
+        tensors = arguments.tensors
+        # A module decides the layout of its own weights.
+        names = [
+            name for name in tensors if name in arguments.others and unexpanded(tensors[name]).numel() > 1
+        ]
 
         def attempt(chosen: list[str], layout: Callable[[Tensor], Tensor]) -> list[str] | None:
             """Return the results that are wrong with `chosen` in that layout, or None if `fn` rejects it."""
-            given = replicas(tensors) | {name: layout(tensors[name]) for name in chosen}
+            given = replicas(tensors) | {
+                name: as_real(
+                    layout(
+                        torch.view_as_complex(tensors[name]) if name in arguments.complex else tensors[name]
+                    )
+                )
+                for name in chosen
+            }
             results = self._run_or_refuse(fn, given, replicas(self.reference.upstream))
             return None if results is None else self._wrong(results)
 
-        if not names or (together := attempt(names, _scattered)) == []:
+        if self.contiguous_only or not names or (together := attempt(names, _scattered)) == []:
             return [], []
         # One by one, to name the argument, and so that refusing one does not hide misreading another.
         failures, refused = [], []
@@ -153,7 +178,7 @@ class Conventions:
             failures.append(_stride_failure(together, "every input"))
         return failures, [f"It raises an error for a strided {', '.join(refused)}."] if refused else []
 
-    def _strided_upstream(self, fn: Function) -> Findings:
+    def _strided_upstream(self, fn: Bound) -> Findings:
         upstream = self.reference.upstream
         if not any(tensor.numel() > 1 for tensor in upstream.values()):
             return [], []
@@ -161,22 +186,26 @@ class Conventions:
         strided = self._run_or_refuse(fn, replicas(tensors), {n: _scattered(t) for n, t in upstream.items()})
         if strided and (wrong := self._wrong(strided)):
             return [_stride_failure(wrong, "the upstream gradient")], []
+        if any(
+            name in self.reference.arguments.ignored for name in upstream
+        ):  # ones would reach those elements too
+            return [], [] if strided else [_REFUSES_UPSTREAM]
         ones = self._run_or_refuse(fn, replicas(tensors), {n: _expanded_one(t) for n, t in upstream.items()})
         if ones and (wrong := self._far_from(ones, self._truth_for_ones)):
             return [
                 f"{wrong[0]}: wrong for out.sum().backward(), whose upstream gradient is ones with stride 0. "
                 "It ignores that stride, or adds in low precision."
             ], []
-        return [], [] if strided and ones else ["It raises an error for a strided upstream gradient."]
+        return [], [] if strided and ones else [_REFUSES_UPSTREAM]
 
-    def _run(self, fn: Function, tensors: Tensors | None = None, upstream: Tensors | None = None) -> Tensors:
+    def _run(self, fn: Bound, tensors: Tensors | None = None, upstream: Tensors | None = None) -> Tensors:
         arguments = self.reference.arguments
         call = forward(fn, arguments, tensors or replicas(arguments.tensors), self.reference.written)
         if mismatches(call.outputs, self.expected):
             return {name: torch.full_like(want.budget, math.nan) for name, want in self.expected.items()}
         return backward(call, upstream or replicas(self.reference.upstream)).results
 
-    def _run_or_refuse(self, fn: Function, tensors: Tensors, upstream: Tensors) -> Tensors | None:
+    def _run_or_refuse(self, fn: Bound, tensors: Tensors, upstream: Tensors) -> Tensors | None:
         try:
             return self._run(fn, tensors, upstream)
         except (torch.OutOfMemoryError, torch.AcceleratorError):
@@ -204,16 +233,19 @@ class Conventions:
     @cached_property
     def _other_inputs(self) -> tuple[Tensors, Tensors]:
         """Return other inputs in the same layouts, and their truth. Shrinking keeps signs and most domains."""
-        noise = Noise(self.reference.arguments.seed, stream=2)
+        arguments = self.reference.arguments
+        noise = Noise(arguments.seed, stream=2)
 
         def shrunk(low: float, high: float) -> tuple[Tensors, Tensors]:
-            other = replicas(self.reference.arguments.tensors)
-            for values in map(memory, other.values()):
-                if values.is_floating_point():
+            other = replicas(arguments.tensors)
+            for name, tensor in other.items():
+                # An optimizer changes a module's trained weights. It may count on the others to stay as they are.
+                if tensor.is_floating_point() and (name in arguments.others or name in arguments.wants_grad):
+                    values = memory(tensor).to(accumulator(tensor.dtype))
                     zeros, ones = values == 0, values == 1
                     is_mask = zeros.any() & (zeros | ones).all()  # a kernel may count on it being one
-                    values.mul_(noise.uniform(values, low, high).masked_fill_(is_mask, 1))
-            return other, self.reference(self.reference.point(other))
+                    memory(tensor).copy_(values * noise.uniform(values, low, high).masked_fill_(is_mask, 1))
+            return other, self._rough_truth(self.reference.point(other))
 
         try:
             return shrunk(0.5, 0.8)
@@ -223,13 +255,21 @@ class Conventions:
     @cached_property
     def _truth_for_ones(self) -> Tensors:
         ones = {name: torch.ones_like(tensor) for name, tensor in self.reference.upstream.items()}
-        return self.reference(self.reference.point(upstream=ones))
+        return self._rough_truth(self.reference.point(upstream=ones))
+
+    def _rough_truth(self, point: Tensors) -> Tensors:
+        """Return the results at `point` in half the memory, where the accumulator's precision is enough."""
+        dtype = accumulator(self.reference.working_dtype)
+        return {
+            name: t.to(dtype) if t.is_floating_point() else t for name, t in self.reference(point).items()
+        }
 
 
 def _stride_failure(wrong: list[str], what: str) -> str:
     return (
         f"{', '.join(wrong)}: wrong when {what} is strided, so that is read as if contiguous. "
         "Use its strides, call .contiguous(), or raise an error."
+        + ("" if "upstream" in what else " If it is never given such an input, declare contiguous_only=True.")
     )
 
 

@@ -24,6 +24,7 @@ LIMITS: dict[Evidence, str] = {
     "values": "",
 }
 _TENSOR_LIMITS: dict[Evidence, str] = {
+    "none": "not tested, since none of its elements matter.",
     "ties": "not tested, since rounding could have changed every element.",
     "nan": "not tested, since the reference gives only NaN.",
     "inf": "only signs are tested, since the reference gives no finite value.",

@@ -1,4 +1,4 @@
-"""Check a backward against its self.u_backward forward, by finite differences along a few directions.
+"""Check a backward against its own forward, by finite differences along a few directions.
 
 Five points on a line give the slope, and also how far to trust it: their third and fourth differences
 vanish on a gentle curve, and show rounding noise, truncation and kinks alike.
@@ -14,22 +14,16 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from perfkit.checking.calls import (
-    Arguments,
-    Call,
-    Function,
-    backward,
-    copy_arguments,
-    forward,
-    require_callable,
-    writes_to_leaf,
-)
+from perfkit.checking import caveats
+from perfkit.checking.arguments import Arguments, Function, copy_arguments, require_callable
+from perfkit.checking.calls import Call, backward, forward, writes_to_leaf
 from perfkit.checking.conventions import MUTATES_LEAF, mutated_inputs
 from perfkit.checking.evidence import Evidence, strongest
-from perfkit.checking.primitives import accumulator, finite, norm, quotient, roundoff, typical_size
-from perfkit.checking.result import Check, limited_by
+from perfkit.checking.modules import Bound
+from perfkit.checking.primitives import accumulator, finite, is_float8, norm, quotient, roundoff, typical_size
+from perfkit.checking.result import Check, describe_tensor, limited_by
 from perfkit.checking.settings import recording
-from perfkit.checking.tensors import Noise, Tensors, dtype_name, is_probability, replicas
+from perfkit.checking.tensors import Noise, Tensors, is_probability, replicas
 from perfkit.plumbing.words import budgets, cell
 
 DIRECTIONS = 5
@@ -54,7 +48,7 @@ NO_SLOPE = (
 
 @recording()
 def gradcheck(fn: Function, args: Sequence[Any], *, inplace: Iterable[int] = (), seed: int = 0) -> Check:
-    """Check the gradients of the args that require grad against finite differences of `fn` itself.
+    """Check the gradients of the args, and of a module's parameters, against finite differences of `fn` itself.
 
     It runs in the dtypes of `args`, with about 45 calls for each gradient, whatever their size. In `df`,
     `resolution` is the smallest RMS error that it could have seen, as a share of the gradient, and
@@ -64,9 +58,11 @@ def gradcheck(fn: Function, args: Sequence[Any], *, inplace: Iterable[int] = (),
     arguments = copy_arguments(fn, args, inplace, seed)
     if not arguments.wants_grad:
         raise ValueError("no tensor in args requires grad: call .requires_grad_() on those to check")
-    tensors = replicas(arguments.tensors)
+    if coarse := [name for name in arguments.wants_grad if is_float8(arguments.tensors[name].dtype)]:
+        raise TypeError(f"{coarse[0]} is float8, which is too coarse for finite differences: use check()")
+    bound, tensors = Bound(fn, arguments.own_slots), replicas(arguments.tensors)
     try:
-        call = forward(fn, arguments, tensors, arguments.inplace)
+        call = forward(bound, arguments, tensors, arguments.inplace)
     except RuntimeError as error:
         if not writes_to_leaf(error):
             raise
@@ -76,16 +72,19 @@ def gradcheck(fn: Function, args: Sequence[Any], *, inplace: Iterable[int] = (),
         failure = "No output requires grad: the function has no backward, or the graph is cut."
         return Check([failure], [], pd.DataFrame(columns=COLUMNS))
 
-    noise = Noise(seed, stream=3)
+    if coarse := [name for name, output in outputs.items() if is_float8(output.dtype)]:
+        raise TypeError(f"{coarse[0]} is float8, which is too coarse for finite differences: use check()")
+
+    noise, unchecked = Noise(seed, stream=3), caveats.of_weights(call)
     centre = replicas(outputs)
     backward(call, _upstream(centre, noise))
-    failures, warnings, rows = call.failures, call.warnings, []
+    failures, warnings, rows = call.failures, unchecked + call.warnings, []
     failures += mutated_inputs(tensors, arguments)
     evidence: dict[str, Evidence] = {}
     for name in arguments.wants_grad:
         tensor, label = arguments.tensors[name], f"grad {name}"
-        found = _InputProbe(fn, arguments, name, centre, noise).estimate()
-        labels = [label, dtype_name(tensor.dtype), list(tensor.shape)]
+        found = _InputProbe(bound, arguments, name, centre, noise).estimate()
+        labels = [label, *describe_tensor(tensor, name in arguments.complex)]
         nans = _unexplained_nans(call, name)
         over = math.inf if nans else found.over_budget
         rows.append(
@@ -142,7 +141,7 @@ class _Stencil:
 class _InputProbe:
     """Perturbs one input of `fn`, and holds the others fixed."""
 
-    fn: Function
+    fn: Bound
     arguments: Arguments
     name: str
     centre: Tensors

@@ -24,12 +24,14 @@ def describe_override(budget: Budget) -> str | None:
     return ", ".join(f"{factor:g}× for {name}" for name, factor in factors.items()) or None
 
 
-def multipliers(budget: Budget, names: list[str]) -> Mapping[str, float]:
-    """Return the factor for each tensor's budget. `names` are the tensors of the case."""
+def multipliers(budget: Budget, names: list[str], arguments: list[str]) -> Mapping[str, float]:
+    """Return the factor for each of the tensors in `names`. A name may have "args[0]" for the first of `arguments`."""
     if budget is None or isinstance(budget, str):
         return {}
     if not isinstance(budget, Mapping):
         return dict.fromkeys(names, budget)
+    for position, argument in enumerate(arguments):
+        budget = {str(name).replace(f"args[{position}]", argument): factor for name, factor in budget.items()}
     if unknown := [name for name in budget if name not in names]:
         raise ValueError(f"budget names {unknown[0]!r}, but the tensors of this case are {names}")
     return budget

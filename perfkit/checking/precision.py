@@ -3,15 +3,17 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
 import torch
 from torch import Tensor
 
+from perfkit.checking import caveats
+from perfkit.checking.arguments import Arguments, Function, copy_arguments, require_callable
 from perfkit.checking.budget import Expected, derive
-from perfkit.checking.calls import Arguments, Function, backward, copy_arguments, forward, require_callable
+from perfkit.checking.calls import backward, forward
 from perfkit.checking.evidence import (
     CANNOT_PASS,
     LIMITS,
@@ -21,12 +23,13 @@ from perfkit.checking.evidence import (
     strongest,
     untested_tensors,
 )
-from perfkit.checking.primitives import TF32_ROUNDOFF, finite, relative_size, roundoff
+from perfkit.checking.modules import bind
+from perfkit.checking.primitives import TF32_ROUNDOFF, accumulator, finite, is_float8, relative_size, roundoff
 from perfkit.checking.reference import Reference, prepare_reference
 from perfkit.checking.scoring import mismatches, over_budget
 from perfkit.checking.settings import recording
 from perfkit.checking.simulated_tf32 import SimulatedTF32, to_tf32
-from perfkit.checking.tensors import Tensors, replicas, unexpanded
+from perfkit.checking.tensors import replicas, unexpanded
 from perfkit.device.tf32 import float32_as, has_tf32
 from perfkit.plumbing.display import Figure, Table, Verdict, View, call_report
 
@@ -103,19 +106,30 @@ def tolerance(
     require_callable(fn, "fn")
     reference = fn if reference is None else reference
     require_callable(reference, "reference")
-    positions = tuple(inplace) if isinstance(inplace, Iterable) else inplace
-    given = copy_arguments(reference, args, positions, seed)
-    if not any(tensor.is_floating_point() for tensor in given.tensors.values()):
-        raise ValueError("args holds no floating-point tensor, so there is no dtype to vary")
+    given = copy_arguments(reference, args, inplace, seed, fn)
+    bound = bind(fn, given.own_slots)
+    # Float8 is a choice of storage, and torch has little for complex numbers below complex64.
+    varied = [name for name, t in given.tensors.items() if t.is_floating_point() and not is_float8(t.dtype)]
+    real = [name for name in varied if name not in given.complex]
+    if not varied:
+        raise ValueError(
+            "args holds no floating-point tensor wider than float8, so there is no dtype to vary"
+        )
 
     def reference_in(dtype: torch.dtype) -> Reference:
-        return prepare_reference(reference, copy_arguments(reference, _cast(given, dtype), positions, seed))
+        dtypes = dict.fromkeys(varied, accumulator(dtype)) | dict.fromkeys(real, dtype)
+        lacking = set(given.own_slots) - set(bound.slots)
+        return prepare_reference(reference, _cast(given, dtypes)).without(lacking)
 
     try:
         exact = reference_in(torch.float64)
     except Exception as error:
         error.add_note("If the function has no float64 path, pass reference= one that has.")
         raise
+    if exact.randomness:
+        raise ValueError(
+            "the reference is random, and what torch draws depends on the dtype: pass the mask or the noise in args"
+        )
     truth = exact(exact.point())
     if not any(tensor.is_floating_point() for tensor in truth.values()):
         raise ValueError("the function returns no floating-point tensor: use check(), which compares exactly")
@@ -124,10 +138,13 @@ def tolerance(
     rows, notes = [], untested_tensors(evidence)
     strict: dict[str, Expected] = {}
     for label, dtype in PRECISIONS.items():
+        if not real and dtype.itemsize < 4:
+            continue
         narrow = reference_in(dtype)
         try:
             with _arithmetic(label, given.device):
-                call = forward(fn, narrow.arguments, replicas(narrow.arguments.tensors), narrow.written)
+                call = forward(bound, narrow.arguments, replicas(narrow.arguments.tensors), narrow.written)
+                notes += [note for note in caveats.of_weights(call, given.wants_grad) if note not in notes]
                 results = backward(call, replicas(narrow.upstream)).results
         except (torch.OutOfMemoryError, torch.AcceleratorError):
             raise
@@ -201,13 +218,12 @@ def _round_up(value: float) -> float:
     return float(f"{math.ceil(value / 10.0**exponent)}e{exponent}")
 
 
-def _cast(arguments: Arguments, dtype: torch.dtype) -> tuple[Any, ...]:
-    tensors: Tensors = {}
-    for name, tensor in arguments.tensors.items():
-        if tensor.is_floating_point():
-            tensor = unexpanded(tensor).to(dtype).expand(tensor.shape)
-        tensors[name] = tensor.detach().requires_grad_(name in arguments.wants_grad)
-    return arguments.rebuild(tensors)
+def _cast(arguments: Arguments, dtypes: dict[str, torch.dtype]) -> Arguments:
+    given = arguments.tensors
+    cast = {
+        name: unexpanded(given[name]).to(dtype).expand(given[name].shape) for name, dtype in dtypes.items()
+    }
+    return replace(arguments, tensors=given | cast)
 
 
 @contextmanager

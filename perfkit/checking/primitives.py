@@ -14,7 +14,7 @@ from torch import Tensor
 
 # Tensor cores may truncate float32 to TF32's 10 bits instead of rounding it, which doubles the error.
 TF32_ROUNDOFF = 2.0**-10
-_INTEGER_OF_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def roundoff(dtype: torch.dtype) -> float:
@@ -22,9 +22,13 @@ def roundoff(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps / 2
 
 
+def is_float8(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     """Return the dtype in which a correct kernel accumulates values of `dtype`."""
-    return torch.promote_types(dtype, torch.float32)
+    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def as_bits(tensor: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from perfkit.checking.evidence import CANNOT_PASS, LIMITS, UNTESTED, Evidence
+from perfkit.checking.tensors import dtype_name
 from perfkit.plumbing.display import Figure, Table, Verdict, View, call_report
 from perfkit.plumbing.words import budgets
 
@@ -28,6 +29,13 @@ class ErrorMap:
     block: tuple[int, int]  # the rows and columns in a block
 
 
+def describe_tensor(tensor: Tensor, is_complex: bool) -> tuple[str, list[int]]:
+    """Return the dtype and the shape that the user knows, for a tensor that may be the real view of a complex one."""
+    if is_complex:
+        return f"complex{16 * tensor.itemsize}", list(tensor.shape[:-1])
+    return dtype_name(tensor.dtype), list(tensor.shape)
+
+
 def error_map(name: str, errors: Tensor) -> ErrorMap:
     dims = tuple(dim for dim, size in enumerate(errors.shape) if size > 1)[-2:]
     rows, columns = [1, 1, *(errors.shape[dim] for dim in dims)][-2:]
@@ -45,6 +53,8 @@ class Check(Verdict):
     `failures` and `warnings` are sentences. `df` has a row for each output and gradient, whose
     `over_budget` passes up to 1. `override` is the budget that the user asked for, in words, or None.
     `tested` is false if no fault was found and no value could have shown one, as when all are NaN or empty.
+    `declared` is the kernel's contract in words. `weaker` is None unless the reference could not run in float64,
+    and then says why.
     """
 
     failures: list[str]
@@ -54,6 +64,8 @@ class Check(Verdict):
     error_maps: tuple[ErrorMap, ...] = ()
     _note: str = ""
     tested: bool = True
+    declared: tuple[str, ...] = ()
+    weaker: str | None = None
 
     @property
     def passed(self) -> bool:
@@ -74,13 +86,16 @@ class Check(Verdict):
         if not self.tested:
             return self._note
         if self.passed:
-            return f"Passed: the largest error is {budgets(self.worst)} of its budget. {self._note}".strip()
+            passed = "Passed, with no float64 truth" if self.weaker else "Passed"
+            return f"{passed}: the largest error is {budgets(self.worst)} of its budget. {self._note}".strip()
         others = len(self.failures) - 1
         return f"FAILED: {self.failures[0]}" + (f" ({others} more below)" if others else "")
 
     def _view(self) -> View:
         notes = [f"Failure: {text}" for text in self.failures[1:]]
         notes += [f"Warning: {text}" for text in self.warnings if text != self._note]
+        notes += [self.weaker] if self.weaker else []
+        notes += [f"Declared: {'; '.join(self.declared)}."] if self.declared else []
         values_pass = self.failures and len(self.df) and self.df["passed"].all()
         return View(self.headline, notes, [Table(self.df, notes=[_FAILED_ELSEWHERE] if values_pass else [])])
 

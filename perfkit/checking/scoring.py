@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from perfkit.checking.budget import Expected
-from perfkit.checking.primitives import equal_or_nan, weighted_rms
+from perfkit.checking.primitives import equal_or_nan, is_float8, weighted_rms
 from perfkit.checking.tensors import Tensors, dtype_name
 
 # How many budgets a single element may be off by. Among millions, a few correct ones are far out.
 OUTLIER = 10.0
 # The share of a tensor's elements that may be outliers, if their errors are negligible.
 RARE = 1e-3
+_WRONG_INTEGER = 1e3  # in budgets
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,21 @@ class Score:
 def in_budgets(got: Tensor, expected: Expected) -> Tensor:
     """Return each element's error divided by its budget, or inf where a NaN or an inf is out of place."""
     truth, budget = expected.truth, expected.budget
+    if expected.selection:
+        return expected.selection.unexplained(got).double() * _WRONG_INTEGER
     if not truth.is_floating_point():
-        return (got != truth) / budget
-    got = got.double()
-    overflows = got.isinf() & (got.sign() * truth + OUTLIER * budget >= torch.finfo(expected.dtype).max)
+        near = (budget >= 1) & ((got.double() - truth.double()).abs_() <= budget)
+        return ((got != truth) & ~near).double() * _WRONG_INTEGER
+    got, largest = got.double(), torch.finfo(expected.dtype).max
+    overflows = got.isinf() & (got.sign() * truth + OUTLIER * budget >= largest)
+    errors = (got - truth).abs_()
+    if is_float8(expected.dtype):
+        # Its own rounding would hide any other error, so the error is how far the truth is from rounding to `got`.
+        nearest = truth.clamp(-largest, largest).to(expected.dtype).double()
+        errors = errors.sub_((nearest - truth).abs_()).clamp_min_(0).div_(2)
+        overflows |= got.isnan() & (truth.abs() > largest)  # some float8 formats have no inf
     agrees = equal_or_nan(got, truth) | (overflows & truth.isfinite())
-    return ((got - truth).abs_() / budget).nan_to_num_(math.inf, math.inf).masked_fill_(agrees, 0)
+    return errors.div_(budget).nan_to_num_(math.inf, math.inf).masked_fill_(agrees, 0)
 
 
 def score(errors: Tensor, truth: Tensor | None = None) -> Score:
@@ -67,7 +77,7 @@ def excuse_tiny_outliers(errors: Tensor, expected: Expected) -> int:
     """Zero the outliers in `errors` and count them, if they are rare and each is negligible beside the tensor."""
     outliers = errors > OUTLIER
     count = int(outliers.sum())
-    if not 0 < count <= RARE * errors.numel():
+    if not 0 < count <= RARE * errors.numel() or not expected.truth.is_floating_point():
         return 0
     if (errors * expected.budget)[outliers].max() > expected.negligible:
         return 0

@@ -12,6 +12,16 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def as_real(tensor: Tensor) -> Tensor:
+    """View a complex tensor as a real one with a last dimension of 2, and return any other as it is."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def masked(tensor: Tensor, mask: Tensor) -> Tensor:
+    """Return a copy with zeros where `mask` is true. It works for float8 too."""
+    return as_bits(tensor).masked_fill(mask.to(tensor.device), 0).view(tensor.dtype)
+
+
 def memory(tensor: Tensor) -> Tensor:
     """Return a flat, detached view of the storage from the first element of `tensor` to its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

@@ -15,6 +15,7 @@ from torch._prims_common import alert_not_deterministic as alert_not_determinist
 from torch.autograd import forward_ad
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
+from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
@@ -117,6 +118,11 @@ def replace_members(
     """Pass each of the module's own buffers and children through these functions, and run no hook."""
     for members, function in ((module._buffers, buffer), (module._modules, child)):
         members.update({name: function(member) for name, member in members.items() if member is not None})
+
+
+def with_state(module: torch.nn.Module, state: dict[str, torch.Tensor]) -> AbstractContextManager[None]:
+    """Give the module these parameters and buffers for the length of a block. `state` gets any that it assigns."""
+    return _reparametrize_module(module, state, tie_weights=True)
 
 
 def module_members(module: torch.nn.Module) -> list[tuple[str, Any]]:

@@ -284,7 +284,7 @@ def test_the_reference_never_runs_in_tf32_and_the_function_runs_as_the_caller_se
 
     assert check(spy("fn"), spy("reference"), (leaf(4),))
     assert set(seen["fn"]) == {"tf32"}
-    assert set(seen["reference"][2:]) == {"ieee"}  # the first two calls only give shapes and dtypes
+    assert set(seen["reference"]) == {"ieee"}
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
@@ -296,7 +296,7 @@ def test_the_older_tf32_switch_stays_readable_and_is_put_back(request):
     args, seen = (leaf(4),), []
     before = torch_state()
     assert check(double, lambda x: seen.append(torch.backends.cuda.matmul.allow_tf32) or 2 * x, args)
-    assert set(seen[2:]) == {False}
+    assert set(seen) == {False}
     assert torch_state() == before
 
 
@@ -366,7 +366,12 @@ def test_an_exception_from_the_function_propagates():
         ({"args": torch.ones(3)}, r"write \(x,\)"),
         ({"fn": torch.ones(3)}, "fn must be callable"),
         ({"reference": None}, "reference must be callable"),
-        ({"args": (torch.ones(3, dtype=torch.complex64),)}, "x is complex64"),
+        ({"args": (torch.empty(3, dtype=torch.float4_e2m1fn_x2),)}, "x is float4_e2m1fn_x2"),
+        ({"contiguous_only": "yes"}, "must be True or False"),
+        ({"ignore": torch.ones(3) > 0}, "ignore must be a function"),
+        ({"ignore": lambda x: x}, "a bool tensor for output, true where it does not matter, not float32"),
+        ({"ignore": lambda x: x[1:] > 0}, r"shape \[2\], which does not broadcast to output"),
+        ({"ignore": lambda x: {"grad x": x > 0}}, r"tensors of this case are \['output'\]"),
         ({"args": (torch.ones(3).to_sparse(),)}, "x must be a dense tensor"),
         ({"inplace": (1,)}, r"positions of tensors in args, which are \[0\]"),
         ({"inplace": 0}, "must be a tuple"),
@@ -382,8 +387,3 @@ def test_an_exception_from_the_function_propagates():
 def test_bad_input_is_named(change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         check(**{"fn": double, "reference": double, "args": (torch.ones(3),)} | change)
-
-
-def test_a_reference_without_float64_says_what_to_do():
-    with pytest.raises(RuntimeError, match="pass its weights in args"):
-        check(double, torch.nn.Linear(3, 3), (torch.ones(3),))
