@@ -14,6 +14,8 @@ _ERROR_GROWTH, _ERROR_GROWTH_ALONE = 1.5, 10.0
 
 def accuracy_loss(before: Row, after: Row, overridden: bool) -> str | None:
     """Describe the loss of accuracy, or return None. An `overridden` budget's share says nothing about the error."""
+    if not same_check(before, after):
+        return None
     was, now = before.error_over_budget or 0.0, after.error_over_budget or 0.0
     share_grew = before.error_over_budget is not None and now > max(_SHARE_GROWTH * was, _LEAST_SHARE)
     tensors = [name for name in after.errors if name in before.errors]
@@ -29,7 +31,14 @@ def accuracy_loss(before: Row, after: Row, overridden: bool) -> str | None:
     return None
 
 
+def same_check(before: Row, after: Row) -> bool:
+    """Say whether two rows' errors can be compared: both were checked, on one case, against one kind of truth."""
+    checks = [(row.status == "unchecked", row.checked_case, bool(row.weaker)) for row in (before, after)]
+    return checks[0] == checks[1]
+
+
 def _roundoff_of(dtype: str) -> float:
-    """Return the largest relative error of a perfect kernel, or 0 if `dtype` is not a floating-point one."""
+    """Return the largest relative error of a perfect kernel, or 0 if `dtype` is an integer type."""
     found = getattr(torch, dtype, None)
-    return roundoff(found) if isinstance(found, torch.dtype) and found.is_floating_point else 0.0
+    rounds = isinstance(found, torch.dtype) and (found.is_floating_point or found.is_complex)
+    return roundoff(found) if found and rounds else 0.0

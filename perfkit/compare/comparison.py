@@ -35,7 +35,7 @@ def compare(
     variants: Sequence[str] | None = None,
     float16: bool = False,
 ) -> "Comparison":
-    """Check for regressions. It passes if no case is over 5% slower, less accurate, wrong, missing or not run.
+    """Check for regressions. It passes if no case is over 5% slower, less accurate, wrong, missing or unchecked.
 
     Args:
         before, after: results, their files, or the folders that they were exported to. Each variant is compared

@@ -32,6 +32,7 @@ def conditions(results: Results) -> dict[str, str]:
         "L2 cache": results.cache if environment.gpu else None,
         "timer": " and ".join(sorted(methods)),
         "error budget": results.budget_override or "default",
+        "declared contract": "; ".join(results.declared),
         "source hash": results.source_hash,
         "date": environment.date,
     }
@@ -47,6 +48,8 @@ def mismatches(before: Results, after: Results) -> dict[str, str]:
             found.setdefault(
                 what, f"Different {what}: {name} is {old[name]} before, and {new[name]} after. {effect}"
             )
+    if before.declared != after.declared:
+        found["contracts"] = "Different contracts were declared. What passes one check may fail the other."
     gpus = {row.key().point: row.gpu for row in before.rows if row.gpu}
     if any(row.gpu and gpus.get(row.key().point, row.gpu) != row.gpu for row in after.rows):
         found.setdefault("GPUs", f"Different GPUs: some cases changed GPU. {_OTHER_GPU[1]}")

@@ -83,4 +83,5 @@ def verdict_text(pair: Pair) -> str:
     words = ", ".join(pair.faults) or pair.verdict
     if not pair.gated:
         return f"{words} (peer)"
-    return words.upper() if pair.faults else words
+    words = words.upper() if pair.faults else words
+    return f"{words} ({pair.after.caveat})" if pair.after and pair.after.caveat else words

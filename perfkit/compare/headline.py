@@ -4,10 +4,12 @@ import statistics
 from collections import Counter
 from typing import TYPE_CHECKING
 
+from perfkit.compare.accuracy import same_check
 from perfkit.compare.conditions import mismatches
 from perfkit.compare.matching import ran
 from perfkit.compare.pairs import Pair
 from perfkit.plumbing.words import first_few, plural
+from perfkit.results.verdict import caveats
 
 if TYPE_CHECKING:
     from perfkit.compare.comparison import Comparison
@@ -41,6 +43,8 @@ def missing_evidence(comparison: "Comparison") -> list[tuple[str, str]]:
     if rows and not any(map(ran, rows)):
         statuses = " or ".join(dict.fromkeys(row.status for row in rows))
         return [("Not run", f"{subject} is {statuses} in every case, so nothing of it was tested.")]
+    if not any(row.tested for row in rows) and any(row.status == "unchecked" for row in rows):
+        return [("Not checked", f"{subject} was timed without a check, so it may be wrong.")]
     if not any(row.tested for row in rows):
         return [
             ("Nothing was tested", "no result has a value to compare." if rows else "there are no cases.")
@@ -65,7 +69,9 @@ def headline(comparison: "Comparison") -> str:
         return " ".join([*parts, *_other_failures(comparison)])
 
     faults = {kind for pair in gated for kind in pair.faults}
-    opening = "Not run in full" if faults == {"not run"} else "Failed" if faults else "Passed"
+    opening = (
+        "Passed" if not faults else "Not run in full" if faults <= {"not run", "unchecked"} else "Failed"
+    )
     parts = [f"{opening}: of {tally}", *_history(comparison, gated, noun), *_other_failures(comparison)]
     if not any(pair.after and pair.after.timings for pair in gated):
         others_timed = comparison.after.timed
@@ -112,11 +118,21 @@ def _gains(gated: list[Pair]) -> list[str]:
 
 
 def _caveats(comparison: "Comparison", gated: list[Pair]) -> list[str]:
-    found = []
+    found = caveats([pair.after for pair in gated if pair.after])
+    if unlike_checks := sum(
+        pair.after.status == "ok"
+        and pair.before.status in ("ok", "unchecked")
+        and not same_check(pair.before, pair.after)
+        for pair in gated
+        if pair.before and pair.after
+    ):
+        found.append(
+            f"Accuracy is not compared in {unlike_checks:,}, where the two sides had different checks."
+        )
     rows = [row for pair in gated for row in (pair.before, pair.after) if row]
     if any(timing.disturbances for row in rows for timing in row.timings.values()):
         found.append("The GPU was throttled or busy.")
-    if peers := sum(not pair.gated and bool(pair.faults) for pair in comparison.pairs):
+    if peers := sum(not pair.gated and bool(pair.faults.keys() - {"unchecked"}) for pair in comparison.pairs):
         found.append(f"Peers, which do not count, fail in {peers:,}.")
     if unlike := mismatches(comparison.before, comparison.after):
         found.append(f"The two sides have different {' and '.join(unlike)}.")

@@ -11,7 +11,7 @@ from perfkit.compare.noise import Change
 from perfkit.results import Row
 
 # From the worst to the best, which is the order that they are shown in.
-VERDICTS: tuple[str, ...] = ("wrong", "crashed", "missing", "not run", "slower", "inconclusive")
+VERDICTS: tuple[str, ...] = ("wrong", "crashed", "missing", "not run", "slower", "unchecked", "inconclusive")
 VERDICTS += ("fixed", "faster", "same", "right", "new")
 PHASES = ("forward", "backward", "total")
 
@@ -80,10 +80,15 @@ def judge(before: Row | None, after: Row | None, gated: bool, overridden: bool, 
         if ran(before) and not one_sweep:
             return unjudged("missing", f"it ran before, and is now {after.status}")
         return unjudged("not run", f"it is {after.status}. {after.message}")
+    lost = [phase for phase in before.timings if phase not in after.timings] if before else []
+    if after.status == "unchecked":  # it is credited with no speed-up, but a slowdown is still a fault
+        pair = unjudged("unchecked", "it was timed without a check, so it may be wrong")
+        if before and before.timings and not lost and not _is_faulty(before):
+            return replace(pair, faults=pair.faults | _timed(before, after, gated).faults)
+        return pair
     if before is None or not ran(before):
         return unjudged("right" if one_sweep or not after.timings else "new")
 
-    lost = [phase for phase in before.timings if phase not in after.timings]
     if _is_faulty(before):
         return _fixed(_timed(before, after, gated) if before.timings and not lost else unjudged("fixed"))
     if lost and (after.timings or not one_sweep):

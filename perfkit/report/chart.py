@@ -123,6 +123,7 @@ class Chart:
             return f"{variant} is {verdict}" if wrong else f"{self.results.op}: {quantity.name}"
         ends = dict.fromkeys(map(quantity.text, (values.min(), values.max())))
         title = f"{variant} {self._naming_the_peer(quantity.sentence.format(' to '.join(ends)))}"
+        title = f"UNCHECKED: {title}" if (lines.status == "unchecked").any() else title
         return f"{title}, and is {verdict}" if wrong else title
 
     def caption(self, quantity: Quantity | None = None) -> str:
@@ -142,6 +143,8 @@ class Chart:
             why = "Timing needs a GPU. The “error” view shows what was checked."
         elif not any(row.timings for row in rows):
             why = f"Its rows are {' or '.join(self.table.status.unique())}."
+        elif all(row.status == "unchecked" for row in rows if row.timings):
+            why = "Nothing was checked."
         elif self.phase == "backward" and not any("backward" in row.timings for row in rows):
             why = "There is no backward pass, since no input requires grad."
         else:

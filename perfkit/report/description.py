@@ -16,7 +16,7 @@ from perfkit.plumbing.words import budgets, number, plural
 from perfkit.report.markdown import Line, Section, bullets, code, page, table, text
 from perfkit.report.rerun import rerun
 from perfkit.results import Row
-from perfkit.results.rows import RowKey
+from perfkit.results.rows import RowKey, status_labels
 
 _BAR_WIDTH = 10
 _MOST_KERNELS, _MOST_NOTES = 12, 10
@@ -81,7 +81,7 @@ class _Tables:
         sums["variant"] = [code(name, 80) for name in sums.variant]
         sums["dtype"] = [text(dtype, 80) for dtype in sums["dtype"]]
         sums["calls"] = sums.calls.map("{:,}".format)
-        sums["check"] = sums.status.map(_bold_unless_ok)
+        sums["check"] = status_labels(sums).map(_bold_unless_ok)
         columns = ["variant", "dtype", "calls", "check", "before_us", "total_us", "vs_before", "speedup"]
         columns += ["vs_best_peer", "best_peer", "share_of_limit"]
         note = "Each case's time, times how often it is called, summed. A variant that lacks a case's time has no sum."
@@ -154,7 +154,11 @@ class _Tables:
         def lines(pair: Pair) -> Iterator[Line]:
             old, new = pair.before, pair.row
             check: str = "less accurate" if "less accurate" in pair.faults else new.status
-            check = _bold_unless_ok(check if new.tested else "nothing tested")
+            check = _bold_unless_ok(check if new.tested or check == "unchecked" else "nothing tested")
+            if new.checked_case is not None:
+                check += f" on a smaller case, {code(describe(new.checked_case), 160)}"
+            if new.weaker:
+                check += ", by a weaker check"
             if old and old.status != new.status:
                 check += f" (was {old.status})"
             yield [self._name(new), check, *map(_budget_used, (old, new)), *map(_largest_error, (old, new))]
@@ -162,6 +166,10 @@ class _Tables:
         note = (
             "Outputs and gradients are checked against float64, and pass with up to 1 of their error budget."
         )
+        if weaker := next((pair.row.weaker for pair in self.ran if pair.row.weaker), None):
+            note = f"Outputs and gradients pass with up to 1 of their error budget. {text(weaker, 500)}"
+        if all(pair.row.status == "unchecked" for pair in self.ran):
+            note = "No output or gradient was checked."
         if any(pair.row.errors for pair in self.ran):
             note += " Errors are relative, in the L2 norm."
         columns = ["budget used before", "budget used after", "largest error before", "largest error after"]
@@ -204,7 +212,7 @@ class _Tables:
                 case = self._name(row, variant=False) if row is rows[0] else ""
                 times_us = {phase: timing.device_us for phase, timing in row.timings.items()}
                 forward_us, backward_us = times_us.get("forward"), times_us.get("backward")
-                yield [case, code(row.variant, 80), row.status, forward_us, backward_us, row.total_us]
+                yield [case, code(row.variant, 80), _with_caveat(row), forward_us, backward_us, row.total_us]
 
         by_point = defaultdict(list)
         for row in self.after.rows:
@@ -233,6 +241,10 @@ class _Tables:
 
 def _bold_unless_ok(status: str) -> str:
     return status if status == "ok" else f"**{status}**"
+
+
+def _with_caveat(row: Row) -> str:
+    return f"{row.status} ({row.caveat})" if row.caveat else row.status
 
 
 def _with_status(cell: str, row: Row) -> str:

@@ -46,6 +46,7 @@ def _sweep(results: Results, file: str, folder: str) -> str:
         return fenced(f"{command} --out {folder}", "sh") + (advice if PATH_TAG in command else "")
     op = _shipped(results)
     if op and not _choices(results) and (flags := _flags(op, results)) is not None:
+        flags += [] if results.checked else ["--no-check"]
         return fenced(shlex.join(["perfkit", "run", op.name, *flags, "--out", folder]), "sh")
 
     steps = [] if op else [f"With `op` as your own `pk.Op`, the one named {code(results.op)}:"]
@@ -79,9 +80,9 @@ def _python(results: Results, op: Op | None, file: str, folder: str) -> str:
             listed = "[{**row.case, 'label': row.label, 'dtype': row.dtype, " + calls
         names = "[row.variant for row in rows]"
     device = "" if results.environment.gpu else ", device='cpu'"
-    call = (
-        f"pk.sweep(op, cases, variants=variants, cache={results.cache!r}{device}).export({folder!r}{options})"
-    )
+    check = "" if results.checked else ", check=False"
+    call = f"pk.sweep(op, cases, variants=variants, cache={results.cache!r}{device}{check})"
+    call += f".export({folder!r}{options})"
     lines += [f"cases = {listed}", f"variants = {names}"]
     lines.append(f"with pk.emulate():\n    {call}" if results.emulated else call)
     return "\n".join(lines)
@@ -111,8 +112,8 @@ def _shipped(results: Results) -> Op | None:
         op.points([row.case for row in results.rows])
     except ValueError:
         return None
-    same_budget = results.budget_override == describe_override(op.budget)
-    return op if same_budget and {row.variant for row in results.rows} <= set(op.functions) else None
+    same_rules = results.budget_override == describe_override(op.budget) and not results.declared
+    return op if same_rules and {row.variant for row in results.rows} <= set(op.functions) else None
 
 
 def _flags(op: Op, results: Results) -> list[str] | None:

@@ -54,7 +54,7 @@ def plot_comparison(comparison: Comparison) -> Plot:
         names.append(clipped(name, 58))
     left_labels(axes, names)
     verdicts = [
-        ", ".join(filter(None, [value, clipped(verdict_text(pair), 24)]))
+        ", ".join(filter(None, [value, clipped(verdict_text(pair), 36)]))
         for value, pair in zip(values, pairs, strict=True)
     ]
     for tick, pair in zip(right_labels(axes, verdicts), pairs, strict=True):

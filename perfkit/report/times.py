@@ -44,6 +44,11 @@ def plot_results(results: Results) -> Plot:
 def _title(results: Results, claim: str) -> str:
     if results.stale:
         return f"An earlier version of the code: {claim}"
+    own = [row for row in results.rows if row.variant == results.subject_name]
+    if caveats := sorted({row.caveat for row in own} - {""}):
+        claim += f" ({'; '.join(caveats)})"
+    if any(row.status == "unchecked" for row in own):
+        claim = f"UNCHECKED: {claim}"
     return f"Unfinished: {claim}" if results.unfinished else claim
 
 
@@ -79,7 +84,7 @@ def _one_case_claim(results: Results) -> str:
     if lines.empty:
         return f"{name} is not recorded"
     line = lines.iloc[0]
-    if line.status != "ok":
+    if line.status not in ("ok", "unchecked"):
         return f"{name} {'has' if line.status == 'crashed' else 'is'} {line.status.upper()}"
     if pd.isna(line.device_us):
         return f"{name} is right, and was not timed"
@@ -135,6 +140,10 @@ def _by_case(results: Results, table: pd.DataFrame, caption: str) -> Plot:
     verdicts = [
         ratio(line.vs_best_peer) if line.vs_best_peer > 0 else line.status for line in lines.itertuples()
     ]
+    if "caveat" in lines:
+        verdicts = [
+            ", ".join(filter(None, parts)) for parts in zip(verdicts, lines.caveat.fillna(""), strict=True)
+        ]
     right_labels(axes, verdicts)
     legend_above(axes, "right", 1.1, columns=4)
     return figure

@@ -9,7 +9,8 @@ import pandas as pd
 
 from perfkit.plumbing.display import Table, View
 from perfkit.plumbing.words import plural
-from perfkit.results.rows import POINT, Row
+from perfkit.results.rows import POINT, Row, status_labels
+from perfkit.results.verdict import caveats
 
 if TYPE_CHECKING:
     from perfkit.results.results import Results
@@ -30,7 +31,11 @@ _MOST_PRINTED = 24
 def results_view(results: Results) -> View:
     shown, left_out = chosen_cases(results, _MOST_PRINTED)
     tables = _sections(shown) + _weighted_sections(results)
-    return View(results.headline, [f"{results.op}. {results.provenance}", *left_out], tables)
+    headline, provenance = results.headline, results.provenance
+    for caveat in caveats(results.rows):
+        if caveat in headline:
+            provenance = provenance.replace(f" {caveat}", "")
+    return View(headline, [f"{results.op}. {provenance}", *left_out], tables)
 
 
 def chosen_cases(results: Results, most: int) -> tuple[Results, list[str]]:
@@ -66,7 +71,7 @@ def _sections(results: Results) -> list[Table]:
     for (case, dtype), lines in results.df.groupby(POINT, sort=False):
         totals = lines[lines.phase == "total"].set_index("variant")
         times = lines.pivot(index="variant", columns="phase", values="device_us").add_suffix("_us")
-        table = totals.join(times).reset_index().rename(columns={"status": "check"})
+        table = totals.join(times).reset_index()
         label = totals.label.iloc[0]
         notes = [
             f"{', '.join(names.index)}: {message}"
@@ -82,7 +87,7 @@ def _sections(results: Results) -> list[Table]:
 
 def _by_variant(lines: pd.DataFrame) -> pd.DataFrame:
     """A line for each variant, with the best peer's name in its column's heading."""
-    lines = lines.reindex(columns=[*_SHOWN, "role"])
+    lines = lines.assign(check=status_labels(lines)).reindex(columns=[*_SHOWN, "role"])
     table = lines[_SHOWN].dropna(axis="columns", how="all")
     peers = lines[lines.role == "peer"].dropna(subset="total_us").sort_values("total_us")
     if peers.empty:
@@ -99,7 +104,7 @@ def _weighted_sections(results: Results) -> list[Table]:
         notes = [f"{untimed}: no sum, since not every case has a time."] if untimed else []
         sections.append(
             Table(
-                _by_variant(lines.rename(columns={"status": "check"})),
+                _by_variant(lines),
                 f"Weighted by calls: the time of {plural(lines.calls.max(), 'call')} in {dtype}",
                 notes,
             )

@@ -49,10 +49,14 @@ def publishable(results: Results) -> Results:
     original = results.model_dump(exclude={"limits"})
     content = without_paths(original)
     content |= without_real_paths({field: original[field] for field in ("op", "baseline", "subject")})
-    chosen = [{field: row[field] for field in ("case", "label", "variant")} for row in original["rows"]]
+    chosen = [
+        {field: row[field] for field in ("case", "checked_case", "label", "variant")}
+        for row in original["rows"]
+    ]
     names = _private_names()
     for row, fields in zip(content["rows"], without_real_paths(chosen), strict=True):
         row.update(fields, message=names.sub("[name]", row["message"]))
+        row["weaker"] = row["weaker"] and names.sub("[name]", row["weaker"])
     return Results.model_validate(content | {"limits": results.limits, "origin": results.origin})
 
 

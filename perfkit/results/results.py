@@ -15,7 +15,7 @@ from perfkit.plumbing.display import Figure, Verdict, View, call_report
 from perfkit.plumbing.files import write_atomically
 from perfkit.results.display import results_view
 from perfkit.results.rows import POINT, Row, kernel_table, last_variant, long_table
-from perfkit.results.verdict import verdict
+from perfkit.results.verdict import caveats, verdict
 from perfkit.results.weighted import weighted_table
 from perfkit.timing.result import Cache
 
@@ -36,6 +36,8 @@ class Results(Verdict, BaseModel, frozen=True):
     cache: Cache
     emulated: bool = False
     budget_override: str | None = None
+    declared: list[str] = []  # the Op's contract, in words
+    checked: bool = True  # false if the sweep was asked only for times
     limits: Limits | None = None
     rows: list[Row]
     origin: Literal["measured now", "recorded"] = Field(default="recorded", exclude=True)
@@ -55,7 +57,7 @@ class Results(Verdict, BaseModel, frozen=True):
     def weighted(self) -> pd.DataFrame:
         """A line for each variant: its time summed over the cases, each as often as its "model calls" says, or once.
 
-        A variant that is wrong in any case is credited with no speed-up.
+        A variant that is wrong or unchecked in any case is credited with no speed-up.
         """
         return weighted_table(self.df, self.baseline)
 
@@ -118,7 +120,9 @@ class Results(Verdict, BaseModel, frozen=True):
         """Where these numbers came from, and any reason to doubt them."""
         timings = [timing for row in self.rows for timing in row.timings.values()]
         methods = {timing.method for timing in timings}
-        if self.emulated:
+        if self.emulated and not self.checked:
+            sentences = ["Nothing was run: no check was asked for, and emulated code is never timed."]
+        elif self.emulated:
             sentences = ["Checked in the emulator, on the CPU. Emulated code is never timed."]
         elif not (self.source_hash or timings):
             sentences = ["Nothing is recorded yet, and there is no GPU to measure on."]
@@ -128,6 +132,12 @@ class Results(Verdict, BaseModel, frozen=True):
                 how += f", timed by {' and '.join(sorted(methods))}"
             others = (f"also on {environment}" for environment in self.environments[1:])
             sentences = [self.environment.provenance(self.origin, *others, how)]
+        if any(row.status == "unchecked" for row in self.rows):
+            which = "some" if any(row.status in ("ok", "wrong") for row in self.rows) else "these"
+            sentences.append(f"UNCHECKED: {which} times are of code that may be wrong.")
+        sentences += caveats(self.rows)
+        if self.declared:
+            sentences.append(f"The Op declares that {', and that '.join(self.declared)}.")
         if self.budget_override:
             sentences.append(f"The error budget is overridden: {self.budget_override}.")
         if self.unfinished:
@@ -167,8 +177,9 @@ class Results(Verdict, BaseModel, frozen=True):
         # A subject that is itself a peer is held against the other peers.
         table["vs_best_peer"] = (table.peer_us / table.device_us).where(table.vs_best_peer.notna())
         times = ["device_us", "host_us", "peer_us", "limit_us"]
+        status = ["status", "caveat"] if "caveat" in table else ["status"]
         return table[
-            ["label", *POINT, "status", "best_peer", *times, "speedup", "vs_best_peer", "share_of_limit"]
+            ["label", *POINT, *status, "best_peer", *times, "speedup", "vs_best_peer", "share_of_limit"]
         ]
 
     def plot(self) -> Figure:

@@ -55,9 +55,11 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     dtype: str
     variant: str
     role: Literal["variant", "peer"]
-    status: Literal["ok", "wrong", "crashed", "skipped", "not recorded"]
+    status: Literal["ok", "wrong", "unchecked", "crashed", "skipped", "not recorded"]
     cause: Cause | None = None
     message: str = ""
+    checked_case: dict[str, Any] | None = None  # a smaller case, checked since this one's check did not fit
+    weaker: str | None = None  # why the verdict is weaker than one against float64
     code_hash: str | None = None  # of this variant, and of the inputs and the reference that it was held to
     gpu: str | None = None
     gpu_id: str | None = None  # tells two cards of one model apart
@@ -75,6 +77,12 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     def fails(self) -> bool:
         """Whether it is a variant that was wrong or crashed. Peers do not count."""
         return self.role == "variant" and self.status in ("wrong", "crashed")
+
+    @property
+    def caveat(self) -> str:
+        """A few words to show beside the status, if the check proves less than usual."""
+        caveats = {"partial check": self.checked_case is not None, "weaker check": self.weaker}
+        return ", ".join(words for words, holds in caveats.items() if holds)
 
     @property
     def total_us(self) -> float:
@@ -103,7 +111,7 @@ def last_variant(rows: Sequence[Row]) -> str:
 
 def long_table(rows: Sequence[Row], baseline: str) -> pd.DataFrame:
     """Return a line for each row and phase, with its speed-ups and its share of the limit."""
-    columns = [*_COLUMNS, "calls"] if any(row.calls for row in rows) else _COLUMNS
+    columns = _COLUMNS + [name for name in ("calls", "caveat") if any(getattr(row, name) for row in rows)]
     table = pd.DataFrame([line for row in rows for line in _lines(row)], columns=columns)
     table = table.astype(dict.fromkeys(_NUMBERS, float))
     groups = [table[column] for column in (*POINT, "phase")]
@@ -111,12 +119,19 @@ def long_table(rows: Sequence[Row], baseline: str) -> pd.DataFrame:
     def best_us(chosen: pd.Series) -> pd.Series:
         return table.device_us.where(chosen).groupby(groups).transform("min")
 
-    # A wrong variant is credited with nothing. A wrong peer is still the one to beat.
+    # A wrong or unchecked variant is credited with nothing. A wrong peer is still the one to beat.
     credited_us = table.device_us.where((table.status == "ok") & (table.device_us > 0))
     table["speedup"] = best_us(table.variant == baseline) / credited_us
     table["vs_best_peer"] = best_us(table.role == "peer") / credited_us
     table["share_of_limit"] = table.limit_us / credited_us
     return table
+
+
+def status_labels(lines: pd.DataFrame) -> pd.Series:
+    """Return each line's status with its caveat, as in "ok (partial check)"."""
+    if "caveat" not in lines:
+        return lines.status
+    return lines.status.where(lines.caveat.fillna("") == "", lines.status + " (" + lines.caveat + ")")
 
 
 def kernel_table(rows: Sequence[Row]) -> pd.DataFrame:
@@ -141,7 +156,7 @@ def kernel_table(rows: Sequence[Row]) -> pd.DataFrame:
 
 def _lines(row: Row) -> Iterator[dict[str, Any]]:
     shared = row.model_dump(exclude={"timings", "limit_us", "errors", "traffic"})
-    shared["case"] = describe(row.case)
+    shared |= {"case": describe(row.case), "caveat": row.caveat}
     for phase, timing in row.timings.items():
         measured = {name: getattr(timing, name) for name in (*_TIMES, "noise", "peak_bytes", "method")}
         yield shared | measured | {"phase": phase, "limit_us": row.limit_us.get(phase)}

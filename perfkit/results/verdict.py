@@ -11,6 +11,25 @@ def verdict(rows: Sequence[Row], unfinished: bool, stale: bool, subject: str) ->
     if stale:
         return False, "Not run: this is a recording of code that has changed since."
     judged = [row for row in rows if row.role == "variant"] or rows
+    passed, headline = _verdict(judged, len(rows) if unfinished else None, subject)
+    return passed, " ".join([headline, *caveats(judged)])
+
+
+def caveats(rows: Sequence[Row]) -> list[str]:
+    """Return a sentence for each way in which the checks of these rows prove less than usual."""
+    found = []
+    if smaller := [row for row in rows if row.checked_case is not None]:
+        found.append(
+            f"The check ran at a smaller size in {plural(_cases(smaller), 'case')}, for lack of memory."
+        )
+    if weaker := [row for row in rows if row.weaker]:
+        found.append(
+            f"The verdict is weaker in {plural(_cases(weaker), 'case')}, for lack of a float64 reference."
+        )
+    return found
+
+
+def _verdict(judged: Sequence[Row], stopped_after: int | None, subject: str) -> tuple[bool, str]:
     total = _cases(judged)
 
     def sentence(chosen: Sequence[Row], one: str, several: str) -> list[str]:
@@ -26,24 +45,33 @@ def verdict(rows: Sequence[Row], unfinished: bool, stale: bool, subject: str) ->
     unreached = [row for row in having("crashed") if row.cause in ("setup", "too large")]
     crashed = [row for row in having("crashed") if row.cause not in ("setup", "too large")]
     failures = sentence(having("wrong"), "is wrong", "are wrong") + sentence(crashed, "crashed", "crashed")
-    gaps = sentence(unreached, "could not be set up", "could not be set up")
+    gaps = sentence(having("unchecked"), "was timed without a check", "were timed without a check")
+    gaps += sentence(unreached, "could not be set up", "could not be set up")
     gaps += sentence(having("skipped"), "was skipped", "were skipped")
     gaps += sentence(having("not recorded"), "is not recorded", "are not recorded")
 
-    if unfinished:
+    if stopped_after is not None:
         return False, " ".join(
-            [f"Unfinished: it stopped after {plural(len(rows), 'row')}.", *failures, *gaps]
+            [f"Unfinished: it stopped after {plural(stopped_after, 'row')}.", *failures, *gaps]
         )
     if failures:
         own = [row for row in judged if row.variant == subject]
         cleared = [] if any(row.status != "ok" for row in own) else [row for row in own if row.tested]
         return False, " ".join(["Failed:", *failures, *gaps, *sentence(cleared, "is right", "are right")])
     right = [row for row in having("ok") if row.tested]
+    if not right and having("unchecked"):
+        return False, " ".join(["Not checked:", *gaps])
     if not right:
         why = gaps or ["no result has a value to compare." if judged else "there are no cases."]
         return False, " ".join(["Nothing was tested:", *why])
     if gaps:
-        return False, " ".join(["Not run in full:", *gaps, "What ran is right."])
+        return False, " ".join(
+            [
+                "Not run in full:",
+                *gaps,
+                "What was checked is right." if having("unchecked") else "What ran is right.",
+            ]
+        )
     valueless = [row for row in judged if not row.tested]
     remarks = sentence(valueless, "has no value to compare", "have no value to compare")
     return True, " ".join(["Passed:", *sentence(right, "is right", "are right"), *remarks])

@@ -4,7 +4,7 @@ import pandas as pd
 
 from perfkit.results.rows import POINT
 
-_WORST_FIRST = ["crashed", "wrong", "skipped", "not recorded", "ok"]
+_WORST_FIRST = ["crashed", "wrong", "skipped", "not recorded", "unchecked", "ok"]
 _TIMES = ["forward_us", "backward_us", "total_us", "limit_us"]
 _COLUMNS = [
     "dtype",
@@ -36,7 +36,8 @@ def weighted_table(table: pd.DataFrame, baseline: str) -> pd.DataFrame:
     else:
         groups = list(totals.groupby("dtype", sort=False))
     parts = [_sums(lines, baseline).assign(dtype=dtype) for dtype, lines in groups]
-    return pd.concat(parts, ignore_index=True)[_COLUMNS] if parts else pd.DataFrame(columns=_COLUMNS)
+    columns = [*_COLUMNS, "caveat"] if "caveat" in totals else _COLUMNS
+    return pd.concat(parts, ignore_index=True)[columns] if parts else pd.DataFrame(columns=columns)
 
 
 def _sums(totals: pd.DataFrame, baseline: str) -> pd.DataFrame:
@@ -50,6 +51,8 @@ def _sums(totals: pd.DataFrame, baseline: str) -> pd.DataFrame:
     )
     sums["role"], sums["calls"] = variants.role.first(), int(points.calls.sum())
     sums["status"] = variants.status.agg(lambda statuses: min(statuses, key=_WORST_FIRST.index))
+    if "caveat" in totals:
+        sums["caveat"] = variants.caveat.agg(lambda caveats: "; ".join(sorted(set(caveats) - {""})))
     credited_us = sums.total_us.where((sums.status == "ok") & (sums.total_us > 0))
     sums["speedup"] = sums.total_us.get(baseline, float("nan")) / credited_us
     sums["vs_best_peer"] = sums.total_us[sums.role == "peer"].min() / credited_us

@@ -76,6 +76,8 @@ def difference(saved: Results, now: Results, same_gpu: bool) -> str | None:
         return f"it was measured with a {saved.cache} cache, not a {now.cache} one"
     if saved.emulated != now.emulated:
         return "only one of the two is from the emulator"
+    if saved.checked != now.checked:
+        return "only one of the two checks its rows"
     if saved.fingerprint is None:
         return "it does not say which code it measured"
     if saved.fingerprint != now.fingerprint:

@@ -23,7 +23,8 @@ from perfkit.results.recording import sweep_listeners
 from perfkit.results.rows import RowKey
 from perfkit.sweep import checkpoint, faults, no_gpu
 from perfkit.sweep.job import Cancelled, Job
-from perfkit.sweep.runner import Machine, Outcome, Runner
+from perfkit.sweep.outcome import Outcome, unchecked
+from perfkit.sweep.runner import Machine, Runner
 from perfkit.sweep.workers.executor import Task, run_on_executor
 from perfkit.sweep.workers.process import IsolatedRunner
 from perfkit.timing import TimingWarning
@@ -58,8 +59,8 @@ class Sweep:
         if self.recorded is None:
             exact = self.op.code_hashes(portable=False)
         settings = self.job.settings.fingerprint()
-        if not self.job.timed:
-            settings = digest(settings, "not timed")
+        if not (self.job.check and self.job.timed):  # half of the work must not stand in for all of it
+            settings = digest(settings, self.job.check, self.job.timed)
         self._fingerprints = {name: digest(code, settings, self.cache) for name, code in exact.items()}
         self._identities = [(self.op.identity(case), dtype) for case, dtype in self.points]
         if self.recorded is not None:
@@ -110,7 +111,7 @@ class Sweep:
         try:
             yield from self._steps()
         finally:
-            for listener in sweep_listeners if self.job.timed else ():
+            for listener in sweep_listeners if self.job.check and self.job.timed else ():
                 listener(self.op, self.results())
 
     def _steps(self) -> Iterator[Row]:
@@ -141,6 +142,7 @@ class Sweep:
         notes = [*self.notes, *self._peers_left_out()]
         if self.recorded is not None:
             update = {"rows": self.rows, "baseline": baseline, "unfinished": unfinished}
+            update |= {"checked": self.recorded.checked and self.job.check}
             return self.recorded.model_copy(update=update | {"notes": [*self.recorded.notes, *notes]})
         machines = list(self._machines.values()) or [(describe(self.device), None)]
         return Results(
@@ -153,6 +155,8 @@ class Sweep:
             cache=self.cache,
             emulated=self.emulated,
             budget_override=describe_override(self.op.budget),
+            declared=list(self.op.contract.describe()),
+            checked=self.job.check,
             limits=machines[0][1] if len({environment.gpu for environment, _ in machines}) == 1 else None,
             rows=self.rows,
             unfinished=unfinished,
@@ -254,6 +258,8 @@ class Sweep:
 
     def _is_final(self, row: Row) -> bool:
         """Say whether a row may be reused. A crash is tried again, since its cause may have passed."""
+        if row.status == "unchecked" and self.job.check:  # its check may fit this time
+            return False
         only_checked = self.emulated or not self.job.timed
         return bool(row.timings) or (only_checked and row.status in ("ok", "wrong"))
 
@@ -293,6 +299,10 @@ class Sweep:
             if row := self.known.get(key):
                 label = str(case.get("label") or row.label)
                 role = "variant" if name in self.op.variants else "peer"
+                if (
+                    row.status == "ok" and not self.job.check
+                ):  # a recording gives no verdict that was not asked for
+                    row = row.model_copy(update=unchecked())
                 yield row.model_copy(
                     update={"case": stored(case), "label": label, "calls": case.get(CALLS), "role": role}
                 )

@@ -1,7 +1,9 @@
 """Say what happened to a row that crashed."""
 
+import contextlib
 import re
 import traceback
+from collections.abc import Iterator
 
 import torch
 
@@ -12,6 +14,7 @@ RESTART_ADVICE = (
     "After such an error every CUDA call in this process fails, so restart it (in a notebook, the kernel). "
     "With isolate=True, a kernel that does this costs only its own row."
 )
+_OUT_OF_MEMORY = ("can't allocate memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 _SIGNALS = {
     "SIGSEGV": "made an illegal memory access on the host (a segmentation fault)",
     "SIGBUS": "made an illegal memory access on the host (a bus error)",
@@ -44,9 +47,19 @@ def needs_gpu(error: BaseException) -> str | None:
 
 
 def out_of_memory(error: BaseException) -> bool:
-    # torch and CuPy each have an error of this name, and torch's allocator for the CPU has only its text.
+    # torch and CuPy each have an error of this name, and the CPU's allocator, CUDA and cuBLAS have only a text.
     named = type(error).__name__ == "OutOfMemoryError"
-    return named or isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+    return named or isinstance(error, MemoryError) or any(text in str(error) for text in _OUT_OF_MEMORY)
+
+
+@contextlib.contextmanager
+def unless_out_of_memory() -> Iterator[None]:
+    """End the block without an error if it runs out of memory."""
+    try:
+        yield
+    except Exception as error:
+        if not out_of_memory(error):
+            raise
 
 
 def sticky_error(device: torch.device) -> str:

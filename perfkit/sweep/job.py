@@ -19,6 +19,7 @@ class Job:
     device: str | None  # None leaves it to the worker
     timeout_s: float | None  # None where there is no isolation
     settings: Settings = field(default_factory=Settings.current)
+    check: bool = True
     timed: bool = True
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
     cancelled: bool = False

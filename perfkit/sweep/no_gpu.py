@@ -1,6 +1,6 @@
 """What a sweep does with its cases where there is no GPU. Sizes are found on the meta device, which holds no data."""
 
-import math
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -10,13 +10,12 @@ from perfkit.checking.settings import seeded
 from perfkit.op import Op
 from perfkit.plumbing.torch_internals import pytree
 from perfkit.sweep import faults
-from perfkit.sweep.axes import followers, moved, numbers
-from perfkit.sweep.runner import Outcome, crashed, not_set_up
+from perfkit.sweep.outcome import Outcome, crashed, not_set_up
+from perfkit.sweep.shrink import element_counts, smaller_cases
 
 Point = tuple[Case, str]
 # Elements in a case's largest tensor. A check makes 8 to 16 launches, and each takes the emulator about a second.
 _MOST_ELEMENTS, _SHRUNK_ELEMENTS = 2**16, 2**14
-_TILE = 64  # many kernels need a size to be a multiple of their tile, so sizes stay this large if they can
 
 TOO_LARGE: Outcome = {
     "status": "skipped",
@@ -26,7 +25,7 @@ TOO_LARGE: Outcome = {
 
 
 def is_too_large(op: Op, case: Case, dtype: str) -> bool:
-    return case not in op.small_cases and _MOST_ELEMENTS < _elements(op, case, dtype) < math.inf
+    return case not in op.small_cases and _elements(op, case, dtype) > _MOST_ELEMENTS
 
 
 def with_stand_ins(op: Op, points: Sequence[Point]) -> tuple[list[Point], list[str]]:
@@ -58,33 +57,16 @@ def unrecorded(op: Op, case: Case, dtype: str) -> Outcome:
 
 
 def _shrunk(op: Op, case: Case, dtype: str) -> Case:
-    """Halve the leading sizes first, since a bug more often hides in a long row than in many rows."""
-    elements = _elements(op, case, dtype)
-    for least in (_TILE, 1):
-        for slot in numbers(case):
-            while (
-                elements > _SHRUNK_ELEMENTS and type(size := numbers(case)[slot]) is int and size >= 2 * least
-            ):
-                smaller = moved(case, [slot, *followers(case, slot)], _about_half(size))
-                if (fewer := _elements(op, smaller, dtype)) > elements:
-                    break
-                case, elements = smaller, fewer
-    return case
+    smaller = case
+    for smaller in smaller_cases(case, functools.partial(_on_meta, op, dtype=dtype)):
+        if _elements(op, smaller, dtype) <= _SHRUNK_ELEMENTS:
+            break
+    return smaller
 
 
-def _about_half(size: int) -> int:
-    """Keep the largest power of two that divides `size`, so that a ragged size stays ragged and finds tail bugs."""
-    alignment = size & -size
-    return size // 2 if size == alignment else (size // 2 // alignment | 1) * alignment
-
-
-def _elements(op: Op, case: Case, dtype: str) -> float:
-    """Count the elements of the largest argument. The count is inf if the arguments cannot be made."""
-    try:
-        args = _on_meta(op, case, dtype)
-    except Exception:
-        return math.inf
-    return max((x.numel() for x in pytree.tree_leaves(args) if isinstance(x, torch.Tensor)), default=0)
+def _elements(op: Op, case: Case, dtype: str) -> int:
+    """Count the elements of the largest argument. The count is 0 if the arguments cannot be made."""
+    return max(element_counts(case, functools.partial(_on_meta, op, dtype=dtype)), default=0)
 
 
 def _error(op: Op, case: Case, dtype: str) -> str:

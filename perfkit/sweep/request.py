@@ -46,6 +46,7 @@ def sweep(
     timeout_s: float | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     executor: Executor | None = None,
+    check: bool = True,
 ) -> Results:
     """Check, then time, each variant and peer of `op` on each case.
 
@@ -60,6 +61,7 @@ def sweep(
         checkpoint: a results file that gets each row as it is finished. If it exists, the sweep resumes from it.
             Without one, Ctrl-C saves the finished rows and says where.
         executor: spreads the cases over its workers, each of which measures on its own current GPU.
+        check: false only times them. Such a row is "unchecked" and gets no speed-up, and the results do not pass.
     """
     run = plan(
         op,
@@ -71,6 +73,7 @@ def sweep(
         isolate=isolate,
         timeout_s=timeout_s,
         executor=executor,
+        check=check,
     )
     with contextlib.ExitStack() as stack:
         if checkpoint is not None and run.recorded is None:
@@ -115,6 +118,7 @@ def plan(
     isolate: bool = False,
     timeout_s: float | None = None,
     executor: Executor | None = None,
+    check: bool = True,
     known: Known | None = None,
     rebuild: Callable[[], Op] | None = None,
     stand_ins: bool = True,
@@ -131,6 +135,10 @@ def plan(
     if not isinstance(op, Op):
         raise TypeError(f"A sweep takes a pk.Op, not a {type(op).__name__}.")
     require_cache(cache)
+    if not isinstance(check, bool):
+        raise TypeError(f"check must be True or False, not {check!r}.")
+    if not (check or timed):
+        raise ValueError("A sweep that neither checks nor times has nothing to do.")
     if executor is not None and not isinstance(executor, Executor):
         raise TypeError(
             f"executor must be a concurrent.futures.Executor, not a {type(executor).__name__}. "
@@ -172,7 +180,7 @@ def plan(
     if not (timed or settings.emulator):
         notes.append("Only the check was asked for, so nothing was timed.")
     device_name = str(torch.device(device)) if device else None
-    job = Job(PickledOp(op, rebuild), cache, device_name, timeout_s, settings, timed=timed)
+    job = Job(PickledOp(op, rebuild), cache, device_name, timeout_s, settings, check, timed)
     known = {} if known is None else known
     return Sweep(op, points, names, place, job, recorded, executor, known, notes=notes, too_large=too_large)
 

@@ -13,20 +13,18 @@ from typing import Any
 import torch
 
 from perfkit.cases import FLOAT_DTYPES, Case, dtype_name
-from perfkit.checking import Check, Judge
 from perfkit.checking.settings import recording, seeded
-from perfkit.device import Environment, Limits, Traffic, describe
+from perfkit.device import Environment, Limits, describe
 from perfkit.kernel import KernelError, NoGPUError, emulate, emulating
 from perfkit.op import Function
-from perfkit.plumbing.torch_internals import pytree
-from perfkit.results.rows import Cause
 from perfkit.sweep import faults
+from perfkit.sweep.checker import Checker
 from perfkit.sweep.job import Job
-from perfkit.sweep.passes import time_passes, traffic
-from perfkit.sweep.size import SizeGuard
+from perfkit.sweep.limit import case_limit
+from perfkit.sweep.outcome import Outcome, crashed, not_set_up, unchecked
+from perfkit.sweep.passes import named_results, tensors_in, time_passes
+from perfkit.sweep.size import SizeGuard, require_room_to_run
 from perfkit.timing import TimingWarning, limits
-
-Outcome = dict[str, Any]  # the fields of a row, beyond those that say which row it is
 
 # The profiler, the random generators and the TF32 switches belong to the process, so its threads take turns.
 PROCESS_LOCK = threading.RLock()
@@ -42,16 +40,14 @@ class Machine:
     notice: str = ""
 
 
-def crashed(cause: Cause, message: str) -> Outcome:
-    return {"status": "crashed", "cause": cause, "message": message}
+@dataclass(frozen=True)
+class _Point:
+    """What all rows of one case in one dtype share."""
 
-
-def not_set_up(failure: Outcome) -> Outcome:
-    """Return the outcome for every row of a case whose inputs or reference failed."""
-    if failure["status"] != "crashed" or failure["cause"] == "too large":
-        return failure
-    lead = "The inputs, or the reference (which is also run in float64), failed."
-    return crashed("setup", f"{lead} {failure['message']}")
+    args: Sequence[Any]
+    dtype: str
+    checker: Checker
+    limit: Outcome
 
 
 def gpu_id(device: torch.device) -> str | None:
@@ -69,7 +65,7 @@ class Runner:
 
     def __init__(self, job: Job, device: torch.device, before_call: Callable[[], None]) -> None:
         self._job, self._op, self._device, self._before_call = job, job.op_pickle.open(), device, before_call
-        self._point: tuple[Sequence[Any], Judge, Outcome] | None = None
+        self._point: _Point | None = None
         self.has_sticky_error = False
         if error := faults.sticky_error(device):
             raise faults.StickyCudaError(
@@ -100,54 +96,69 @@ class Runner:
     def prepare(self, case: Case, dtype: str) -> Outcome:
         """Make a case's inputs and float64 results. If that fails, return the outcome for all of its rows."""
         self.release()
+        op, device = self._op, self._device
+        make_inputs = self._cancellable(op.make)
 
-        def make(_: Outcome) -> None:
-            op = self._op
-            with SizeGuard():
-                args = self._cancellable(op.make)(case, dtype, self._device)
+        def make(case: Case) -> Sequence[Any]:
+            with seeded(device, 0), SizeGuard():
+                return make_inputs(case, dtype, device)
+
+        def set_up(_: Outcome) -> None:
+            args, reference = make(case), self._cancellable(op.reference)
             _require_dtype(args, dtype)
-            judge = Judge(self._cancellable(op.reference), args, op.inplace, op.budget, contract=op.contract)
-            work: dict[str, Traffic] = {}
-            limit_us = {}
+            checker = Checker(op, reference, case, args, make)
+            if self._job.check:
+                checker.judge()
+            limit = {}
             if gpu_limits := self.machine.limits:
-                self._before_call()
-                work = traffic(op, args)
-                limit_us = {phase: gpu_limits.floor_us(counts, dtype) for phase, counts in work.items()}
-            self._point = args, judge, {"limit_us": limit_us, "traffic": work}
+                try:
+                    limit = case_limit(op, reference, args, dtype, gpu_limits)
+                except Exception:  # times alone need no reference
+                    if self._job.check:
+                        raise
+            self._point = _Point(args, dtype, checker, limit)
 
-        failure = self._attempt(make)
+        if self._job.settings.emulator and not self._job.check:
+            return {"status": "skipped", "cause": "needs gpu", "message": "Timing it needs a GPU."}
+        failure = self._attempt(set_up)
         return failure and not_set_up(failure)
 
     def run_row(self, name: str) -> Outcome:
         """Check and time one function on the point that is prepared, and then check it again."""
         assert self._point is not None
-        args, judge, shared = self._point
-        fn = self._cancellable(self._op.functions[name])
+        point = self._point
+        return point.limit | self._attempt(functools.partial(self._check_and_time, point, name))
 
-        def check_and_time(outcome: Outcome) -> None:
-            # A peer's calling convention is not ours to judge, and trying it would recompile torch.compile.
-            conventions = name in self._op.variants
-            try:
-                outcome |= _verdict(judge.check(fn, conventions))
-            except NoGPUError:
-                if self._job.device or self._device.type == "cuda":
-                    raise
-                with emulate():
-                    outcome |= _verdict(judge.check(fn, conventions))
-                outcome["message"] = (
-                    f"{outcome['message']} It ran in the emulator, which is never timed.".strip()
-                )
-                return
-            if emulating() or not self._job.timed or outcome["status"] == "skipped":
-                return
-            outcome["timings"] = time_passes(fn, args, self._op, self._job.cache, self._device)
-            if outcome["status"] == "ok" and not (again := judge.check(fn, conventions=False)):
-                outcome |= _verdict(again) | {"cause": "wrong after timing"}
-                outcome["message"] = (
-                    f"It was right at first, and wrong after it was timed. {outcome['message']}"
-                )
-
-        return shared | self._attempt(check_and_time)
+    def _check_and_time(self, point: _Point, name: str, outcome: Outcome) -> None:
+        op, job, checker, args = self._op, self._job, point.checker, point.args
+        fn = self._cancellable(op.functions[name])
+        # A peer's calling convention is not ours to judge, and trying it would recompile torch.compile.
+        conventions = name in op.variants
+        try:
+            outcome |= (checker.check_whole(fn, conventions) or {}) if job.check else unchecked()
+        except NoGPUError:
+            if job.device or self._device.type == "cuda":
+                raise
+            with emulate():
+                outcome |= checker.check(fn, conventions)
+            outcome["message"] = f"{outcome['message']} It ran in the emulator, which is never timed.".strip()
+            return
+        status = outcome.get("status")
+        timed = job.timed and not emulating() and status != "skipped"
+        if status in (None, "unchecked") and op.functions[name] is op.reference:
+            checker.with_room(lambda: require_room_to_run(op, fn, args))
+        if timed:
+            outcome["timings"] = checker.with_room(lambda: time_passes(fn, args, op, job.cache, self._device))
+        elif not status:
+            checker.with_room(lambda: named_results(op, fn, args))
+        if not status:
+            # The whole case ran first, since at a second shape torch.compile makes slower code for any shape.
+            outcome |= checker.check(fn, conventions)
+        elif (
+            timed and status == "ok" and (again := checker.check(fn, conventions=False))["status"] == "wrong"
+        ):
+            message = f"It was right at first, and wrong after it was timed. {again['message']}"
+            outcome |= again | {"cause": "wrong after timing", "message": message}
 
     def release(self) -> None:
         """Give the point's memory back, or else torch's cache would keep a block of each size in the sweep."""
@@ -201,23 +212,9 @@ class Runner:
             yield
 
 
-def _verdict(check: Check) -> Outcome:
-    outcome: Outcome = {
-        "status": "ok" if check else "wrong",
-        "error_over_budget": check.worst,
-        "errors": dict(zip(check.df.tensor, check.df.error, strict=True)),
-        "message": " ".join(check.failures + check.warnings),
-    }
-    if not check.tested:
-        outcome["cause"] = "nothing tested"
-        if not check.passed:
-            outcome |= {"status": "skipped", "error_over_budget": None}
-    return outcome
-
-
 def _require_dtype(args: Sequence[Any], dtype: str) -> None:
     """Refuse inputs of another dtype, since the row would be labelled with one that it did not run in."""
-    made = {dtype_name(x.dtype) for x in pytree.tree_leaves(args) if isinstance(x, torch.Tensor)}
+    made = {dtype_name(x.dtype) for x in tensors_in(args)}
     if made & set(FLOAT_DTYPES) and dtype not in made:
         raise ValueError(
             f"inputs was asked for {dtype}, but made only {', '.join(sorted(made))}. "

@@ -1,16 +1,29 @@
-"""Refuse a case that cannot fit, before its tensors are allocated."""
+"""Refuse what cannot fit in memory, before it is allocated.
 
+A GPU that runs out of memory raises an error, so there it is enough to try. On a CPU the system kills the
+process instead, so the reference's needs are estimated first.
+"""
+
+import contextlib
 import os
+import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from perfkit.op import Function, Op
 from perfkit.sweep.faults import REFUSED, TooLargeError
+from perfkit.sweep.meta import on_meta
+from perfkit.sweep.passes import named_results, tensors_in
 
-# A check holds the inputs, its own copy of them, and a copy for the call.
-_COPIES = 3
+# Timing holds the inputs and a copy for the call. On a CPU, room is also kept for the results.
+_COPIES = {"cuda": 2, "cpu": 3}
+# A check holds about this many float64 copies of the arguments and results, and of the reference's own peak.
+_CHECK_COPIES, _CHECK_PEAKS = 12, 2
+_FEW_ELEMENTS = 2**16  # for arguments as small as this, an estimate would take longer than the check
 _FACTORIES = {
     *(torch.empty, torch.empty_strided, torch.zeros, torch.ones, torch.full, torch.eye),
     *(torch.rand, torch.randn, torch.randint, torch.randperm, torch.arange, torch.linspace),
@@ -44,12 +57,60 @@ class SizeGuard(TorchFunctionMode):
         asked = self._asked[device.type] = (
             self._asked.get(device.type, 0) + planned.untyped_storage().nbytes()
         )
-        if _COPIES * asked > (capacity := _capacity(device)):
+        if (copies := _COPIES.get(device.type, 3)) * asked > (capacity := _capacity(device)):
             raise TooLargeError(
                 f"{REFUSED} for a tensor of shape {list(planned.shape)}: with it the inputs take "
-                f"{asked / 2**30:,.1f} GiB, and a check needs {_COPIES} copies or more. That is too large for the "
+                f"{asked / 2**30:,.1f} GiB, and a sweep needs {copies} copies or more. That is too large for the "
                 f"{capacity / 2**30:,.1f} GiB of memory on {device}. Use a smaller case."
             )
+
+
+def needs_estimates(args: Sequence[Any]) -> bool:
+    """Say whether a case is on the CPU, and large enough that its reference might not fit."""
+    tensors = tensors_in(args)
+    return all(x.is_cpu for x in tensors) and sum(x.numel() for x in tensors) > _FEW_ELEMENTS
+
+
+def require_room_to_check(op: Op, reference: Function, args: Sequence[Any]) -> None:
+    """Raise MemoryError if a check on `args` would not fit in the CPU's memory."""
+    elements, peak_elements, _ = _estimate(op, reference, args)
+    _require_room(8 * (_CHECK_COPIES * elements + _CHECK_PEAKS * peak_elements), "The check")
+
+
+def require_room_to_run(op: Op, reference: Function, args: Sequence[Any]) -> None:
+    """Raise MemoryError if the reference's forward and backward pass would not fit in the CPU's memory."""
+    if needs_estimates(args):
+        *_, peak_bytes = _estimate(op, reference, args)
+        _require_room(1.5 * peak_bytes, "The reference")  # a CPU widens some 16-bit tensors on the way
+
+
+def available_bytes() -> int:
+    """Return how much more of the CPU's memory this process can take, within its container's limit."""
+    available = _capacity(torch.device("cpu")) // 2
+    with contextlib.suppress(OSError, IndexError):
+        available = 1024 * int(re.findall(r"MemAvailable: +(\d+)", Path("/proc/meminfo").read_text())[0])
+    with contextlib.suppress(OSError, IndexError, ValueError):  # the limit is "max" if there is none
+        used = int(re.findall(r"anon (\d+)", Path("/sys/fs/cgroup/memory.stat").read_text())[0])
+        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()) - used)
+    return available
+
+
+def _estimate(op: Op, reference: Function, args: Sequence[Any]) -> tuple[int, int, int]:
+    """Return the elements of the arguments and results, and the reference's peak in elements and in bytes."""
+    tensors = tensors_in(args)
+    elements = sum(x.numel() for x in tensors)
+    with on_meta(reference, args) as meta:
+        results = named_results(op, meta.fn, meta.args)
+        return elements + sum(x.numel() for x in results.values()), meta.peak_elements, meta.peak_bytes
+    # The reference needs data, so its results and its peak are taken to be a few times its arguments.
+    return 3 * elements, 6 * elements, 6 * sum(x.nbytes for x in tensors)
+
+
+def _require_room(needed: float, what: str) -> None:
+    if needed > (available := available_bytes()):
+        raise MemoryError(
+            f"{what} needs about {needed / 2**30:,.1f} GiB, and {available / 2**30:,.1f} GiB is free."
+        )
 
 
 def _capacity(device: torch.device) -> int:

@@ -13,7 +13,7 @@ from nbclient import NotebookClient
 
 import perfkit as pk
 from perfkit.ops import expand_as, lerp
-from perfkit.sweep import passes
+from perfkit.sweep import limit, passes
 from perfkit.sweep.axes import Axis, doubling, grid, with_odd
 from tools.record import record
 
@@ -362,7 +362,7 @@ def test_the_roofline_is_of_arithmetic_where_there_are_matrix_products(reference
 
     op = pk.Op("two", inputs, reference, {"mine": reference}, [{"n": 16}], peers={})
     results = pk.sweep(op, progress=False)
-    row = results.rows[0].model_copy(update={"traffic": passes.traffic(op, inputs(16, torch.float32, "cpu"))})
+    row = results.rows[0].model_copy(update={"traffic": limit.traffic(op, inputs(16, torch.float32, "cpu"))})
     results = results.model_copy(update={"rows": [row], "limits": pk.load(lerp.OP.recorded).limits})
     explorer = pk.explore(dataclasses.replace(op, recorded=results.save(tmp_path / "r.json")))
     explorer.views.view.value = "roofline"

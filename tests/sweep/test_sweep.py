@@ -10,7 +10,7 @@ import perfkit as pk
 from perfkit.device import Limits, Traffic
 from perfkit.device.limits import MIXES
 from perfkit.ops import deform_conv, lerp
-from perfkit.sweep.passes import traffic
+from perfkit.sweep.limit import traffic
 
 
 def make_inputs(rows, cols, dtype, device):

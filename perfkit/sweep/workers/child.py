@@ -18,7 +18,8 @@ from tqdm import tqdm
 from perfkit.cases import Case
 from perfkit.checking import check
 from perfkit.sweep.job import Cancelled, Job
-from perfkit.sweep.runner import Machine, Outcome, Runner
+from perfkit.sweep.outcome import Outcome
+from perfkit.sweep.runner import Machine, Runner
 from perfkit.sweep.workers.edited_modules import note_modules
 from perfkit.timing import measure
 

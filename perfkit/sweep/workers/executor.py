@@ -16,7 +16,8 @@ from perfkit.cases import Case
 from perfkit.device import default_device
 from perfkit.sweep import faults
 from perfkit.sweep.job import Job
-from perfkit.sweep.runner import PROCESS_LOCK, Machine, Outcome, Runner, crashed, gpu_id
+from perfkit.sweep.outcome import Outcome, crashed
+from perfkit.sweep.runner import PROCESS_LOCK, Machine, Runner, gpu_id
 from perfkit.sweep.workers.process import IsolatedRunner
 
 # For each dtype of one case: its index in the plan, the case, the dtype and the names.

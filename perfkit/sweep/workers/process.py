@@ -19,7 +19,8 @@ from perfkit.cases import Case
 from perfkit.results.rows import Cause
 from perfkit.sweep import faults
 from perfkit.sweep.job import Cancelled, Job
-from perfkit.sweep.runner import Machine, Outcome, crashed, not_set_up
+from perfkit.sweep.outcome import Outcome, crashed, not_set_up
+from perfkit.sweep.runner import Machine
 from perfkit.sweep.workers import child
 from perfkit.sweep.workers.edited_modules import edited_module
 

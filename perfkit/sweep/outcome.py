@@ -1,0 +1,40 @@
+"""An outcome is the fields of a row, beyond those that say which row it is. These functions make the usual ones."""
+
+from typing import Any
+
+from perfkit.checking import Check
+from perfkit.results.rows import Cause
+
+Outcome = dict[str, Any]
+
+
+def checked(check: Check) -> Outcome:
+    outcome: Outcome = {
+        "status": "ok" if check else "wrong",
+        "error_over_budget": check.worst,
+        "errors": dict(zip(check.df.tensor, check.df.error, strict=True)),
+        "message": " ".join(check.failures + check.warnings),
+    }
+    if not check.tested:
+        outcome["cause"] = "nothing tested"
+        if not check.passed:
+            outcome |= {"status": "skipped", "error_over_budget": None}
+    return outcome
+
+
+def unchecked(cause: Cause | None = None, message: str = "") -> Outcome:
+    """Return the outcome of a row that has no verdict. It replaces every field that a check fills in."""
+    no_verdict: Outcome = {"error_over_budget": None, "errors": {}, "checked_case": None, "weaker": None}
+    return no_verdict | {"status": "unchecked", "cause": cause, "message": message}
+
+
+def crashed(cause: Cause, message: str) -> Outcome:
+    return {"status": "crashed", "cause": cause, "message": message}
+
+
+def not_set_up(failure: Outcome) -> Outcome:
+    """Return the outcome for every row of a case whose inputs or reference failed."""
+    if failure["status"] != "crashed" or failure["cause"] == "too large":
+        return failure
+    lead = "The inputs, or the reference (which is also run in float64), failed."
+    return crashed("setup", f"{lead} {failure['message']}")
