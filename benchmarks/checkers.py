@@ -19,7 +19,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import pandas as pd
 import torch
@@ -28,6 +28,7 @@ from torch import Tensor
 
 from corpus import check_cases as cases
 from corpus import check_ops as ops
+from corpus.hints import BUGS_WITH_HINTS, TRUE_OF, Grade, grade, hints_in
 from corpus.suites import SUITES, check_case, inputs
 from perfkit.checking import Check, Judge, check, gradcheck
 from perfkit.checking.tensors import dtype_name
@@ -87,6 +88,27 @@ def llm_kernels(device: str, seeds: int) -> str:
             groups = {"correct, rejected": suite.correct, "bugs passed": suite.bugs}
             sections.append(f"### {name}\n\n{verdicts_on(groups, suite.correct, device, seeds)}")
     return "\n\n".join(sections)
+
+
+def hints(device: str, seeds: int) -> str:
+    """The hints on the planted bugs that fail, against the hints that are true of each"""
+    summary, mistakes = [], []
+    for name, bugs in BUGS_WITH_HINTS.items():
+        grades = dict.fromkeys(get_args(Grade), 0)
+        for bug, dtype, seed in [(b, d, s) for b in bugs for d in b.dtypes for s in range(seeds)]:
+            try:
+                result = check_case(bug, dtype, device, seed)
+            except cases.Unsupported:
+                continue
+            if not result.passed:
+                grades[found := grade(bug, result)] += 1
+                if found == "wrong":
+                    false = ", ".join(sorted(hints_in(result) - TRUE_OF[bug.name]))
+                    mistakes.append(
+                        {"case": bug.name, "dtype": dtype_name(dtype), "seed": seed, "hint": false}
+                    )
+        summary.append({"bugs": name, "runs": sum(grades.values()), **grades})
+    return f"{table(summary)}\n\nWrong hints:\n\n{table(mistakes)}"
 
 
 def results_of(fn: cases.Function, args: Any) -> list[Tensor]:
@@ -247,7 +269,7 @@ def memory(device: str, seeds: int) -> str:
 
 PARTS = {
     part.__name__: part
-    for part in (small_ops_time, deform_conv_time, memory, torch_ops, corpus, llm_kernels, rivals)
+    for part in (small_ops_time, deform_conv_time, memory, torch_ops, corpus, llm_kernels, hints, rivals)
 }
 
 
