@@ -1,10 +1,16 @@
 """No correct implementation is rejected, and no planted bug passes."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
 from corpus import check_cases as cases
 from corpus import check_ops as ops
+from corpus.suites import SUITES, check_case
 from perfkit.checking import check
 
 pytestmark = pytest.mark.slow
@@ -53,3 +59,46 @@ def test_torchs_own_ops_pass_or_are_shown_to_be_imprecise(device):
             assert result or ops.explain(name, args), f"{name} in {dtype}: {result}"
     assert len(ops.OPS) >= 40
     assert sum(map(bool, verdicts)) >= 0.95 * len(verdicts)
+
+
+LLM_SUITES = [suite for suite in SUITES.values() if suite.correct is not cases.CORRECT]
+# The checker gets these wrong, by case and dtype.
+KNOWN_WRONG = {
+    "fused RoPE": (cases.ALL, "the trial with new values breaks the symmetry of the sine table"),
+    "AdamW without bias correction": (cases.HALVES, "the budget of the parameter is too wide"),
+    "AdamW eps inside the root": ((cases.F16,), "the budget of the parameter is too wide"),
+}
+
+
+def llm_cases():
+    for suite in LLM_SUITES:
+        for case in suite.correct + suite.bugs:
+            dtypes, reason = KNOWN_WRONG.get(case.name, ((), ""))
+            for dtype in case.dtypes:
+                marks = [pytest.mark.xfail(reason=reason, raises=AssertionError)] if dtype in dtypes else []
+                name = f"{case.name}-{str(dtype)[6:]}"
+                yield pytest.param(case, dtype, case in suite.correct, marks=marks, id=name)
+
+
+@DEVICES
+@pytest.mark.parametrize(("case", "dtype", "correct"), list(llm_cases()))
+def test_an_llm_kernel_gets_the_right_verdict(case, dtype, correct, device):
+    # On a CPU each dtype has one seed of its own, to keep the test short. The benchmark takes more.
+    for seed in [cases.ALL.index(dtype)] if device == "cpu" else range(3):
+        try:
+            result = check_case(case, dtype, device, seed)
+        except cases.Unsupported as reason:
+            pytest.skip(str(reason))
+        assert result.passed == correct, result
+
+
+def test_the_triton_kernels_get_the_right_verdicts_and_hints_in_the_interpreter():
+    pytest.importorskip("triton")
+    # Triton reads this variable when it is imported, and its interpreter alters it for good.
+    env = os.environ | {"TRITON_INTERPRET": "1"}
+    files = [__file__, str(Path(__file__).with_name("test_check_hints.py"))]
+    chosen = "Triton and cpu and float16 and not bfloat16 and not interpreter"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, *files]
+    run = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert " skipped" not in run.stdout
