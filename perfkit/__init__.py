@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from perfkit.models.snapshot import Snapshot, snapshot
     from perfkit.op import Op
     from perfkit.results import Results, load
+    from perfkit.stress import Stress, stress
     from perfkit.sweep import sweep
     from perfkit.timing import Timing, TimingWarning, limits, measure
 
@@ -36,6 +37,7 @@ __all__ = [
     "Profile",
     "Results",
     "Snapshot",
+    "Stress",
     "Timing",
     "TimingWarning",
     "capture",
@@ -51,6 +53,7 @@ __all__ = [
     "profile",
     "read_cases",
     "snapshot",
+    "stress",
     "sweep",
     "tolerance",
 ]
@@ -66,6 +69,7 @@ _HOMES = {
     "models.snapshot": ["Snapshot", "snapshot"],
     "op": ["Op"],
     "results": ["Results", "load"],
+    "stress": ["Stress", "stress"],
     "sweep": ["sweep"],
     "timing": ["Timing", "TimingWarning", "limits", "measure"],
 }

@@ -1,0 +1,102 @@
+"""One hard input: run it through the sweep engine, read the rows, and write it as a test."""
+
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from perfkit.cases import Case
+from perfkit.op import Op
+from perfkit.results import Row
+from perfkit.stress.changes import CONTROL, Change
+from perfkit.sweep import Sweep
+
+# Nobody refuses an input with one of these. Any other exception is taken to be meant.
+_ACCIDENTS = re.compile(
+    r"""(ZeroDivision|Key|Attribute|Name|UnboundLocal|Overflow|Recursion|Kernel|Compile|Compilation)Error
+    | IndexError(?!.*non-zero\ size)  # torch's reductions refuse an empty row in these words
+    | CUDA\ error | CUDA_ERROR | cudaError | math\ domain\ error | must\ not\ be\ zero | negative\ shift
+    | is\ invalid\ for\ input\ of\ size | cannot\ reshape\ tensor | must\ match\ the\ (existing\ )?size
+    | out\ of\ bounds\ for\ dimension | returned\ an\ invalid\ gradient | arange's\ """,
+    re.VERBOSE,
+)
+_CONTRACT = ("inplace", "budget", "contiguous_only", "overwrites_upstream", "ignore")
+
+
+@dataclass(frozen=True)
+class Trial:
+    case: Case
+    dtype: str
+    seed: int
+    change: Change
+    targets: tuple[str, ...] = ()  # the paths of the tensors that it alters
+    scale: tuple[dict[str, int], int, bool] | None = field(default=None)  # the arguments of `at_scale`
+
+    def run(self, sweep: Sweep, names: Sequence[str]) -> Iterator[tuple[str, str]]:
+        """Yield each name's outcome and message. `sweep` is of a derived Op, and lends its job and so its worker."""
+        case = {"case": self.case, "change": self.change, "targets": self.targets, "seed": self.seed}
+        one = Sweep(sweep.op, [(case, self.dtype)], [CONTROL, *names], sweep.device, sweep.job)
+        with closing(one.steps()) as rows:
+            control = next(rows)
+            fails = control.cause in ("setup", "too large") or (
+                "FloatingPointError" in control.message and self.change.kind != "plain"
+            )
+            if fails or (self.scale and control.status != "ok"):
+                yield from [("reference fails", control.message)] * len(names)
+            else:
+                yield from ((_outcome(row, control), row.message) for row in rows)
+
+    def as_test(self, op: Op, known_as: tuple[str, str], variant: str, device: str, emulated: bool) -> str:
+        """Return a pytest test that fails until `variant` is mended. `known_as` is the Op's module and name."""
+        module, name = known_as
+        imports = [
+            "import torch",
+            "import perfkit as pk",
+            *([f"from {module} import {name}"] if module else []),
+        ]
+        if re.search(r"\b(inf|nan)\b", repr(self.case)):
+            imports.insert(0, "from math import inf, nan")
+        body = [
+            f"torch.manual_seed({self.seed})",
+            f"args = {name}.make({dict(self.case)!r}, {self.dtype!r}, torch.device({device!r}))",
+        ]
+        if self.targets:
+            body += ["with torch.no_grad():", f"    for x in [{', '.join(self.targets)}]:"]
+            body += [f"        {self.change.code}"]
+        fn = f"{name}.variants[{variant!r}]"
+        declared = "".join(f", {key}={name}.{key}" for key in _CONTRACT if getattr(op, key))
+        if self.scale:
+            imports.append("from perfkit.stress.huge import at_scale")
+            fn = f"at_scale({fn}, *{self.scale!r})"
+        check = f"assert pk.check({fn}, {name}.reference, args{declared})"
+        body += ["with pk.emulate():", f"    {check}"] if emulated else [check]
+        title = "_".join(re.findall("[a-z0-9]+", f"test {op.name} {variant} {self.change.kind}".lower()))
+        return "\n".join([*imports, "", "", f"def {title}():", *(f"    {line}" for line in body)])
+
+
+def _outcome(row: Row, control: Row) -> str:
+    if row.status == "ok":
+        return "right"
+    if row.status == "wrong":
+        # Where the reference itself is over the budget in this dtype, a variant is blamed only if it is worse.
+        own = control.error_over_budget or 0.0
+        excused = 1 < own < float("inf") and (row.error_over_budget or 0.0) <= 2 * own
+        return "reference fails" if excused else "wrong"
+    if row.cause in ("setup", "nothing tested"):
+        return "reference fails"
+    if row.status != "crashed" or row.cause == "out of memory":
+        return "not tried"
+    return "refused" if row.cause == "exception" and not _ACCIDENTS.search(row.message) else "crashed"
+
+
+def whereabouts(op: Op, caller: Mapping[str, Any]) -> tuple[str, str]:
+    """Return the module that a test can import `op` from, or "" if there is none, and its name there."""
+    for name, module in list(sys.modules.items()):
+        members = getattr(module, "__dict__", {})
+        for key in [key for key, value in list(members.items()) if value is op and "main__" not in name]:
+            # The command line loads a file under another name.
+            return Path(members["__file__"]).stem if name.startswith("perfkit_op_") else name, key
+    return "", next((key for key, value in caller.items() if value is op and key[0] != "_"), "op")
