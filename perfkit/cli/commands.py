@@ -17,6 +17,7 @@ from perfkit.cli.progress import checkpoint_for
 from perfkit.cli.request import Request
 from perfkit.compare import Comparison, compare
 from perfkit.results import Results
+from perfkit.stress.search import BUDGET_S
 from perfkit.sweep import Sweep
 from perfkit.sweep.request import TIMEOUT_S, finish
 
@@ -70,6 +71,12 @@ def run(
     timeout: Annotated[
         float | None, typer.Option(help=f"Seconds for one call, compiling aside.  [default: {TIMEOUT_S:g}]")
     ] = None,
+    stress: Annotated[
+        bool, typer.Option("--stress", help="Then search for sizes and values that break a variant.")
+    ] = False,
+    stress_seconds: Annotated[
+        float | None, typer.Option(help=f"About how long --stress searches.  [default: {BUDGET_S:g}]")
+    ] = None,
 ) -> None:
     """Check and time each variant of OP.
 
@@ -82,6 +89,8 @@ def run(
                     f"{context.args[0]!r} was not expected. Give one op, and dtypes after --dtype."
                 )
             request = Request.read(op, cases, [*(dtype or ()), *context.args], isolate, timeout)
+            if stress_seconds is not None and not (stress and stress_seconds > 0):
+                raise ValueError("--stress-seconds takes a positive number, and goes with --stress.")
             sweep = request.plan()
             checkpoint = stack.enter_context(checkpoint_for(request.command, out, resume))
             if sweep.recorded is None:
@@ -114,6 +123,11 @@ def run(
         print(
             f"The report holds {comparison.subject}. {comparison.headline} That does not set the exit status."
         )
+    if stress:
+        with _interruptible(sweep):
+            found = request.stress(stress_seconds or BUDGET_S)
+        print(f"\nThe search for hard inputs, which is in no report:\n{found}")
+        status = 1 if found.findings else status or int(not found.passed)
     raise typer.Exit(status)
 
 

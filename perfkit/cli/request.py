@@ -10,6 +10,8 @@ from perfkit.cases import FLOAT_DTYPES, Case, read_cases
 from perfkit.cases.case import encodable
 from perfkit.cli import op_file
 from perfkit.op import Op
+from perfkit.stress.result import Stress
+from perfkit.stress.search import Search
 from perfkit.sweep import Sweep, plan
 
 
@@ -66,6 +68,18 @@ class Request:
             rebuild=self.rebuild,
             replay=replay,
         )
+
+    def stress(self, budget_s: float) -> Stress:
+        search = Search(
+            self.op,
+            self.cases,
+            self.dtypes,
+            budget_s=budget_s,
+            isolate=self.isolate,
+            timeout_s=self.timeout_s,
+            rebuild=self.rebuild,
+        )
+        return search.run(progress=True, caller={})
 
 
 def _shortest(path: Path) -> str:

@@ -1,5 +1,6 @@
 """The hard inputs, and the Op that makes them from the user's."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,8 @@ from perfkit.plumbing.torch_internals import pytree
 from perfkit.stress.sizes import Trace, is_index, tensors_in
 
 CONTROL = "the reference, as a control"
+# A variant under this name is a peer, and a sweep calls a peer once, without the trials of its calling convention.
+ONCE = "{}, called once"
 # A warp or a block ± 1, and multiples of 8 and 64 that are no power of two. The likeliest to break a kernel lead.
 AWKWARD_SIZES = (33, 1, 257, 1025, 3, 127, 1000, 192, 65, 255, 129, 4097, 31, 2, 1023, 63, 513, 2049)
 
@@ -28,6 +31,11 @@ class Change:
     kind: str
     words: str
     code: str = ""
+
+    @property
+    def is_extreme(self) -> bool:
+        """Whether the error budget holds for these very values only, so that a check cannot go on to others."""
+        return self.kind in ("large", "shifted", "zeros", "tiny", "-inf", "ties", "huge")
 
 
 _MISALIGNED = Change(
@@ -78,7 +86,7 @@ def changes(trace: Trace) -> Iterator[tuple[Change, tuple[str, ...]]]:
 
 
 def derived(source: Op | Callable[[], Op]) -> Op:
-    """Return the Op whose cases name a case of `source`, a change and a seed. Its only peer is the control."""
+    """Return the Op whose cases name a case of `source`, a change and a seed."""
     op = source if isinstance(source, Op) else source()
 
     def inputs(
@@ -98,7 +106,7 @@ def derived(source: Op | Callable[[], Op]) -> Op:
                 _apply(change, tensors_in(args, "args")[path])
         return args
 
-    peers = {CONTROL: _finite_only(op.reference)}
+    peers = {CONTROL: _control(op)} | {ONCE.format(name): fn for name, fn in op.variants.items()}
     return dataclasses.replace(op, inputs=inputs, peers=peers, cases=(), small_cases=(), translate=None)
 
 
@@ -111,30 +119,35 @@ def _apply(change: Change, x: Tensor) -> None:
     exec(change.code, {"torch": torch, "x": x})
 
 
-def _finite_only(reference: Function) -> Function:
-    """Return `reference`, made to raise a FloatingPointError if it does not cope with its arguments."""
+def _control(op: Op) -> Function:
+    """Return the reference, made to raise a FloatingPointError if it does not cope with its arguments."""
 
-    def require_finite(result: Tensor, masked: Sequence[Tensor] = ()) -> None:
-        if result.is_floating_point() and not (values := result.double()).isfinite().all():
-            # A mask of -inf may pass through, as it does in log_softmax.
-            if not any(torch.equal(~values.isfinite(), mask) for mask in masked) or values.isnan().any():
-                raise FloatingPointError("The reference gives NaN or inf.")
-
-    @functools.wraps(reference, updated=())
+    @functools.wraps(op.reference, updated=())
     def control(*args: Any) -> Any:
         floats = [x for x in tensors_in(args).values() if x.is_floating_point()]
-        masked = [x.double().isinf() for x in floats]
+        masks = [x.double().isinf() for x in floats]
+        ignored = list(tensors_in(op.ignore(*args)).values()) if op.ignore else []
+
+        def require_finite(result: Tensor) -> None:
+            values = result.double() if result.is_floating_point() else result
+            bad = ~values.isfinite()
+            for mask in ignored:
+                with contextlib.suppress(RuntimeError):  # it is the mask of another result
+                    bad = bad & ~mask.expand_as(bad)
+            # A mask of -inf may pass through, as it does in log_softmax.
+            if bad.any() and not any(torch.equal(bad, mask) and not values.isnan().any() for mask in masks):
+                raise FloatingPointError("The reference gives NaN or inf.")
+
         for x in floats:
             if x.requires_grad:
                 x.register_hook(require_finite)
         try:
-            results = reference(*args)
+            results = op.reference(*args)
         except RuntimeError:  # a reference need not exist below float32
-            results = reference(
-                *pytree.tree_map_only(Tensor, lambda x: x.float() if x.is_floating_point() else x, args)
-            )
+            wider = pytree.tree_map_only(Tensor, lambda x: x.float() if x.is_floating_point() else x, args)
+            results = op.reference(*wider)
         for result in tensors_in(results).values():
-            require_finite(result, masked)
+            require_finite(result)
         return results
 
     return control

@@ -16,14 +16,13 @@ from perfkit.cases import Case
 from perfkit.checking.primitives import flatten
 from perfkit.op import Function, Op
 from perfkit.plumbing.torch_internals import pytree
-from perfkit.stress.changes import CONTROL, derived
+from perfkit.stress.changes import CONTROL, ONCE, derived
 from perfkit.stress.sizes import Sizes, Trace, tensors_in
 from perfkit.sweep.axes import moved, numbers
 
 ELEMENTS = 2**31
 # The CPU has no clean out-of-memory error, and the emulator would take hours.
 DEVICES = ("cuda",)
-HUGE = "{} at scale"
 
 
 def repetitions(sizes: Sizes, case: Case) -> Iterator[tuple[dict[str, int], int, bool]]:
@@ -57,7 +56,7 @@ def derived_at_scale(
 ) -> Op:
     """Return an Op whose peers are the variants at scale. The control shows if the reference allows the repetition."""
     op = derived(source)
-    peers = {HUGE.format(name): at_scale(fn, dims, copies, compare) for name, fn in op.variants.items()}
+    peers = {ONCE.format(name): at_scale(fn, dims, copies, compare) for name, fn in op.variants.items()}
     return dataclasses.replace(op, peers=peers | {CONTROL: at_scale(op.functions[CONTROL], dims, 3, compare)})
 
 

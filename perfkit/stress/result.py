@@ -11,7 +11,7 @@ from perfkit.plumbing.words import first_few, first_sentences, plural
 
 COLUMNS = ["variant", "kind", "input", "case", "dtype", "outcome", "message"]
 FAILURES = ("wrong", "crashed")
-_OUTCOMES = ["right", *FAILURES, "refused", "reference fails", "not tried", "no time"]
+_OUTCOMES = ["right", *FAILURES, "refused", "reference fails", "not judged", "not tried", "no time"]
 
 
 @dataclass(frozen=True, repr=False)

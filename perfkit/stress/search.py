@@ -1,10 +1,11 @@
 """Choose which hard input to try next, and shrink those that fail."""
 
 import functools
+import itertools
 import random
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -25,33 +26,10 @@ from perfkit.stress.trial import Trial, whereabouts
 from perfkit.sweep import Sweep, plan
 from perfkit.sweep.axes import moved, numbers
 
-TIMEOUT_S = 10.0
+BUDGET_S, _TIMEOUT_S = 30.0, 10.0
 _MOST_STARTS = 8
 _PLAIN = Change("plain", "its ordinary inputs")
-_SMALL_SIZES = (
-    1,
-    2,
-    3,
-    4,
-    8,
-    9,
-    16,
-    17,
-    32,
-    33,
-    64,
-    65,
-    128,
-    129,
-    256,
-    257,
-    512,
-    513,
-    1024,
-    1025,
-    2048,
-    2049,
-)
+_SMALL_SIZES = sorted({2**power + extra for power in range(12) for extra in (0, 1)})
 
 
 def stress(
@@ -60,7 +38,7 @@ def stress(
     *,
     dtypes: Sequence[torch.dtype | str] | None = None,
     variants: Sequence[str] | None = None,
-    budget_s: float = 30.0,
+    budget_s: float = BUDGET_S,
     seed: int = 0,
     device: torch.device | str | None = None,
     progress: bool = True,
@@ -102,7 +80,7 @@ class Search:
         cases: Sequence[Case] | None = None,
         dtypes: Sequence[torch.dtype | str] | None = None,
         variants: Sequence[str] | None = None,
-        budget_s: float = 30.0,
+        budget_s: float = BUDGET_S,
         seed: int = 0,
         device: torch.device | str | None = None,
         isolate: bool = True,
@@ -120,7 +98,7 @@ class Search:
         if not self._names or not set(self._names) <= set(op.variants):
             raise ValueError(f"variants={self._names} must be some of {op.name}'s: {', '.join(op.variants)}.")
         self._op, self._rebuild, self._budget_s, self._seed = op, rebuild, budget_s, seed
-        timeout_s = TIMEOUT_S if isolate and timeout_s is None else timeout_s
+        timeout_s = _TIMEOUT_S if isolate and timeout_s is None else timeout_s
         self._options: dict[str, Any] = {"device": device, "isolate": isolate, "timeout_s": timeout_s}
         self._sweep = self._plan(derived)
         emulated = self._sweep.emulated
@@ -146,10 +124,15 @@ class Search:
         self._check_plain(starts[0])
         # Starting a worker and compiling may have taken all the time.
         self._end = max(self._end, time.monotonic() + self._budget_s * 2 / 3)
-        queue = sorted(self._trials(starts), key=lambda item: item[0])
-        for _, start, trial, size in progress_bar(queue, self._op.name, delay=0.3, disable=not progress):
-            self._try(start, trial, size)
-        notes = [self._try_huge(starts), *self._notes(len(starts))]
+        queues = self._trials(starts)
+        spent_s = dict.fromkeys(queues, 0.0)
+        total = sum(map(len, queues.values()))
+        for _ in progress_bar(range(total), self._op.name, delay=0.3, disable=not progress):
+            # The kinds share the time, so that a slow one cannot crowd out the others.
+            kind, began = min(filter(queues.get, queues), key=spent_s.__getitem__), time.monotonic()
+            self._try(*queues[kind].pop(0))
+            spent_s[kind] += (time.monotonic() - began) / (4 if kind == "size" else 1)
+        notes = [self._try_huge(starts), *self._notes(starts)]
         self._end = max(self._end, time.monotonic() + self._budget_s / 3)
         known_as = whereabouts(self._op, caller)
         findings = [self._finding(*key, known_as) for key in self._failures]
@@ -178,22 +161,23 @@ class Search:
             if start.names and "refused" not in outcomes.values():
                 break
 
-    def _trials(self, starts: Sequence[_Start]) -> Iterator[tuple[float, _Start, Trial, Size]]:
-        """Yield each trial with its turn. Every kind gets an early turn, and so does every case."""
-        for position, start in enumerate(starts):
+    def _trials(self, starts: Sequence[_Start]) -> dict[str, list[tuple[_Start, Trial, Size]]]:
+        """Return the trials of each kind in order. The first case gets the most early turns, and each gets some."""
+        turns = defaultdict(list)
+        for position, start in enumerate(starts, 1):
             plain, sizes = start.plain, start.sizes
-            trials: list[tuple[Trial, Size]] = [
-                (replace(plain, change=change, targets=targets), ())
-                for change, targets in changes(sizes.trace(plain.case))
-            ]
-            for n in (0, *AWKWARD_SIZES):
-                for size in sizes.all:
-                    change = Change("size" if n else "empty", f"{' = '.join(size)} = {n}")
-                    trials.append((replace(plain, case=moved(plain.case, size, n), change=change), size))
+            trials: list[tuple[Trial, Size]] = []
+            for change, targets in changes(sizes.trace(plain.case)):
+                saturates = sizes.own.has_softmax and change.kind in ("large", "shifted")
+                trials.append((replace(plain, change=change, targets=targets, saturates=saturates), ()))
+            for n, size in itertools.product((0, *AWKWARD_SIZES), sizes.all):
+                change = Change("size" if n else "empty", f"{' = '.join(size)} = {n}")
+                trials.append((replace(plain, case=moved(plain.case, size, n), change=change), size))
             taken: Counter[str] = Counter()
             for trial, size in trials:
                 taken[kind := trial.change.kind] += 1
-                yield taken[kind] / (4 if kind == "size" else 1) * (position + 1), start, trial, size
+                turns[kind].append((taken[kind] * position, (start, trial, size)))
+        return {kind: [item for _, item in sorted(turns[kind], key=lambda turn: turn[0])] for kind in turns}
 
     def _try(self, start: _Start, trial: Trial, size: Size) -> None:
         is_late = time.monotonic() > self._end - (self._budget_s / 4 if self._failures else 0)
@@ -233,16 +217,11 @@ class Search:
         return f"{lead}, since no case could be repeated along one of its sizes."
 
     def _run(self, start: _Start, trial: Trial, names: Sequence[str]) -> dict[str, str]:
-        sweep, called = self._sweep, names
-        if trial.scale:
-            sweep, called = (
-                self._plan(huge.derived_at_scale, *trial.scale),
-                list(map(huge.HUGE.format, names)),
-            )
-            if sweep.job.timeout_s:
-                sweep.job.timeout_s *= 6
+        sweep = self._plan(huge.derived_at_scale, *trial.scale) if trial.scale else self._sweep
+        if trial.scale and sweep.job.timeout_s:
+            sweep.job.timeout_s *= 6
         outcomes = {}
-        for name, (outcome, message) in zip(names, list(trial.run(sweep, called)), strict=True):
+        for name, (outcome, message) in zip(names, trial.run(sweep, names), strict=True):
             if outcome == "refused" and trial.change == _PLAIN and trial.case == start.own:
                 outcome = "crashed"  # it may not refuse a case of its own Op
             if outcome in FAILURES:
@@ -284,12 +263,14 @@ class Search:
         plain = replace(trial, change=_PLAIN, targets=())
         return not trial.targets or [outcome for outcome, _ in plain.run(self._sweep, [name])] == ["right"]
 
-    def _notes(self, starts: int) -> Iterator[str]:
+    def _notes(self, starts: Sequence[_Start]) -> Iterator[str]:
         if late := Counter(row[1] for row in self._rows if row[5] == "no time"):
             kinds = ", ".join(f"{kind} ({count:,})" for kind, count in late.items())
-            yield f"There was no time for these checks: {kinds}. A larger budget_s tries more."
+            yield f"There was no time for these checks: {kinds}. Give it longer to try them."
+        if not any(start.sizes.all for start in starts):
+            yield "No other sizes were tried, since no whole number in a case sets a shape."
         if len(self._points) > _MOST_STARTS:
-            yield f"It started from {starts} of {plural(len(self._points), 'case')}. Another seed takes others."
+            yield f"It started from {len(starts)} of {plural(len(self._points), 'case')}. Another seed takes others."
         if declared := self._op.contract.describe():
             yield f"The Op declares that {', and that '.join(declared)}."
         where = "in the emulator" if self._sweep.emulated else f"on {self._sweep.results().environment}"

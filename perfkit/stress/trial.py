@@ -1,17 +1,18 @@
 """One hard input: run it through the sweep engine, read the rows, and write it as a test."""
 
+import math
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from perfkit.cases import Case
 from perfkit.op import Op
 from perfkit.results import Row
-from perfkit.stress.changes import CONTROL, Change
+from perfkit.stress.changes import CONTROL, ONCE, Change
 from perfkit.sweep import Sweep
 
 # Nobody refuses an input with one of these. Any other exception is taken to be meant.
@@ -33,21 +34,40 @@ class Trial:
     seed: int
     change: Change
     targets: tuple[str, ...] = ()  # the paths of the tensors that it alters
-    scale: tuple[dict[str, int], int, bool] | None = field(default=None)  # the arguments of `at_scale`
+    # A saturated softmax has a gradient of 0. FlashAttention gets it as a difference, which leaves a rounding error.
+    saturates: bool = False
+    scale: tuple[dict[str, int], int, bool] | None = None  # the arguments of `at_scale`
 
-    def run(self, sweep: Sweep, names: Sequence[str]) -> Iterator[tuple[str, str]]:
-        """Yield each name's outcome and message. `sweep` is of a derived Op, and lends its job and so its worker."""
+    def run(self, sweep: Sweep, names: Sequence[str]) -> list[tuple[str, str]]:
+        """Return each variant's outcome and message. `sweep` is of a derived Op, and lends its job and its worker."""
         case = {"case": self.case, "change": self.change, "targets": self.targets, "seed": self.seed}
-        one = Sweep(sweep.op, [(case, self.dtype)], [CONTROL, *names], sweep.device, sweep.job)
+        called = map(ONCE.format, names) if self.change.is_extreme else names
+        one = Sweep(sweep.op, [(case, self.dtype)], [CONTROL, *called], sweep.device, sweep.job)
         with closing(one.steps()) as rows:
-            control = next(rows)
-            fails = control.cause in ("setup", "too large") or (
-                "FloatingPointError" in control.message and self.change.kind != "plain"
-            )
-            if fails or (self.scale and control.status != "ok"):
-                yield from [("reference fails", control.message)] * len(names)
-            else:
-                yield from ((_outcome(row, control), row.message) for row in rows)
+            if not self._counts(control := next(rows)):
+                return [("reference fails", control.message)] * len(names)
+            return [(self._outcome(row, control), row.message) for row in rows]
+
+    def _counts(self, control: Row) -> bool:
+        if self.scale:  # a reference that mixes the copies is off by far more than one that rounds badly
+            return control.tested and control.status != "crashed" and (control.error_over_budget or 0) < 10
+        is_finite = "FloatingPointError" not in control.message
+        return control.cause not in ("setup", "too large") and (is_finite or self.change.kind == "plain")
+
+    def _outcome(self, row: Row, control: Row) -> str:
+        if row.status == "ok":
+            return "right"
+        if row.status == "wrong":
+            error, own = row.error_over_budget or 0.0, control.error_over_budget or 0.0
+            if self.saturates and error < math.inf and row.message.startswith("grad "):
+                return "not judged"
+            # Where the reference itself is over the budget in this dtype, a variant is blamed only if it is worse.
+            return "reference fails" if 1 < own < math.inf and error <= 2 * own else "wrong"
+        if row.cause in ("setup", "nothing tested"):
+            return "reference fails"
+        if row.status != "crashed" or row.cause == "out of memory":
+            return "not tried"
+        return "refused" if row.cause == "exception" and not _ACCIDENTS.search(row.message) else "crashed"
 
     def as_test(self, op: Op, known_as: tuple[str, str], variant: str, device: str, emulated: bool) -> str:
         """Return a pytest test that fails until `variant` is mended. `known_as` is the Op's module and name."""
@@ -75,21 +95,6 @@ class Trial:
         body += ["with pk.emulate():", f"    {check}"] if emulated else [check]
         title = "_".join(re.findall("[a-z0-9]+", f"test {op.name} {variant} {self.change.kind}".lower()))
         return "\n".join([*imports, "", "", f"def {title}():", *(f"    {line}" for line in body)])
-
-
-def _outcome(row: Row, control: Row) -> str:
-    if row.status == "ok":
-        return "right"
-    if row.status == "wrong":
-        # Where the reference itself is over the budget in this dtype, a variant is blamed only if it is worse.
-        own = control.error_over_budget or 0.0
-        excused = 1 < own < float("inf") and (row.error_over_budget or 0.0) <= 2 * own
-        return "reference fails" if excused else "wrong"
-    if row.cause in ("setup", "nothing tested"):
-        return "reference fails"
-    if row.status != "crashed" or row.cause == "out of memory":
-        return "not tried"
-    return "refused" if row.cause == "exception" and not _ACCIDENTS.search(row.message) else "crashed"
 
 
 def whereabouts(op: Op, caller: Mapping[str, Any]) -> tuple[str, str]:
