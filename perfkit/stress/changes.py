@@ -135,7 +135,9 @@ def _control(op: Op) -> Function:
                 with contextlib.suppress(RuntimeError):  # it is the mask of another result
                     bad = bad & ~mask.expand_as(bad)
             # A mask of -inf may pass through, as it does in log_softmax.
-            if bad.any() and not any(torch.equal(bad, mask) and not values.isnan().any() for mask in masks):
+            for mask in masks:
+                bad = bad & ~(mask & values.isinf()) if mask.shape == bad.shape else bad
+            if bad.any():
                 raise FloatingPointError("The reference gives NaN or inf.")
 
         for x in floats:

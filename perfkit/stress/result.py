@@ -31,7 +31,8 @@ class Finding(Result):
     def headline(self) -> str:
         verb = "is wrong" if self.outcome == "wrong" else "crashes"
         message = first_sentences(self.message, "the finding's message")
-        return f"{self.variant} {verb} on {self.input}, at {describe(self.case)} in {self.dtype}. {message}"
+        case = f"{describe(self.case)} {self.dtype}".strip()
+        return f"{self.variant} {verb} on {self.input} ({case}). {message}"
 
     def _view(self) -> View:
         return View(self.headline, body=[self.test])

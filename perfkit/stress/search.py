@@ -135,8 +135,10 @@ class Search:
         notes = [self._try_huge(starts), *self._notes(starts)]
         self._end = max(self._end, time.monotonic() + self._budget_s / 3)
         known_as = whereabouts(self._op, caller)
-        findings = [self._finding(*key, known_as) for key in self._failures]
-        return Stress(findings, pd.DataFrame(self._rows, columns=COLUMNS), notes, self._names)
+        kinds = ["plain", *queues, "huge"]  # the order in which they ran depends on the clock
+        findings = [self._finding(*key, known_as) for key in sorted(self._failures, key=lambda key: kinds.index(key[1]))]
+        rows = sorted(self._rows, key=lambda row: kinds.index(row[1]))
+        return Stress(findings, pd.DataFrame(rows, columns=COLUMNS), notes, self._names)
 
     def _starts(self) -> list[_Start]:
         points, starts = self._points, {}
@@ -169,7 +171,8 @@ class Search:
             trials: list[tuple[Trial, Size]] = []
             for change, targets in changes(sizes.trace(plain.case)):
                 saturates = sizes.own.has_softmax and change.kind in ("large", "shifted")
-                trials.append((replace(plain, change=change, targets=targets, saturates=saturates), ()))
+                if not saturates or len(targets) == 1:  # scores of 1e8 have no digits left in float32
+                    trials.append((replace(plain, change=change, targets=targets, saturates=saturates), ()))
             for n, size in itertools.product((0, *AWKWARD_SIZES), sizes.all):
                 change = Change("size" if n else "empty", f"{' = '.join(size)} = {n}")
                 trials.append((replace(plain, case=moved(plain.case, size, n), change=change), size))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from perfkit.cases import Case
+from perfkit.cases import Case, describe
 from perfkit.checking.primitives import flatten
 from perfkit.checking.settings import seeded
 from perfkit.op import Op
@@ -33,7 +33,7 @@ def is_index(x: Any) -> bool:
 
 
 class Trace(TorchFunctionMode):
-    """The shapes of one case, and what the reference does with its indices."""
+    """The shapes of one case, and what the reference does that decides which inputs are fair."""
 
     def __init__(self, op: Op, case: Case, dtype: str) -> None:
         super().__init__()
@@ -93,7 +93,9 @@ class Sizes:
     """The sizes of one case: the whole numbers in it that decide the shape of an argument or a result."""
 
     def __init__(self, op: Op, case: Case, dtype: str) -> None:
-        self._op, self._dtype, self.own = op, dtype, Trace(op, case, dtype)
+        self._op, self._dtype = op, dtype
+        self._traces: dict[str, Trace] = {}
+        self.own = self.trace(case)
         self.all: list[Size] = []
         self._inner: set[Size] = set()  # those that set the length of a row
         values = {slot: n for slot, n in numbers(case).items() if type(n) is int and n > 0}
@@ -112,7 +114,9 @@ class Sizes:
                     break
 
     def trace(self, case: Case) -> Trace:
-        return Trace(self._op, case, self._dtype)
+        if (key := describe(case)) not in self._traces:
+            self._traces[key] = Trace(self._op, case, self._dtype)
+        return self._traces[key]
 
     def works(self, trace: Trace) -> bool:
         """Say whether a case looks valid. Some references never run on the meta device, and then a sweep decides."""

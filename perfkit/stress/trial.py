@@ -91,8 +91,9 @@ class Trial:
         if self.scale:
             imports.append("from perfkit.stress.huge import at_scale")
             fn = f"at_scale({fn}, *{self.scale!r})"
-        check = f"assert pk.check({fn}, {name}.reference, args{declared})"
+        check = f"result = pk.check({fn}, {name}.reference, args{declared})"
         body += ["with pk.emulate():", f"    {check}"] if emulated else [check]
+        body += ["assert result.passed, result"]
         title = "_".join(re.findall("[a-z0-9]+", f"test {op.name} {variant} {self.change.kind}".lower()))
         return "\n".join([*imports, "", "", f"def {title}():", *(f"    {line}" for line in body)])
 

@@ -152,3 +152,25 @@ def test_bad_input_is_status_2(args, message):
     result = perfkit("run", *shlex.split(args))
     assert result.exit_code == 2
     assert message in result.output
+
+
+@pytest.mark.slow
+def test_stress_fails_a_kernel_that_the_sweep_passes_and_prints_a_test_that_runs(tmp_path):
+    (tmp_path / "capped.py").write_text(
+        "import threading, torch, perfkit as pk\n"
+        "lock = threading.Lock()  # which cannot be pickled\n"
+        "def inputs(dtype, device): return (torch.randn(8, dtype=dtype, device=device),)\n"
+        "def mine(x):\n"
+        "    with lock: return -x.clamp(max=1e4)\n"
+        "CAPPED = pk.Op('neg', inputs, torch.neg, {'mine': mine}, [{}], peers={})\n"
+        "RIGHT = pk.Op('neg', inputs, torch.neg, {'mine': torch.neg}, [{}], peers={})\n"
+    )
+    assert perfkit("run", "capped.py:RIGHT", "--stress", "--no-isolate").exit_code == 0
+    result = perfkit("run", "capped.py:CAPPED", "--stress", "--stress-seconds", 600)
+    assert result.exit_code == 1
+    assert result.stdout.startswith("Passed")
+    assert "FAILED: 1 finding (large)" in result.stdout
+    test = result.stdout[result.stdout.index("import torch") : result.stdout.rindex("\n\n")]
+    with pytest.raises(AssertionError, match="FAILED"):
+        exec(f"{test}\ntest_neg_mine_large()", {})
+    assert perfkit("run", "capped.py:RIGHT", "--stress-seconds", 5).exit_code == 2
