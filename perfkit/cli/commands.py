@@ -71,6 +71,10 @@ def run(
     timeout: Annotated[
         float | None, typer.Option(help=f"Seconds for one call, compiling aside.  [default: {TIMEOUT_S:g}]")
     ] = None,
+    check: Annotated[
+        bool,
+        typer.Option(help="Check each variant. Times with no check never pass, so the status is then 1."),
+    ] = True,
     stress: Annotated[
         bool, typer.Option("--stress", help="Then search for sizes and values that break a variant.")
     ] = False,
@@ -88,7 +92,7 @@ def run(
                 raise ValueError(
                     f"{context.args[0]!r} was not expected. Give one op, and dtypes after --dtype."
                 )
-            request = Request.read(op, cases, [*(dtype or ()), *context.args], isolate, timeout)
+            request = Request.read(op, cases, [*(dtype or ()), *context.args], isolate, timeout, check)
             if stress_seconds is not None and not (stress and stress_seconds > 0):
                 raise ValueError("--stress-seconds takes a positive number, and goes with --stress.")
             sweep = request.plan()
@@ -98,7 +102,7 @@ def run(
 
         with _interruptible(sweep):
             exported = judged = finish(sweep)
-            if sweep.recorded is not None:
+            if sweep.recorded is not None and check:
                 judged = finish(request.plan(replay=False))
                 # A recording must not hide a failure that the code has here and now.
                 if judged.passed and exported.timed:

@@ -24,11 +24,18 @@ class Request:
     dtypes: list[str]
     isolate: bool
     timeout_s: float | None
+    check: bool
     command: list[str]  # the arguments that ask for it again, from the same folder
 
     @classmethod
     def read(
-        cls, name: str, cases: Path | None, dtypes: list[str], isolate: bool, timeout_s: float | None
+        cls,
+        name: str,
+        cases: Path | None,
+        dtypes: list[str],
+        isolate: bool,
+        timeout_s: float | None,
+        check: bool = True,
     ) -> "Request":
         listed = read_cases(cases) if cases else None
         if name in shipped.NAMES:
@@ -41,6 +48,7 @@ class Request:
         command += ["--dtype", *dtypes] if dtypes else []
         command += ["--timeout", f"{timeout_s:g}"] if timeout_s else []
         command += [] if isolate else ["--no-isolate"]
+        command += [] if check else ["--no-check"]
 
         allowed = dict.fromkeys([*FLOAT_DTYPES, *(dtype for _, dtype in op.points(op.cases))])
         points = op.points(op.cases if listed is None else listed, dtypes)
@@ -51,7 +59,7 @@ class Request:
         for _, dtype in points:
             if dtype not in allowed:
                 raise ValueError(f"{op.name} does not run in {dtype}. Choose from: {', '.join(allowed)}.")
-        return cls(op, rebuild, listed, dtypes, isolate, timeout_s, encodable(command))
+        return cls(op, rebuild, listed, dtypes, isolate, timeout_s, check, encodable(command))
 
     @property
     def has_files(self) -> bool:
@@ -67,6 +75,7 @@ class Request:
             timeout_s=self.timeout_s,
             rebuild=self.rebuild,
             replay=replay,
+            check=self.check,
         )
 
     def stress(self, budget_s: float) -> Stress:

@@ -17,7 +17,7 @@ from perfkit.op import Function, Op
 from perfkit.plumbing.torch_internals import pytree
 from perfkit.stress.sizes import Trace, is_index, tensors_in
 
-CONTROL = "the reference, as a control"
+CONTROL, AS_VARIANT = "the reference, as a control", "the reference, as a variant"
 # A variant under this name is a peer, and a sweep calls a peer once, without the trials of its calling convention.
 ONCE = "{}, called once"
 # A warp or a block ± 1, and multiples of 8 and 64 that are no power of two. The likeliest to break a kernel lead.
@@ -107,7 +107,10 @@ def derived(source: Op | Callable[[], Op]) -> Op:
         return args
 
     peers = {CONTROL: _control(op)} | {ONCE.format(name): fn for name, fn in op.variants.items()}
-    return dataclasses.replace(op, inputs=inputs, peers=peers, cases=(), small_cases=(), translate=None)
+    variants = {**op.variants, AS_VARIANT: op.reference}
+    return dataclasses.replace(
+        op, inputs=inputs, variants=variants, peers=peers, cases=(), small_cases=(), translate=None
+    )
 
 
 def _apply(change: Change, x: Tensor) -> None:

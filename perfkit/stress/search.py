@@ -8,7 +8,6 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from numbers import Real
 from typing import Any
 
 import pandas as pd
@@ -89,7 +88,7 @@ class Search:
     ) -> None:
         if not isinstance(op, Op):
             raise TypeError(f"stress takes a pk.Op, not a {type(op).__name__}.")
-        if not isinstance(budget_s, Real) or not budget_s > 0:
+        if not isinstance(budget_s, int | float) or not budget_s > 0:
             raise ValueError(f"budget_s is a positive number of seconds, not {budget_s!r}.")
         if not isinstance(seed, int) or not 0 <= seed < 2**63:
             raise ValueError(f"seed is a whole number from 0 up, not {seed!r}.")
@@ -136,12 +135,16 @@ class Search:
         self._end = max(self._end, time.monotonic() + self._budget_s / 3)
         known_as = whereabouts(self._op, caller)
         kinds = ["plain", *queues, "huge"]  # the order in which they ran depends on the clock
-        findings = [self._finding(*key, known_as) for key in sorted(self._failures, key=lambda key: kinds.index(key[1]))]
+        findings = [
+            self._finding(*key, known_as)
+            for key in sorted(self._failures, key=lambda key: kinds.index(key[1]))
+        ]
         rows = sorted(self._rows, key=lambda row: kinds.index(row[1]))
         return Stress(findings, pd.DataFrame(rows, columns=COLUMNS), notes, self._names)
 
     def _starts(self) -> list[_Start]:
-        points, starts = self._points, {}
+        points = self._points
+        starts: dict[tuple[str, str], _Start] = {}
         if len(points) > _MOST_STARTS:
             points = [points[0], *random.Random(self._seed).sample(points[1:], _MOST_STARTS - 1)]
         for case, dtype in points:

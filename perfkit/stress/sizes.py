@@ -1,7 +1,6 @@
 """Find which numbers of a case are sizes, and resize it. It runs the Op on the meta device, which holds no data."""
 
 import contextlib
-import copy
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -17,6 +16,7 @@ from perfkit.checking.settings import seeded
 from perfkit.op import Op
 from perfkit.plumbing.torch_internals import pytree
 from perfkit.sweep.axes import followers, moved, numbers
+from perfkit.sweep.meta import on_meta
 from perfkit.sweep.size import SizeGuard
 
 Size = tuple[str, ...]  # the slots of a case that must move together, such as ("a[1]", "b[0]") in a matmul
@@ -46,11 +46,8 @@ class Trace(TorchFunctionMode):
         with contextlib.suppress(Exception), seeded(_CPU, 0), warnings.catch_warnings(action="ignore"):
             self.args = _without_data(op, case, dtype)
             self.elements = max((x.numel() for x in self.tensors.values()), default=0)
-            reference = op.reference
-            if isinstance(reference, torch.nn.Module):
-                reference = copy.deepcopy(reference).to(_META, getattr(torch, dtype))
-            with torch.no_grad(), _META, self:
-                self.outputs = tensors_in(reference(*self.args), "output")
+            with on_meta(op.reference, self.args) as meta, torch.no_grad(), _META, self:
+                self.outputs = tensors_in(meta.fn(*meta.args), "output")
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -80,13 +77,11 @@ class Trace(TorchFunctionMode):
 
 
 def _without_data(op: Op, case: Case, dtype: str) -> Sequence[Any]:
-    try:
-        with _META:
-            args = op.make(case, dtype, _META)
-    except Exception:  # `inputs` may read values, or make a generator
-        with SizeGuard():
-            args = op.make(case, dtype, _CPU)
-    return pytree.tree_map_only(Tensor, lambda x: x if x.is_meta else x.to(_META), args)
+    with on_meta(op.inputs, ()) as meta, _META:
+        if meta.fn is op.inputs:  # or else it calls compiled code
+            return op.make(case, dtype, _META)
+    with SizeGuard():  # `inputs` may read values, or make a generator
+        return pytree.tree_map_only(Tensor, lambda x: x.to(_META), op.make(case, dtype, _CPU))
 
 
 class Sizes:

@@ -1,5 +1,6 @@
 """One hard input: run it through the sweep engine, read the rows, and write it as a test."""
 
+import itertools
 import math
 import re
 import sys
@@ -12,7 +13,7 @@ from typing import Any
 from perfkit.cases import Case
 from perfkit.op import Op
 from perfkit.results import Row
-from perfkit.stress.changes import CONTROL, ONCE, Change
+from perfkit.stress.changes import AS_VARIANT, CONTROL, ONCE, Change
 from perfkit.sweep import Sweep
 
 # Nobody refuses an input with one of these. Any other exception is taken to be meant.
@@ -42,11 +43,15 @@ class Trial:
         """Return each variant's outcome and message. `sweep` is of a derived Op, and lends its job and its worker."""
         case = {"case": self.case, "change": self.change, "targets": self.targets, "seed": self.seed}
         called = map(ONCE.format, names) if self.change.is_extreme else names
-        one = Sweep(sweep.op, [(case, self.dtype)], [CONTROL, *called], sweep.device, sweep.job)
+        one = Sweep(sweep.op, [(case, self.dtype)], [CONTROL, *called, AS_VARIANT], sweep.device, sweep.job)
         with closing(one.steps()) as rows:
             if not self._counts(control := next(rows)):
                 return [("reference fails", control.message)] * len(names)
-            return [(self._outcome(row, control), row.message) for row in rows]
+            found = [(self._outcome(row, control), row.message) for row in itertools.islice(rows, len(names))]
+            if not self.change.is_extreme and any(outcome == "wrong" for outcome, _ in found):
+                own = next(rows).message  # the reference may fail the same trial of its calling convention
+                return [("reference fails", own) if pair == ("wrong", own) else pair for pair in found]
+            return found
 
     def _counts(self, control: Row) -> bool:
         if self.scale:  # a reference that mixes the copies is off by far more than one that rounds badly

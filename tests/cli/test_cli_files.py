@@ -174,3 +174,17 @@ def test_stress_fails_a_kernel_that_the_sweep_passes_and_prints_a_test_that_runs
     with pytest.raises(AssertionError, match="FAILED"):
         exec(f"{test}\ntest_neg_mine_large()", {})
     assert perfkit("run", "capped.py:RIGHT", "--stress-seconds", 5).exit_code == 2
+
+
+@pytest.mark.slow
+def test_no_check_gives_times_and_no_pass(tmp_path):
+    (tmp_path / "off.py").write_text(
+        "import torch, perfkit as pk\n"
+        "def inputs(dtype, device): return (torch.randn(8, dtype=dtype, device=device),)\n"
+        "OP = pk.Op('neg', inputs, torch.neg, {'off': torch.abs}, [{}], peers={})\n"
+    )
+    result = perfkit("run", "off.py", "--no-check", "--no-isolate", "--out", "out")
+    assert result.exit_code == 1
+    saved = pk.load("out")
+    assert [(row.status, bool(row.timings)) for row in saved.rows] == [("unchecked", True)]
+    assert "--no-check" in saved.command

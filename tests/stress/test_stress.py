@@ -22,7 +22,9 @@ def stress(op, **options):
 
 
 def op_of(fn, reference=torch.neg, inputs=matrix, case=None, **options):
-    return pk.Op("op", inputs, reference, {"mine": fn}, [{"rows": 4, "cols": 8} if case is None else case], **options)
+    return pk.Op(
+        "op", inputs, reference, {"mine": fn}, [{"rows": 4, "cols": 8} if case is None else case], **options
+    )
 
 
 def vector(n, dtype, device):
