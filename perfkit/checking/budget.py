@@ -104,11 +104,11 @@ def _with_formula(
         # rounded output, so a gradient that cancels keeps the error of its terms. The float32 error shows where
         # that happens, and scales with the roundoff.
         stored = own * (2 * u / 2**-24) + 16 * _underflow(dtype)
-        # An intermediate that costs more than the rounding of the tensor's main elements, such as a float16
-        # accumulator or coordinate, is a bug. A tensor that cancels as a whole, as the gradient of a bias before
-        # batch norm does, has no main elements.
+        # One rounding costs the tensor's main elements about half of their budget. An intermediate that costs more,
+        # such as a float16 accumulator or coordinate, is a bug. A tensor that cancels as a whole, as the gradient
+        # of a bias before batch norm does, has no main elements.
         if rms(finite(truth)) > rms(own):
-            stored.clamp_max_(weighted_rms(rounding, rounding)[0])
+            stored.clamp_max_(weighted_rms(rounding, rounding)[0] / 2)
         rounding = stored.clamp_min_(rounding)
     # A few samples can all be lucky at one element, so its neighbours set a floor.
     return rounding.add_(own + _ninetieth_percentile(own), alpha=2 * ua / 2**-24)

@@ -12,7 +12,7 @@ from perfkit.checking.arguments import Arguments
 from perfkit.checking.budget import Expected
 from perfkit.checking.calls import Call, backward, forward
 from perfkit.checking.modules import Bound
-from perfkit.checking.primitives import accumulator, finite, rms
+from perfkit.checking.primitives import accumulator, as_bits, finite, rms
 from perfkit.checking.reference import Reference
 from perfkit.checking.scoring import mismatches, over_budget
 from perfkit.checking.settings import poisoned_memory
@@ -244,7 +244,9 @@ class Conventions:
                     values = memory(tensor).to(accumulator(tensor.dtype))
                     zeros, ones = values == 0, values == 1
                     is_mask = zeros.any() & (zeros | ones).all()  # a kernel may count on it being one
-                    memory(tensor).copy_(values * noise.uniform(values, low, high).masked_fill_(is_mask, 1))
+                    # So it may on equal magnitudes staying equal, as in the two halves of RoPE's tables.
+                    factors = noise.uniform(values.new_empty(1021), low, high)[as_bits(values.abs()) % 1021]
+                    memory(tensor).copy_(values * factors.masked_fill_(is_mask, 1))
             return other, self._rough_truth(self.reference.point(other))
 
         try:

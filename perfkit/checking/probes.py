@@ -56,16 +56,19 @@ def _in_range(moved: Tensor, original: Tensor) -> Tensor:
 def conditioning(probe: Probe, u: float) -> Tensors:
     """Return the RMS change of the results when every input is off by a rounding error."""
     size = max(u, 2.0**-48)  # float64 cannot take a step as small as its own roundoff
-    smallest_normal = torch.finfo(probe.reference.working_dtype).tiny
+    tiny = torch.finfo(probe.reference.working_dtype).tiny
+    # A float32 input beside float16 ones, such as an optimizer's state, does not underflow where they do.
+    normals = {name: min(tiny, torch.finfo(t.dtype).tiny) for name, t in probe.reference.inputs().items()}
 
-    def jitter(tensor: Tensor) -> Tensor:
-        return probe.jitter(tensor, size, smallest_normal)
+    def jitter(name: str, tensor: Tensor) -> Tensor:
+        return probe.jitter(tensor, size, normals.get(name, tiny))
 
     # The backward of softmax or tanh starts from the rounded output, so that is an input too.
-    perturb_output = jitter if probe.reference.upstream and _smooth_in_saved_outputs(probe) else None
+    smooth = probe.reference.upstream and _smooth_in_saved_outputs(probe)
+    perturb_output = partial(jitter, "") if smooth else None
     total = probe.zeros()
     for _ in range(ROUNDS):
-        results = probe.reference(probe.point(lambda _, t: jitter(t)), perturb_output=perturb_output)
+        results = probe.reference(probe.point(jitter), perturb_output=perturb_output)
         for name, change in probe.change(results):
             total[name].hypot_(change)
     return {name: norm.mul_(u / size / math.sqrt(ROUNDS)) for name, norm in total.items()}
