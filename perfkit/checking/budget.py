@@ -35,27 +35,24 @@ class Expected:
 
 
 def derive(reference: Reference, tf32: bool = False) -> dict[str, Expected]:
-    """Return the truth and the budget of every result. It takes about 50 calls, each freed before the next."""
+    """Return the truth and the budget of every result. It takes 45 to 60 calls, each freed before the next."""
     dtype = reference.working_dtype
     u, ua = max(roundoff(dtype), TF32_ROUNDOFF if tf32 else 0), roundoff(accumulator(dtype))
     probe = probes.Probe(reference, reference(reference.point()), Noise(reference.arguments.seed, stream=1))
     budgets = probes.conditioning(probe, u)
     terms = probes.terms(probe, budgets, u)
-    formula = probes.formula_rounding(probe, new_upstream=u > ua) if reference.is_exact else {}
+    formula, saved = probes.formula_rounding(probe, u, new_upstream=u > ua) if reference.is_exact else ({}, {})
     for name, truth in probe.truth.items():
         if truth.is_floating_point():
             summing = 1 + 0.5 * math.sqrt(terms[name]) * ua / u
             rounding = torch.hypot(budgets[name].double(), u * finite(truth)).mul_(summing)
             rounding.clamp_min_(_storing(reference.dtypes[name]) * finite(truth).abs_())
-            budget = _with_formula(rounding, formula.pop(name, None), truth, dtype, u)
+            budget = _with_formula(rounding, formula.pop(name, None), saved.pop(name, None), truth, dtype, u)
             budgets[name] = budget.clamp_max_(torch.finfo(budgets[name].dtype).max).to(budgets[name].dtype)
             del rounding, budget
     jumps = probes.kinks(probe, max(1024 * ua, 2 * u), jumps_only=2 * u < 1024 * ua)
     selections = _selections(probe, u)
 
-    largest_gradient = max(
-        (rms(finite(t)) for n, t in probe.truth.items() if n.startswith("grad ")), default=0
-    )
     expected = {}
     for name, truth in probe.truth.items():
         budget, jump, negligible = budgets.pop(name).double(), jumps.pop(name), 0.0
@@ -63,9 +60,6 @@ def derive(reference: Reference, tf32: bool = False) -> dict[str, Expected]:
             if reference.precision is None:  # its own rounding looks like a small jump everywhere
                 jump *= jump > 4 * budget
             budget += jump + torch.tensor(_underflow(reference.dtypes[name]), dtype=torch.float64)
-            if name.startswith("grad ") and not truth.any():
-                # Terms that cancel exactly in the reference need not in a kernel, as in attention to one key.
-                budget += 64 * ua * largest_gradient
             if name in reference.complex:  # the rounding of either part of a number spills into the other
                 budget = budget.amax(-1, keepdim=True).expand(truth.shape)
             negligible = u * float(rms(finite(truth)))
@@ -91,25 +85,24 @@ def _underflow(dtype: torch.dtype) -> float:
 
 
 def _with_formula(
-    rounding: Tensor, own: Tensor | None, truth: Tensor, dtype: torch.dtype, u: float
+    rounding: Tensor, own: Tensor | None, saved: Tensor | None, truth: Tensor, dtype: torch.dtype, u: float
 ) -> Tensor:
-    """Add to `rounding` what the formula itself loses, given the reference's `own` error in float32."""
-    if (
-        own is None
-    ):  # With no float64, nothing shows where terms cancel, so every element is treated as if they did.
+    """Add to `rounding` what the formula itself loses, given the two errors from `probes.formula_rounding`."""
+    if own is None or saved is None:  # Nothing shows where terms cancel, so they might at any element.
         return rounding.clamp_min_(_ninetieth_percentile(rounding))
     own, ua = own.double(), roundoff(accumulator(dtype))
     if u > ua:
-        # A kernel may keep intermediate values in the working dtype. Flash attention's backward starts from its
-        # rounded output, so a gradient that cancels keeps the error of its terms. The float32 error shows where
-        # that happens, and scales with the roundoff.
-        stored = own * (2 * u / 2**-24) + 16 * _underflow(dtype)
+        # A kernel may keep intermediate values in the working dtype. The float32 error shows what that costs,
+        # since it scales with the roundoff.
+        stored = own * (u / 2**-24) + 16 * _underflow(dtype)
         # One rounding costs the tensor's main elements about half of their budget. An intermediate that costs more,
         # such as a float16 accumulator or coordinate, is a bug. A tensor that cancels as a whole, as the gradient
         # of a bias before batch norm does, has no main elements.
         if rms(finite(truth)) > rms(own):
             stored.clamp_max_(weighted_rms(rounding, rounding)[0] / 2)
         rounding = stored.clamp_min_(rounding)
+    # Flash attention's backward starts from its rounded output, so a gradient that cancels keeps the error of its terms.
+    rounding.hypot_(saved)
     # A few samples can all be lucky at one element, so its neighbours set a floor.
     return rounding.add_(own + _ninetieth_percentile(own), alpha=2 * ua / 2**-24)
 

@@ -7,10 +7,11 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
-from perfkit.checking.primitives import accumulator, finite, rms, roundoff, typical_size
+from perfkit.checking.primitives import accumulator, finite, is_dense, roundoff, typical_size
 from perfkit.checking.reference import Reference
-from perfkit.checking.tensors import Noise, Tensors, is_probability
+from perfkit.checking.tensors import Noise, Tensors, as_real, is_probability, unexpanded
 
 ROUNDS = 8
 
@@ -60,29 +61,13 @@ def conditioning(probe: Probe, u: float) -> Tensors:
     # A float32 input beside float16 ones, such as an optimizer's state, does not underflow where they do.
     normals = {name: min(tiny, torch.finfo(t.dtype).tiny) for name, t in probe.reference.inputs().items()}
 
-    def jitter(name: str, tensor: Tensor) -> Tensor:
-        return probe.jitter(tensor, size, normals.get(name, tiny))
-
-    # The backward of softmax or tanh starts from the rounded output, so that is an input too.
-    smooth = probe.reference.upstream and _smooth_in_saved_outputs(probe)
-    perturb_output = partial(jitter, "") if smooth else None
     total = probe.zeros()
     for _ in range(ROUNDS):
-        results = probe.reference(probe.point(jitter), perturb_output=perturb_output)
-        for name, change in probe.change(results):
+        point = probe.point(lambda name, tensor: probe.jitter(tensor, size, normals[name]))
+        for name, change in probe.change(probe.reference(point)):
             total[name].hypot_(change)
+        del point
     return {name: norm.mul_(u / size / math.sqrt(ROUNDS)) for name, norm in total.items()}
-
-
-def _smooth_in_saved_outputs(probe: Probe) -> bool:
-    """Return False for a backward like that of `max`, which looks for its output among its inputs with ==."""
-    if (
-        not probe.reference.is_exact
-    ):  # the test needs float64, and a rounded reference shows this error itself
-        return False
-    results = probe.reference(probe.reference.point(), perturb_output=lambda output: output * (1 - 2.0**-45))
-    gradients = ((finite(results[n]), finite(t)) for n, t in probe.truth.items() if n.startswith("grad "))
-    return not any(rms(got - truth) > 1e-3 * rms(truth) for got, truth in gradients)
 
 
 def terms(probe: Probe, moved: Tensors, u: float) -> dict[str, int]:
@@ -117,11 +102,12 @@ def terms(probe: Probe, moved: Tensors, u: float) -> dict[str, int]:
     return counts
 
 
-def formula_rounding(probe: Probe, new_upstream: bool) -> Tensors:
-    """Return the RMS error of the reference itself in float32, at the inputs and at points nearby.
+def formula_rounding(probe: Probe, u: float, new_upstream: bool) -> tuple[Tensors, Tensors]:
+    """Return the reference's RMS error in float32, and in float64 if what it saves for backward is rounded by `u`.
 
-    Those points can have new upstream gradients, and there are then more of them. A kernel that groups the terms of
-    a gradient in another way does not share the reference's luck with the upstream gradient that is checked.
+    They are measured at the inputs and at points nearby. Those can have new upstream gradients, and there are then
+    more of them: a kernel that groups a gradient's terms in another way does not share the reference's luck with
+    the upstream gradient that is checked.
     """
 
     def nearby(name: str, tensor: Tensor) -> Tensor:
@@ -129,14 +115,44 @@ def formula_rounding(probe: Probe, new_upstream: bool) -> Tensors:
             return probe.noise.normal(tensor)
         return probe.jitter(tensor, 2.0**-12).float()
 
-    total, rounds = probe.zeros(), ROUNDS if new_upstream else 4
+    own, saved = probe.zeros(), probe.zeros()
+    rounds, size = ROUNDS if new_upstream else 4, max(u, 2.0**-48)
     for draw in range(rounds):
         near = probe.point(nearby if draw else lambda _, tensor: tensor.float())
         exact = probe.reference(near)
         for name, error in probe.change(probe.reference(near, torch.float32), exact):
-            total[name].hypot_(error)
+            own[name].hypot_(error.div_(math.sqrt(rounds)))
+        if probe.reference.upstream:
+            for name, error in _with_saved_rounded(probe, near, exact, partial(_rounded, size, draw)):
+                saved[name].hypot_(error.mul_(u / size / math.sqrt(rounds)))
         del near, exact
-    return {name: norm.div_(math.sqrt(rounds)) for name, norm in total.items()}
+    return own, saved
+
+
+def _with_saved_rounded(
+    probe: Probe, point: Tensors, exact: Tensors, rounded: Callable[[Tensor], Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    try:
+        with saved_tensors_hooks(Tensor.detach, rounded):
+            return probe.change(probe.reference(point), exact)
+    except RuntimeError as error:
+        if "saved tensor hooks" not in str(error):  # torch.func refuses them
+            raise
+        return iter(())
+
+
+def _rounded(size: float, draw: int, tensor: Tensor) -> Tensor:
+    """Move each value up or down by a typical error of rounding it with the roundoff `size`.
+
+    True rounding would give the same error in every draw, and a value that it happened to leave alone would get no
+    budget. The sign is a hash of the value, because the backward of `max` looks for its output among its inputs.
+    """
+    if not is_dense(tensor) or as_real(tensor).dtype not in (torch.float32, torch.float64):
+        return tensor
+    values = unexpanded(tensor)
+    bits = (values.abs() if values.is_complex() else values).double().view(torch.int64)
+    upwards = bits * (0x9E37_79B9_7F4A_7C15 * (2 * draw + 1) % 2**63) < 0
+    return torch.where(upwards, values * (1 + 0.7 * size), values * (1 - 0.7 * size)).expand(tensor.shape)
 
 
 def kinks(probe: Probe, size: float, jumps_only: bool) -> Tensors:

@@ -1,11 +1,10 @@
 """Wrap the reference as a function from float64 inputs and upstream gradients to float64 results."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
 import torch
-from torch import Tensor
 
 from perfkit.checking.arguments import Arguments, Function
 from perfkit.checking.calls import Call, backward, forward, writes_to_leaf
@@ -68,35 +67,16 @@ class Reference:
         """Return `inputs` in float64."""
         return {name: tensor.double().contiguous() for name, tensor in self.inputs(tensors, upstream).items()}
 
-    def __call__(
-        self,
-        point: Tensors,
-        dtype: torch.dtype | None = None,
-        perturb_output: Callable[[Tensor], Tensor] | None = None,
-    ) -> Tensors:
-        """Return the results at `point`, computed in `dtype` or else in the reference's `precision`.
-
-        `perturb_output` changes the outputs as the backward sees them.
-        """
+    def __call__(self, point: Tensors, dtype: torch.dtype | None = None) -> Tensors:
+        """Return the results at `point`, computed in `dtype` or else in the reference's `precision`."""
         with float32_as("ieee"):
             tensors = _call_tensors(self.arguments, point, dtype or self.precision, bool(self.randomness))
             call = _forward(self.fn, self.arguments, tensors, self.written, dtype or self.precision)
             upstream = {name: point[f"upstream {name}"] for name in self.upstream}
             # Nothing flows back from an element that does not matter.
-            upstream |= {
-                n: masked(upstream[n], m) for n, m in self.arguments.ignored.items() if n in upstream
-            }
-            originals = []
-            for output in (call.outputs[name].data for name in self.upstream):
-                if perturb_output and 0 not in output.stride() and not is_float8(output.dtype):
-                    originals.append((output, output.clone()))
-                    output.copy_(perturb_output(output))
+            upstream |= {n: masked(upstream[n], m) for n, m in self.arguments.ignored.items() if n in upstream}
             with torch.autocast(self.arguments.device.type, enabled=False):
                 backward(call, {name: g.to(call.outputs[name].dtype) for name, g in upstream.items()})
-            # A gradient or another output may share memory with what is about to be put back.
-            call.gradients = replicas(call.gradients) if originals else call.gradients
-            for output, value in reversed(originals):
-                output.copy_(value)
         return {name: t.double() if t.is_floating_point() else t for name, t in call.results.items()}
 
     def without(self, weights: Iterable[str]) -> "Reference":
