@@ -77,13 +77,14 @@ class Conventions:
     def causes(self, fn: Bound, results: Tensors) -> dict[str, str]:
         """Call `fn` again to find why its first `results` were wrong. Return a cause for each tensor that has one."""
         wrong, causes = self._wrong(results), {}
-        for name in wrong:
-            if name.startswith("grad "):
-                for_ones = self._truth_for_ones[name]
-                if rms(results[name].double() - for_ones) < 0.02 * rms(
-                    finite(self.expected[name].truth - for_ones)
-                ):
-                    causes[name] = "The backward ignores its upstream gradient, as if that were all ones."
+        if gradients := [name for name in wrong if name.startswith("grad ") and results[name].double().any()]:
+            negated = {name: (-g.double()).to(g.dtype) for name, g in self.reference.upstream.items()}
+            again = self._run(fn, upstream=negated)
+            for name in gradients:
+                if rms(again[name].double() - results[name].double()) < 0.02 * rms(results[name].double()):
+                    causes[name] = (
+                        "The backward ignores its upstream gradient: negating that changes nothing."
+                    )
         tensors = self.reference.arguments.tensors
         strided = [n for n, t in tensors.items() if not t.is_contiguous() and any(t.stride())]
         if wrong and strided and not self.reference.randomness:

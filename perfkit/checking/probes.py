@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from perfkit.checking.primitives import accumulator, finite, is_dense, roundoff, typical_size
+from perfkit.checking.primitives import accumulator, finite, is_dense, rms, roundoff, typical_size
 from perfkit.checking.reference import Reference
 from perfkit.checking.tensors import Noise, Tensors, as_real, is_probability, unexpanded
 
@@ -42,7 +42,7 @@ class Probe:
                     f"{list(results[name].shape)} when its inputs moved by a rounding error: "
                     "use inputs that are further from the threshold that decides it"
                 )
-            yield name, (results.pop(name).double() - truth).to(dtype).nan_to_num_(0.0, 0.0, 0.0)
+            yield name, (results.pop(name).double() - truth.double()).to(dtype).nan_to_num_(0.0, 0.0, 0.0)
 
     def jitter(self, tensor: Tensor, size: float, smallest_normal: float = 0.0) -> Tensor:
         """Add noise like a rounding error to `tensor`. Zero is exact, and a subnormal has a normal's spacing."""
@@ -112,7 +112,8 @@ def formula_rounding(probe: Probe, u: float, new_upstream: bool) -> tuple[Tensor
 
     def nearby(name: str, tensor: Tensor) -> Tensor:
         if new_upstream and name.startswith("upstream "):
-            return probe.noise.normal(tensor)
+            drawn = probe.noise.normal(tensor)
+            return drawn.mul_(finite(rms(tensor) / rms(drawn)))  # a loss has one number, which keeps its size
         return probe.jitter(tensor, 2.0**-12).float()
 
     own, saved = probe.zeros(), probe.zeros()

@@ -74,7 +74,9 @@ class Reference:
             call = _forward(self.fn, self.arguments, tensors, self.written, dtype or self.precision)
             upstream = {name: point[f"upstream {name}"] for name in self.upstream}
             # Nothing flows back from an element that does not matter.
-            upstream |= {n: masked(upstream[n], m) for n, m in self.arguments.ignored.items() if n in upstream}
+            upstream |= {
+                n: masked(upstream[n], m) for n, m in self.arguments.ignored.items() if n in upstream
+            }
             with torch.autocast(self.arguments.device.type, enabled=False):
                 backward(call, {name: g.to(call.outputs[name].dtype) for name, g in upstream.items()})
         return {name: t.double() if t.is_floating_point() else t for name, t in call.results.items()}

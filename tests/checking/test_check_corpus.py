@@ -64,9 +64,10 @@ def test_torchs_own_ops_pass_or_are_shown_to_be_imprecise(device):
 LLM_SUITES = [suite for suite in SUITES.values() if suite.correct is not cases.CORRECT]
 # The checker gets these wrong, by case and dtype.
 KNOWN_WRONG = {
-    "fused RoPE": (cases.ALL, "the trial with new values breaks the symmetry of the sine table"),
-    "AdamW without bias correction": (cases.HALVES, "the budget of the parameter is too wide"),
-    "AdamW eps inside the root": ((cases.F16,), "the budget of the parameter is too wide"),
+    "AdamW without bias correction": (
+        (cases.BF16,),
+        "3% of one update is less than the parameter's rounding",
+    ),
 }
 
 

@@ -80,7 +80,7 @@ def test_complex_arguments_and_results(dtype):
         result = checker(torch.mul)
         assert result
         assert set(result.df["dtype"]) == {str(dtype)[6:]}
-        assert list(result.df["shape"])[0] == [6, 10]
+        assert result.df["shape"][0] == [6, 10]
         assert not checker(unconjugated)
     assert set(pk.tolerance(torch.mul, args).df["dtype"]) == {"float32", "tf32"}
     assert not pk.tolerance(unconjugated, args, reference=torch.mul)
@@ -176,3 +176,9 @@ def test_a_quantized_integer_may_round_the_other_way_but_is_no_junk():
     assert not judge.check(lambda x: (x * 30.7).clamp(-127, 127).to(torch.int8))
     near_a_half = (x.double() * 30.7 % 1 - 0.5).abs() < 0.01
     assert not judge.check(lambda x: quantize(x).masked_fill(near_a_half, 127), conventions=False)
+
+
+def test_a_bool_result():
+    judge = pk.checking.Judge(lambda x: x > 0, (torch.randn(99),))
+    assert judge.check(lambda x: ~(x <= 0))
+    assert not judge.check(lambda x: x > 0.1)

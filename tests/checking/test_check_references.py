@@ -178,3 +178,22 @@ def test_the_wide_budgets_of_small_elements_do_not_hide_an_error_in_the_large_on
     assert judge.check(lambda x: F.cross_entropy(x, targets), conventions=False)
     steeper = fused(lambda x: F.cross_entropy(x + 0.02 * (x - x.detach()), targets))
     assert not judge.check(steeper, conventions=False)
+
+
+@pytest.mark.parametrize("keys", [1, 2, 16])
+def test_fused_attention_passes_for_one_sharp_query_whose_gradient_cancels(keys):
+    def plain(q, k, v):
+        return (q @ k.mT / 8).softmax(-1) @ v
+
+    for seed in range(3):
+        torch.manual_seed(seed)
+        args = [(3 * torch.randn(1, 1, n, 64)).bfloat16().requires_grad_() for n in (1, keys, keys)]
+        assert pk.checking.Judge(plain, args).check(F.scaled_dot_product_attention, conventions=False)
+
+
+def test_a_reference_may_use_torch_func():
+    def slope(x):
+        return torch.func.grad(lambda x: x.sin().sum())(x)
+
+    assert pk.check(torch.cos, slope, (leaf(9),))
+    assert not pk.check(torch.sin, slope, (leaf(9),))

@@ -32,6 +32,15 @@ def test_transforms_and_batched_gradients_are_noticed():
     assert (seen, internals.is_transforming(), internals.is_batched_gradient(x)) == ([True] * 3, False, False)
 
 
+def test_a_module_takes_other_weights_for_a_while_and_reports_those_that_it_assigns():
+    module, state = nn.BatchNorm1d(2), {"weight": torch.zeros(2), "running_mean": torch.ones(2)}
+    with internals.with_state(module, state):
+        assert module.weight is state["weight"]
+        module.running_mean = assigned = torch.full([2], 5.0)
+    assert state["running_mean"] is assigned
+    assert (module.weight.tolist(), module.running_mean.tolist()) == ([1, 1], [0, 0])
+
+
 def test_a_dispatch_mode_sees_ops_with_their_schemas():
     class Names(internals.TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
