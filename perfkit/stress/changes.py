@@ -57,7 +57,8 @@ _OF_FLOATS = [
     Change("-inf", "with rows that end with -inf", "x[..., (x.shape[-1] + 1) // 2 :] = -torch.inf"),
     Change("-inf", "with -inf first", "x[(0,) * x.ndim] = -torch.inf"),
     Change("ties", "rounded to whole numbers", "x.round_()"),
-    Change("ties", "all equal", "x.fill_(x.max())"),
+    # Any other constant would round the same way at each step of a correct sum.
+    Change("ties", "all ones", "x.fill_(1)"),
 ]
 _REPEATED = [
     # This one keeps offsets sorted, and keeps their first and last.
@@ -70,7 +71,7 @@ def changes(trace: Trace) -> Iterator[tuple[Change, tuple[str, ...]]]:
     """Yield each change that suits these arguments, with the paths of the tensors to apply it to."""
     tensors = {path: x for path, x in trace.tensors.items() if x.ndim and x.numel() and all(x.stride())}
     dense = [path for path, x in tensors.items() if x.is_contiguous()]
-    floats = [path for path, x in tensors.items() if x.is_floating_point()]
+    floats = [path for path, x in tensors.items() if x.is_floating_point() and x.itemsize > 1]
     indices = [path for path in dense if is_index(tensors[path])]
     # -100 is only the likeliest value, for a reference that could not be traced to its end.
     ignored = sorted(trace.ignored or ([-100] if trace.outputs is None else []))
@@ -151,7 +152,7 @@ def _control(op: Op) -> Function:
         except RuntimeError:  # a reference need not exist below float32
             wider = pytree.tree_map_only(Tensor, lambda x: x.float() if x.is_floating_point() else x, args)
             results = op.reference(*wider)
-        for result in tensors_in(results).values():
+        for result in tensors_in([results, [args[position] for position in op.inplace]]).values():
             require_finite(result)
         return results
 

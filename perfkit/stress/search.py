@@ -170,12 +170,12 @@ class Search:
         """Return the trials of each kind in order. The first case gets the most early turns, and each gets some."""
         turns = defaultdict(list)
         for position, start in enumerate(starts, 1):
-            plain, sizes = start.plain, start.sizes
+            plain, sizes, softmax = start.plain, start.sizes, start.sizes.own.has_softmax
             trials: list[tuple[Trial, Size]] = []
             for change, targets in changes(sizes.trace(plain.case)):
-                saturates = sizes.own.has_softmax and change.kind in ("large", "shifted")
-                if not saturates or len(targets) == 1:  # scores of 1e8 have no digits left in float32
-                    trials.append((replace(plain, change=change, targets=targets, saturates=saturates), ()))
+                # With both q and k that large, the scores would have no digits left in float32.
+                if not (softmax and change.kind in ("large", "shifted") and len(targets) > 1):
+                    trials.append((replace(plain, change=change, targets=targets, has_softmax=softmax), ()))
             for n, size in itertools.product((0, *AWKWARD_SIZES), sizes.all):
                 change = Change("size" if n else "empty", f"{' = '.join(size)} = {n}")
                 trials.append((replace(plain, case=moved(plain.case, size, n), change=change), size))

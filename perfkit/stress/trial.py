@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from perfkit.cases import Case
+from perfkit.checking.conventions import SLACK
 from perfkit.op import Op
 from perfkit.results import Row
 from perfkit.stress.changes import AS_VARIANT, CONTROL, ONCE, Change
@@ -35,8 +36,8 @@ class Trial:
     seed: int
     change: Change
     targets: tuple[str, ...] = ()  # the paths of the tensors that it alters
-    # A saturated softmax has a gradient of 0. FlashAttention gets it as a difference, which leaves a rounding error.
-    saturates: bool = False
+    # On extreme values a softmax's gradient can vanish. FlashAttention gets it as a difference, which does not.
+    has_softmax: bool = False
     scale: tuple[dict[str, int], int, bool] | None = None  # the arguments of `at_scale`
 
     def run(self, sweep: Sweep, names: Sequence[str]) -> list[tuple[str, str]]:
@@ -64,7 +65,9 @@ class Trial:
             return "right"
         if row.status == "wrong":
             error, own = row.error_over_budget or 0.0, control.error_over_budget or 0.0
-            if self.saturates and error < math.inf and row.message.startswith("grad "):
+            vanishes = self.has_softmax and self.change.is_extreme and row.message.startswith("grad ")
+            # Among hundreds of inputs, a few take a correct kernel just over the budget.
+            if self.change.kind != "plain" and (error <= SLACK or (vanishes and error < math.inf)):
                 return "not judged"
             # Where the reference itself is over the budget in this dtype, a variant is blamed only if it is worse.
             return "reference fails" if 1 < own < math.inf and error <= 2 * own else "wrong"

@@ -247,3 +247,24 @@ def test_a_32_bit_offset_is_found_on_a_gpu():
 def test_a_bad_request_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         stress(op_of(torch.neg), **options)
+
+
+def test_fused_attention_is_not_blamed_where_a_gradient_vanishes():
+    def inputs(dtype, device):
+        return tuple(torch.randn(3, 1, 2, 16, 8, dtype=dtype, device=device).requires_grad_())
+
+    def attention(q, k, v):
+        return (q @ k.mT / math.sqrt(8)).softmax(-1) @ v
+
+    found = stress(op_of(F.scaled_dot_product_attention, attention, inputs, {}), device="cpu")
+    assert found
+    assert "not judged" in outcomes(found, "large")
+
+
+def test_nan_that_the_reference_writes_in_place_does_not_count():
+    op = op_of(
+        lambda x: x.mul_(0.5).sum(0), lambda x: x.sub_(x / 2).nan_to_num().sum(0), fixed, {}, inplace=[0]
+    )
+    found = stress(op)
+    assert found
+    assert outcomes(found, "-inf") == {"reference fails"}
