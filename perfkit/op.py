@@ -31,7 +31,7 @@ class Op:
 
     Attributes:
         inputs: takes a case's keys, then `dtype` and `device`, and returns the arguments as a tuple.
-        reference: the truth. It is run in float64.
+        reference: the truth. It is run in float64 if it can be. Like a variant or a peer, it may be a module.
         variants: your implementations by name. The first is the baseline.
         cases: dicts of keys for `inputs`. A case may also have a "label", a "dtype" of its own, a number of
             "model calls", and keys such as "x.strides", which docs/sweeps.md lists.
@@ -201,7 +201,11 @@ class Op:
 
     def argument_names(self, count: int) -> list[str]:
         """Return the reference's names for its arguments, or else arg0, arg1 and so on."""
-        return parameter_names(self.reference, count, "arg{}")
+        return parameter_names(
+            self.reference.forward if isinstance(self.reference, torch.nn.Module) else self.reference,
+            count,
+            "arg{}",
+        )
 
     def code_hashes(self, portable: bool = True) -> dict[str, str]:
         """Return a hash for each variant and peer, which changes when its rows might. See `fingerprint.code_hash`."""

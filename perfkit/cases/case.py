@@ -17,6 +17,7 @@ FLOAT_DTYPES = ("float32", "float16", "bfloat16", "float64")
 CALLS = "model calls"  # with a space, so that it is no parameter's name
 RESERVED = ("dtype", "label", CALLS)
 _SHORT_DTYPES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_SHORT_DTYPES |= {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 
 
 class FileCase(dict[str, Any]):
@@ -113,6 +114,6 @@ def dtype_name(dtype: torch.dtype | str) -> str:
     found = getattr(torch, _SHORT_DTYPES.get(name, name), None)
     if not isinstance(found, torch.dtype):
         raise ValueError(
-            f"{dtype!r:.80} is not a dtype. Use a name such as float32, float16, bfloat16 or float64."
+            f"{dtype!r:.80} is not a dtype. Use a name such as float32, bfloat16, float8_e4m3fn or complex64."
         )
     return str(found).removeprefix("torch.")

@@ -21,13 +21,19 @@ def plot_roofline(chart: Chart) -> Plot:
         [traffic for phase, traffic in row.traffic.items() if chart.phase in (phase, "total")]
         for row in chart.results.rows
     ]
+    # The GPU's rate of arithmetic is not measured for every dtype, and such a row has no roof.
+    work = [passes if row.limit_us else [] for passes, row in zip(work, chart.results.rows, strict=True)]
     table = chart.table.assign(
         work=pd.Series(work, dtype=object),
         moved=[_moved(passes) for passes in work],
         flops=[float(sum(traffic.flops for traffic in passes)) for passes in work],
     ).query("device_us > 0 and moved > 0")
     if limits is None or table.empty:
-        needs = "results that keep each pass's bytes and FLOPs" if limits else "a GPU's measured limits"
+        needs = (
+            "rows that have a limit, and the bytes and FLOPs behind it"
+            if limits
+            else "a GPU's measured limits"
+        )
         return chart.empty("roofline", needs)
 
     arithmetic = (table.flops > 0).all()

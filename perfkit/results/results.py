@@ -136,6 +136,8 @@ class Results(Verdict, BaseModel, frozen=True):
             which = "some" if any(row.status in ("ok", "wrong") for row in self.rows) else "these"
             sentences.append(f"UNCHECKED: {which} times are of code that may be wrong.")
         sentences += caveats(self.rows)
+        if any(row.traffic and not row.limit_us for row in self.rows):
+            sentences.append("No limit is shown for matrix products in a dtype whose rate was not measured.")
         if self.declared:
             sentences.append(f"The Op declares that {', and that '.join(self.declared)}.")
         if self.budget_override:

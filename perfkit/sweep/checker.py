@@ -37,7 +37,7 @@ class Checker:
         op = self._op
         while self._judge is None and self._args is not None:
             try:
-                if needs_estimates(self._whole_args):
+                if needs_estimates(self._reference, self._whole_args):
                     require_room_to_check(op, self._reference, self._args)
                 self._judge = Judge(self._reference, self._args, op.inplace, op.budget, contract=op.contract)
                 break

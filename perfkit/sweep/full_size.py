@@ -27,7 +27,7 @@ def full_size_evidence(
     op: Op, fn: Function, reference: Function, args: Sequence[Any], small_args: Sequence[Any]
 ) -> tuple[bool, str]:
     """Return whether `fn` shows no fault on `args`, and a sentence on what was found."""
-    got, want = named_results(op, fn, args), None
+    got, want = named_results(op, fn, args, like=reference), None
     with contextlib.suppress(Exception):  # it may not fit, or may not exist in this dtype
         require_room_to_run(op, reference, args)
         want = named_results(op, reference, args)
@@ -41,7 +41,7 @@ def full_size_evidence(
     if op.ignore:  # the elements that do not matter may hold anything
         return True, "At full size, the results have the right shapes." if shaped else ""
 
-    small = named_results(op, fn, small_args)
+    small = named_results(op, fn, small_args, like=reference)
     if want is not None:
         usual = _differences(small, named_results(op, reference, small_args))
         for name, difference in _differences(got, want).items():

@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from perfkit.checking.modules import substituted
 from perfkit.fingerprint import reachable
 from perfkit.op import Function
 from perfkit.plumbing.torch_internals import TorchDispatchMode, pytree
+from perfkit.sweep.passes import weights_of
 
 
 class MetaRun(TorchDispatchMode):
@@ -44,7 +46,16 @@ class MetaRun(TorchDispatchMode):
 @contextlib.contextmanager
 def on_meta(fn: Function, args: Sequence[Any]) -> Iterator[MetaRun]:
     """Yield `fn` and `args` on the meta device. If `fn` needs their data, the block ends there without an error."""
-    with contextlib.suppress(Exception), _NoPointers(), MetaRun(fn, args) as run:
+    slots = weights_of(fn, args)
+    weights = {
+        name: nn.Parameter(_on_meta(slot.tensor), slot.tensor.requires_grad) for name, slot in slots.items()
+    }
+    with (
+        contextlib.suppress(Exception),
+        substituted(slots, dict(weights), {}),
+        _NoPointers(),
+        MetaRun(fn, args) as run,
+    ):
         if any(map(_is_extension, reachable(fn))):
             run.fn = _refuse
         yield run

@@ -8,9 +8,9 @@ import torch
 from perfkit.cases import Case
 from perfkit.checking.settings import seeded
 from perfkit.op import Op
-from perfkit.plumbing.torch_internals import pytree
 from perfkit.sweep import faults
 from perfkit.sweep.outcome import Outcome, crashed, not_set_up
+from perfkit.sweep.passes import tensors_in, weights_of
 from perfkit.sweep.shrink import element_counts, smaller_cases
 
 Point = tuple[Case, str]
@@ -72,7 +72,7 @@ def _elements(op: Op, case: Case, dtype: str) -> int:
 def _error(op: Op, case: Case, dtype: str) -> str:
     try:
         args = _on_meta(op, case, "float32" if dtype in ("float16", "bfloat16") else dtype)
-        if all(x.is_meta for x in pytree.tree_leaves(args) if isinstance(x, torch.Tensor)):
+        if all(x.is_meta for x in tensors_in(args)) and not weights_of(op.reference, ()):
             op.reference(*args)
     except Exception as error:
         return faults.explain(error)

@@ -13,7 +13,8 @@ def checked(check: Check) -> Outcome:
         "status": "ok" if check else "wrong",
         "error_over_budget": check.worst,
         "errors": dict(zip(check.df.tensor, check.df.error, strict=True)),
-        "message": " ".join(check.failures + check.warnings),
+        "message": " ".join(filter(None, [*check.failures, check.weaker, *check.warnings])),
+        "weaker": check.weaker,
     }
     if not check.tested:
         outcome["cause"] = "nothing tested"

@@ -12,15 +12,18 @@ from typing import Any
 
 import torch
 
-from perfkit.cases import FLOAT_DTYPES, Case, dtype_name
+from perfkit.cases import Case, dtype_name
+from perfkit.checking.primitives import is_float8
 from perfkit.checking.settings import recording, seeded
 from perfkit.device import Environment, Limits, describe
 from perfkit.kernel import KernelError, NoGPUError, emulate, emulating
 from perfkit.op import Function
+from perfkit.plumbing.torch_internals import pytree
 from perfkit.sweep import faults
 from perfkit.sweep.checker import Checker
 from perfkit.sweep.job import Job
 from perfkit.sweep.limit import case_limit
+from perfkit.sweep.modules import placed
 from perfkit.sweep.outcome import Outcome, crashed, not_set_up, unchecked
 from perfkit.sweep.passes import named_results, tensors_in, time_passes
 from perfkit.sweep.size import SizeGuard, require_room_to_run
@@ -101,14 +104,15 @@ class Runner:
 
         def make(case: Case) -> Sequence[Any]:
             with seeded(device, 0), SizeGuard():
-                return make_inputs(case, dtype, device)
+                args = make_inputs(case, dtype, device)
+            return tuple(pytree.tree_map_only(torch.nn.Module, lambda arg: placed(arg, dtype, device), args))
 
         def set_up(_: Outcome) -> None:
-            args, reference = make(case), self._cancellable(op.reference)
+            args, reference = make(case), self._cancellable(placed(op.reference, dtype, device))
             _require_dtype(args, dtype)
             checker = Checker(op, reference, case, args, make)
-            if self._job.check:
-                checker.judge()
+            if self._job.check and (judge := checker.judge()):
+                _require_dtype(args, dtype, [want.dtype for want in judge.expected.values()])
             limit = {}
             if gpu_limits := self.machine.limits:
                 try:
@@ -131,7 +135,7 @@ class Runner:
 
     def _check_and_time(self, point: _Point, name: str, outcome: Outcome) -> None:
         op, job, checker, args = self._op, self._job, point.checker, point.args
-        fn = self._cancellable(op.functions[name])
+        fn = self._cancellable(placed(op.functions[name], point.dtype, self._device))
         # A peer's calling convention is not ours to judge, and trying it would recompile torch.compile.
         conventions = name in op.variants
         try:
@@ -212,11 +216,19 @@ class Runner:
             yield
 
 
-def _require_dtype(args: Sequence[Any], dtype: str) -> None:
-    """Refuse inputs of another dtype, since the row would be labelled with one that it did not run in."""
-    made = {dtype_name(x.dtype) for x in tensors_in(args)}
-    if made & set(FLOAT_DTYPES) and dtype not in made:
+def _require_dtype(args: Sequence[Any], dtype: str, results: Sequence[torch.dtype] | None = None) -> None:
+    """Refuse inputs of another dtype, since the row would be labelled with one that it did not run in.
+
+    A complex tensor is also in the dtype of its parts. Beside float8 inputs, `dtype` may be that of `results`.
+    """
+    made = {x.dtype for x in tensors_in(args)}
+    allowed = made | {kind.to_real() for kind in made}
+    if any(map(is_float8, made)):
+        if results is None:
+            return
+        allowed.update(results)
+    if any(kind.to_real().is_floating_point for kind in made) and getattr(torch, dtype) not in allowed:
         raise ValueError(
-            f"inputs was asked for {dtype}, but made only {', '.join(sorted(made))}. "
+            f"inputs was asked for {dtype}, but made only {', '.join(sorted(map(dtype_name, made)))}. "
             "Use its dtype argument, or set the Op's dtypes."
         )

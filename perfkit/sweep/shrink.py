@@ -3,11 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
-
 from perfkit.cases import Case
-from perfkit.plumbing.torch_internals import pytree
 from perfkit.sweep.axes import followers, moved, numbers
+from perfkit.sweep.passes import tensors_in
 
 Make = Callable[[Case], Sequence[Any]]
 _TILE = 64  # many kernels need a size to be a multiple of their tile, so sizes stay this large if they can
@@ -36,7 +34,7 @@ def element_counts(case: Case, make: Make) -> list[int]:
         args = make(case)
     except Exception:
         return []
-    return [x.numel() for x in pytree.tree_leaves(args) if isinstance(x, torch.Tensor)]
+    return [x.numel() for x in tensors_in(args)]
 
 
 def _about_half(size: int) -> int:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from perfkit.checking.modules import module_of
 from perfkit.op import Function, Op
 from perfkit.sweep.faults import REFUSED, TooLargeError
 from perfkit.sweep.meta import on_meta
@@ -65,9 +66,9 @@ class SizeGuard(TorchFunctionMode):
             )
 
 
-def needs_estimates(args: Sequence[Any]) -> bool:
+def needs_estimates(reference: Function, args: Sequence[Any]) -> bool:
     """Say whether a case is on the CPU, and large enough that its reference might not fit."""
-    tensors = tensors_in(args)
+    tensors = tensors_in([args, module_of(reference)])
     return all(x.is_cpu for x in tensors) and sum(x.numel() for x in tensors) > _FEW_ELEMENTS
 
 
@@ -79,7 +80,7 @@ def require_room_to_check(op: Op, reference: Function, args: Sequence[Any]) -> N
 
 def require_room_to_run(op: Op, reference: Function, args: Sequence[Any]) -> None:
     """Raise MemoryError if the reference's forward and backward pass would not fit in the CPU's memory."""
-    if needs_estimates(args):
+    if needs_estimates(reference, args):
         *_, peak_bytes = _estimate(op, reference, args)
         _require_room(1.5 * peak_bytes, "The reference")  # a CPU widens some 16-bit tensors on the way
 
@@ -97,7 +98,7 @@ def available_bytes() -> int:
 
 def _estimate(op: Op, reference: Function, args: Sequence[Any]) -> tuple[int, int, int]:
     """Return the elements of the arguments and results, and the reference's peak in elements and in bytes."""
-    tensors = tensors_in(args)
+    tensors = tensors_in([args, module_of(reference)])
     elements = sum(x.numel() for x in tensors)
     with on_meta(reference, args) as meta:
         results = named_results(op, meta.fn, meta.args)

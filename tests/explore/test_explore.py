@@ -362,8 +362,9 @@ def test_the_roofline_is_of_arithmetic_where_there_are_matrix_products(reference
 
     op = pk.Op("two", inputs, reference, {"mine": reference}, [{"n": 16}], peers={})
     results = pk.sweep(op, progress=False)
-    row = results.rows[0].model_copy(update={"traffic": limit.traffic(op, inputs(16, torch.float32, "cpu"))})
-    results = results.model_copy(update={"rows": [row], "limits": pk.load(lerp.OP.recorded).limits})
+    limits, args = pk.load(lerp.OP.recorded).limits, inputs(16, torch.float32, "cpu")
+    row = results.rows[0].model_copy(update=limit.case_limit(op, reference, args, "float32", limits))
+    results = results.model_copy(update={"rows": [row], "limits": limits})
     explorer = pk.explore(dataclasses.replace(op, recorded=results.save(tmp_path / "r.json")))
     explorer.views.view.value = "roofline"
     (axes,), us = explorer.figure.axes, row.timings["forward"].device_us

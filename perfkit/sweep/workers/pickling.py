@@ -99,6 +99,8 @@ class _Pickler(cloudpickle.Pickler):
             raise pickle.PicklingError(f"the custom op {obj} is registered in this process only")
         if reduced := _wrapper(obj):
             return _by_name(obj, obj) or reduced
+        if isinstance(obj, torch.nn.Module) and any(map(torch_internals.compiled_parts, vars(obj).values())):
+            return object.__new__, (type(obj),), vars(obj)  # a module's own way forgets `module.compile()`
         return super().reducer_override(obj)
 
 
