@@ -16,7 +16,7 @@ from perfkit.cases.case import CALLS, RESERVED, FileCase, call_count, encodable,
 from perfkit.cases.keys import require_known, respelled
 from perfkit.cases.tensors import altered, traits
 from perfkit.cases.typed import like
-from perfkit.checking.calls import parameter_names
+from perfkit.checking.arguments import argument_names
 from perfkit.checking.contract import Contract, Ignore
 from perfkit.checking.override import Budget, describe_override
 from perfkit.fingerprint import code_hash, digest
@@ -201,11 +201,7 @@ class Op:
 
     def argument_names(self, count: int) -> list[str]:
         """Return the reference's names for its arguments, or else arg0, arg1 and so on."""
-        return parameter_names(
-            self.reference.forward if isinstance(self.reference, torch.nn.Module) else self.reference,
-            count,
-            "arg{}",
-        )
+        return argument_names(self.reference, count, "arg{}")
 
     def code_hashes(self, portable: bool = True) -> dict[str, str]:
         """Return a hash for each variant and peer, which changes when its rows might. See `fingerprint.code_hash`."""

@@ -108,15 +108,10 @@ def require_callable(fn: object, name: str) -> None:
         raise TypeError(f"{name} must be callable, not a {type(fn).__name__}: pass the function, uncalled")
 
 
-def argument_names(fn: Function, count: int) -> list[str]:
-    """Return `parameter_names`, which for a module are those of its `forward`."""
+def argument_names(fn: Function, count: int, unnamed: str = "args[{}]") -> list[str]:
+    """Return names for `count` positional arguments. One that `fn` does not name is `unnamed` with its position."""
     if isinstance(called := inspect.unwrap(fn), nn.Module):
         fn = getattr(called, torch_internals.COMPILED_CHILD, called).forward
-    return parameter_names(fn, count)
-
-
-def parameter_names(fn: Function, count: int, unnamed: str = "args[{}]") -> list[str]:
-    """Return names for `count` positional arguments. One that `fn` does not name is `unnamed` with its position."""
     try:
         parameters = list(inspect.signature(fn).parameters.values())
     except (TypeError, ValueError):  # torch's built-in functions have no signature

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from perfkit.checking.arguments import Arguments, Function, require_supported
-from perfkit.checking.arguments import parameter_names as parameter_names
 from perfkit.checking.modules import Bound, substituted
 from perfkit.checking.primitives import flatten, is_float8
 from perfkit.checking.settings import seeded

@@ -103,7 +103,7 @@ def prepare_reference(reference: Function, arguments: Arguments, needs_float64: 
     except (_UnusableError, torch.OutOfMemoryError, torch.AcceleratorError):
         raise
     except Exception as error:
-        reason = f"given float64, it raises {type(error).__name__}: {str(error).partition(chr(10))[0]:.200}"
+        reason = f"it then raises {type(error).__name__}: {str(error).partition(chr(10))[0]:.200}"
         given = _computed_in(tensor.dtype for tensor in arguments.tensors.values())
         narrower = [] if needs_float64 or torch.float64 in given else [torch.float32, None]
         if not (weaker := _first_that_runs(bound, arguments, narrower, reason)):

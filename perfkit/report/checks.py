@@ -25,6 +25,8 @@ _VERDICT_MARKERS = {"rounding": (BLUE, "o"), "overflow": (ORANGE, "s"), "suspect
 def plot_check(check: "Check") -> Plot:
     table = check.df
     remarks = [*check.failures[:3], *([f"Budget overridden: {check.override}."] if check.override else [])]
+    remarks += [check.weaker] if check.weaker else []
+    remarks += [f"Declared: {'; '.join(check.declared)}."] if check.declared else []
     caption = "\n".join(remarks)
     if table.empty:
         return Plot("Failed before any value could be compared", 1.6, caption)
@@ -32,7 +34,8 @@ def plot_check(check: "Check") -> Plot:
     if not check.tested:
         title = "Nothing was tested"
     elif check.passed:
-        title = f"Passed: the largest error is {budgets(check.worst)} of its budget"
+        passed = "Passed, with no float64 truth" if check.weaker else "Passed"
+        title = f"{passed}: the largest error is {budgets(check.worst)} of its budget"
     elif worst["passed"]:
         title = "Failed: the values are within budget, but the calling convention is broken"
     elif np.isinf(worst["over_budget"]):

@@ -197,3 +197,16 @@ def test_a_reference_may_use_torch_func():
 
     assert pk.check(torch.cos, slope, (leaf(9),))
     assert not pk.check(torch.sin, slope, (leaf(9),))
+
+
+@pytest.mark.slow
+def test_the_figure_says_what_was_declared_and_that_the_verdict_is_weaker():
+    def released(x):
+        if x.dtype != torch.float16:
+            raise TypeError("it takes only float16")
+        return x.sin()
+
+    result = pk.check(torch.sin, released, (torch.randn(99).half(),), contiguous_only=True)
+    caption = " ".join(result.plot().get_supxlabel().split())
+    assert result.weaker in caption
+    assert "the inputs are always contiguous" in caption
