@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from corpus import check_cases, llm
+from corpus import check_cases, held_out, llm
 from corpus.check_cases import BF16, Case, Maker, Unsupported
 from perfkit.checking import Check, check
 
@@ -20,6 +20,7 @@ class Suite(NamedTuple):
 SUITES = {
     "basic": Suite(check_cases.CORRECT, check_cases.NUMERIC_BUGS + check_cases.CONVENTION_BUGS),
     "LLM kernels, development": Suite(llm.CORRECT, llm.BUGS),
+    "LLM kernels, held out": Suite(held_out.CORRECT, held_out.BUGS),
 }
 
 
