@@ -9,6 +9,7 @@ import argparse
 import math
 import multiprocessing
 import os
+import resource
 import sys
 import time
 import traceback
@@ -246,6 +247,25 @@ def deform_conv_time(device: str, seeds: int) -> str:
     return table(rows)
 
 
+def peak_memory(device: str, seeds: int) -> str:
+    """The peak memory of a check of SwiGLU in bfloat16, with both gradients"""
+
+    def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+        return F.silu(gate) * up
+
+    def peak_bytes() -> int:  # a process's peak cannot be reset, so this part runs first
+        on_cpu = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return torch.cuda.max_memory_allocated() if device == "cuda" else on_cpu
+
+    peaks = []
+    for rows in (1, 1024):  # the first check loads the libraries
+        args = [randn([rows, 14336], torch.bfloat16, device) for _ in range(2)]
+        result = check(swiglu, swiglu, args)
+        peaks.append(peak_bytes())
+    ratio = (peaks[1] - peaks[0]) / sum(x.nbytes for x in args)
+    return f"On {list(args[0].shape)}, it takes {ratio:.0f} times the bytes of the inputs. {result.headline}"
+
+
 def memory(device: str, seeds: int) -> str:
     """Memory in use at each call of the reference, for lerp in float64"""
     shape = [16, 204800 if device == "cuda" else 2048]
@@ -267,10 +287,8 @@ def memory(device: str, seeds: int) -> str:
     return "\n\n".join(lines)
 
 
-PARTS = {
-    part.__name__: part
-    for part in (small_ops_time, deform_conv_time, memory, torch_ops, corpus, llm_kernels, hints, rivals)
-}
+COSTS = (peak_memory, small_ops_time, deform_conv_time, memory)
+PARTS = {part.__name__: part for part in (*COSTS, torch_ops, corpus, llm_kernels, hints, rivals)}
 
 
 def run_part(name: str, device: str, seeds: int) -> str:
