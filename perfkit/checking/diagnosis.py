@@ -163,9 +163,9 @@ def _location(errors: Tensor, zeroed: bool) -> tuple[str, bool]:
     for where, hit in masks.items():
         first, last = int(hit.byte().argmax()), len(hit) - 1 - int(hit.flip(0).byte().argmax())
         for end, width in [("last", len(hit) - first), ("first", last + 1 if count > 1 else len(hit))]:
-            share = width / len(hit)
+            share, reaches_the_end = width / len(hit), last + 1 - first > 0.75 * width
             # The band must be well filled, and too narrow for scattered errors to fall into by chance.
-            if share <= 0.5 and count >= 0.5 * share * size and share**count < 0.02:
+            if reaches_the_end and share <= 0.5 and count >= 0.5 * share * size and share**count < 0.02:
                 block = first & -first  # the largest power of two whose multiples end where the tail starts
                 cut_short = end == "last" and (zeroed or block > max(width, 4))
                 part = "tail" if end == "last" else "start"
@@ -206,6 +206,8 @@ def _spread(got: Tensor, want: Expected, errors: Tensor) -> str:
     if errors.numel() < 4 or (errors > 1).sum() < errors.numel() / 4:
         return ""
     size = relative_size(got - want.truth, want.truth)
+    if _spares_many_slices(errors):
+        return f"The error is {cell(size)} of the values."
     text = f"The error is spread out, {cell(size)} of the values"
     for narrow in (torch.bfloat16, torch.float16, torch.float32):
         plausible = roundoff(want.dtype) < roundoff(narrow) and 1 / 16 < size / roundoff(narrow) < CLEAR
@@ -214,6 +216,13 @@ def _spread(got: Tensor, want: Expected, errors: Tensor) -> str:
     if experiment := _experiment(finite(got - want.truth), want, size):
         return f"{text}, as even noise in sums of roughly {want.terms:,} terms. {experiment}"
     return f"{text}."
+
+
+def _spares_many_slices(errors: Tensor) -> bool:
+    """Return whether, along some dimension, a quarter of the indices are right while the tensor is clearly wrong."""
+    power = errors.square()
+    slices = [power.movedim(dim, 0).flatten(1).mean(1) for dim in range(power.ndim) if power.ndim > 1]
+    return bool(power.mean() > CLEAR**2) and any(4 * (means <= 1).sum() >= len(means) for means in slices)
 
 
 def _experiment(error: Tensor, want: Expected, size: float) -> str:

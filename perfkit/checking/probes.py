@@ -12,6 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from perfkit.checking.primitives import accumulator, finite, is_dense, rms, roundoff, typical_size
 from perfkit.checking.reference import Reference
 from perfkit.checking.tensors import Noise, Tensors, as_real, is_probability, unexpanded
+from perfkit.plumbing import torch_internals
 
 ROUNDS = 8
 
@@ -150,10 +151,17 @@ def _rounded(size: float, draw: int, tensor: Tensor) -> Tensor:
     """
     if not is_dense(tensor) or as_real(tensor).dtype not in (torch.float32, torch.float64):
         return tensor
-    values = unexpanded(tensor)
-    bits = (values.abs() if values.is_complex() else values).double().view(torch.int64)
-    upwards = bits * (0x9E37_79B9_7F4A_7C15 * (2 * draw + 1) % 2**63) < 0
-    return torch.where(upwards, values * (1 + 0.7 * size), values * (1 - 0.7 * size)).expand(tensor.shape)
+
+    def moved(values: Tensor, keys: Tensor) -> Tensor:
+        bits = (keys.abs() if keys.is_complex() else keys).double().view(torch.int64)
+        upwards = bits * (0x9E37_79B9_7F4A_7C15 * (2 * draw + 1) % 2**63) < 0
+        return torch.where(upwards, values * (1 + 0.7 * size), values * (1 - 0.7 * size))
+
+    values = moved(unexpanded(tensor), unexpanded(tensor)).expand(tensor.shape)
+    # A fused softmax saves one number for a row in place of the row, so the whole row shares that number's error.
+    if (dim := torch_internals.dim_of_running_softmax_backward()) is not None and tensor.numel():
+        return moved(values, values.amax(dim, keepdim=True))
+    return values
 
 
 def kinks(probe: Probe, size: float, jumps_only: bool) -> Tensors:

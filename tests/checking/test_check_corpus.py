@@ -68,10 +68,6 @@ KNOWN_WRONG = {
         (cases.BF16,),
         "3% of one update is less than the parameter's rounding",
     ),
-    "sliding-window attention, keys and values off centre": (
-        cases.HALVES,
-        "the backward's row term comes from the rounded output, and the keys' mean amplifies that error in dq",
-    ),
     "Muon's orthogonalization": (
         cases.HALVES,
         "five steps of stored intermediates cost more than the budget allows for them, about one rounding",

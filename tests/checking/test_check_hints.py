@@ -7,7 +7,7 @@ import torch
 from torchvision.ops import deform_conv2d
 
 from corpus import check_cases, held_out, llm
-from corpus.check_cases import ALL, F16, F32, Unsupported, double
+from corpus.check_cases import ALL, Unsupported, double
 from corpus.hints import BUGS_WITH_HINTS, TRUE_OF, grade, hints_in
 from corpus.suites import check_case
 from perfkit.checking import Judge, check
@@ -32,28 +32,12 @@ MUST_SAY = {
     "missing barrier": "The error is spread out",
 }
 
-# These get a hint that is not true of them, by case and dtype, with some seeds at least.
-KNOWN_WRONG = {
-    "last page read to its end": ((F32,), "the third of four sequences fills enough of a tail of two"),
-    "z-loss gradient lacks its 2": ((F32,), "the error happens to have the size of TF32's rounding"),
-    "busy expert drops its last tokens": (
-        (F32,),
-        "the second of five experts fills enough of a start of two",
-    ),
-    "Triton RoPE reads the half that it has turned": (
-        (F32, F16),
-        "the mildly wrong elements of the second half count against the rest being right, so no place is named",
-    ),
-}
-
 
 def runs():
     for bug in BUGS.values():
-        dtypes, reason = KNOWN_WRONG.get(bug.name, ((), ""))
         # Its million elements take seconds, and its hint does not depend on the dtype.
         for dtype in bug.dtypes[-1:] if bug.name == "one wrong element" else bug.dtypes:
-            marks = [pytest.mark.xfail(reason=reason, raises=AssertionError)] if dtype in dtypes else []
-            yield pytest.param(bug, dtype, marks=marks, id=f"{bug.name}-{str(dtype)[6:]}")
+            yield pytest.param(bug, dtype, id=f"{bug.name}-{str(dtype)[6:]}")
 
 
 @pytest.mark.slow

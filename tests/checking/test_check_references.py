@@ -210,3 +210,14 @@ def test_the_figure_says_what_was_declared_and_that_the_verdict_is_weaker():
     caption = " ".join(result.plot().get_supxlabel().split())
     assert result.weaker in caption
     assert "the inputs are always contiguous" in caption
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_fused_attention_passes_when_keys_and_values_have_a_mean(dtype):
+    def plain(q, k, v):
+        return (q @ k.mT / 8).softmax(-1) @ v
+
+    args = [(torch.randn(1, 1, 256, 64) + mean).to(dtype).requires_grad_() for mean in (0, 2, 2)]
+    judge = pk.checking.Judge(plain, args)
+    assert judge.check(F.scaled_dot_product_attention, conventions=False)
+    assert not judge.check(lambda *args: F.scaled_dot_product_attention(*args, scale=1.02 / 8), False)

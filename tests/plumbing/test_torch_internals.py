@@ -149,3 +149,16 @@ def test_the_quick_device_and_stream_are_the_current_ones():
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         assert internals.current_gpu() == torch.cuda.current_device()
         assert internals.current_raw_stream(internals.current_gpu()) == stream.cuda_stream
+
+
+@pytest.mark.parametrize("dim", [-1, 0])
+def test_the_running_backward_of_a_softmax_is_noticed(dim):
+    seen = []
+
+    def unpack(tensor):
+        seen.append(internals.dim_of_running_softmax_backward())
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack):
+        torch.ones(2, 3, requires_grad=True).softmax(dim).sin().sum().backward()
+    assert seen == [None, dim]
