@@ -38,7 +38,10 @@ def torch_ops() -> Iterator[pk.Op]:
         return tuple(torch.randn(s, dtype=dtype, device=device, requires_grad=True) for s in shapes.values())
 
     for name, (fn, shapes) in check_ops.OPS.items():
-        variants = {"torch": fn, "in float32": partial(check_ops.rounded_once, fn)}
+        variants: dict[str, Callable[..., Any]] = {
+            "torch": fn,
+            "in float32": partial(check_ops.rounded_once, fn),
+        }
         yield pk.Op(
             name, inputs, fn, variants, [dict(zip("abc", map(list, shapes), strict=False))], dtypes=DTYPES
         )

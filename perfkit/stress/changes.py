@@ -72,6 +72,7 @@ def changes(trace: Trace) -> Iterator[tuple[Change, tuple[str, ...]]]:
     tensors = {path: x for path, x in trace.tensors.items() if x.ndim and x.numel() and all(x.stride())}
     dense = [path for path, x in tensors.items() if x.is_contiguous()]
     floats = [path for path, x in tensors.items() if x.is_floating_point() and x.itemsize > 1]
+    complexes = [path for path, x in tensors.items() if x.is_complex()]
     indices = [path for path in dense if is_index(tensors[path])]
     # -100 is only the likeliest value, for a reference that could not be traced to its end.
     ignored = sorted(trace.ignored or ([-100] if trace.outputs is None else []))
@@ -79,7 +80,9 @@ def changes(trace: Trace) -> Iterator[tuple[Change, tuple[str, ...]]]:
         Change("ignored indices", f"with {index} in every third place", f"x.view(-1)[::3] = {index}")
         for index in ignored
     ]
-    for paths, chosen in [(dense, [_MISALIGNED]), (floats, _OF_FLOATS), (indices, of_indices)]:
+    of_complexes = [change for change in _OF_FLOATS if change.kind not in ("-inf", "ties")]
+    groups = [(dense, [_MISALIGNED]), (floats, _OF_FLOATS), (complexes, of_complexes), (indices, of_indices)]
+    for paths, chosen in groups:
         # The first argument is most often the data. Then come all together, and the others alone.
         alone = [(path,) for path in paths]
         for targets in dict.fromkeys([*alone[:1], tuple(paths), *alone[1:]] if paths else []):
@@ -128,8 +131,8 @@ def _control(op: Op) -> Function:
 
     @functools.wraps(op.reference, updated=())
     def control(*args: Any) -> Any:
-        floats = [x for x in tensors_in(args).values() if x.is_floating_point()]
-        masks = [x.double().isinf() for x in floats]
+        floats = [x for x in tensors_in(args).values() if x.is_floating_point() or x.is_complex()]
+        masks = [(x if x.is_complex() else x.double()).isinf() for x in floats]
         ignored = list(tensors_in(op.ignore(*args)).values()) if op.ignore else []
 
         def require_finite(result: Tensor) -> None:

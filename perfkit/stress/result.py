@@ -63,6 +63,9 @@ class Stress(Verdict):
     def headline(self) -> str:
         counts = Counter(self.df.loc[self.df["kind"] != "plain", "outcome"])
         late = f" There was no time for {counts['no time']:,} more." if counts["no time"] else ""
+        unsure = (
+            f" {plural(counts['not judged'], 'check')} could not be judged." if counts["not judged"] else ""
+        )
         if self.findings:
             kinds = ", ".join(dict.fromkeys(finding.kind for finding in self.findings))
             return f"FAILED: {plural(len(self.findings), 'finding')} ({kinds})."
@@ -71,7 +74,7 @@ class Stress(Verdict):
             return " ".join(
                 [f"Nothing was tested: {first_few(self._untested)} ran on no hard input.", *why[:1]]
             )
-        return f"Passed: right in {plural(counts['right'], 'check')} on hard inputs.{late}"
+        return f"Passed: right in {plural(counts['right'], 'check')} on hard inputs.{unsure}{late}"
 
     def _view(self) -> View:
         counts = pd.crosstab(self.df["kind"], self.df["outcome"])

@@ -14,6 +14,7 @@ import pandas as pd
 import torch
 
 from perfkit.cases import Case, arguments, describe
+from perfkit.checking.override import describe_override
 from perfkit.op import Op
 from perfkit.plumbing.progress import progress_bar
 from perfkit.plumbing.words import plural
@@ -109,6 +110,7 @@ class Search:
         if not self._points:
             raise ValueError(f"{op.name} has no cases to start from. Give the Op some.")
         self._rows: list[tuple[str, ...]] = []
+        self._caveats: set[str] = set()
         self._failures: dict[tuple[str, str], tuple[_Start, Trial, str, str]] = {}  # by variant and kind
 
     def _plan(self, derive: Callable[..., Op], *args: Any) -> Sweep:
@@ -170,12 +172,14 @@ class Search:
         """Return the trials of each kind in order. The first case gets the most early turns, and each gets some."""
         turns = defaultdict(list)
         for position, start in enumerate(starts, 1):
-            plain, sizes, softmax = start.plain, start.sizes, start.sizes.own.has_softmax
+            plain, sizes, attention = start.plain, start.sizes, start.sizes.own.is_attention
             trials: list[tuple[Trial, Size]] = []
             for change, targets in changes(sizes.trace(plain.case)):
                 # With both q and k that large, the scores would have no digits left in float32.
-                if not (softmax and change.kind in ("large", "shifted") and len(targets) > 1):
-                    trials.append((replace(plain, change=change, targets=targets, has_softmax=softmax), ()))
+                if not (attention and change.kind in ("large", "shifted") and len(targets) > 1):
+                    trials.append(
+                        (replace(plain, change=change, targets=targets, is_attention=attention), ())
+                    )
             for n, size in itertools.product((0, *AWKWARD_SIZES), sizes.all):
                 change = Change("size" if n else "empty", f"{' = '.join(size)} = {n}")
                 trials.append((replace(plain, case=moved(plain.case, size, n), change=change), size))
@@ -227,7 +231,8 @@ class Search:
         if trial.scale and sweep.job.timeout_s:
             sweep.job.timeout_s *= 6
         outcomes = {}
-        for name, (outcome, message) in zip(names, trial.run(sweep, names), strict=True):
+        for name, (outcome, message, weaker) in zip(names, trial.run(sweep, names), strict=True):
+            self._caveats |= {weaker} if weaker and trial.change == _PLAIN else set()
             if outcome == "refused" and trial.change == _PLAIN and trial.case == start.own:
                 outcome = "crashed"  # it may not refuse a case of its own Op
             if outcome in FAILURES:
@@ -256,7 +261,7 @@ class Search:
                 if n >= numbers(trial.case)[size[0]] or time.monotonic() > self._end:
                     break
                 smaller = replace(trial, case=moved(trial.case, size, n))
-                [(found, text)] = smaller.run(self._sweep, [name])
+                [(found, text, _)] = smaller.run(self._sweep, [name])
                 if found == outcome and self._is_right_unchanged(smaller, name):
                     trial, message = smaller, text
                     break
@@ -267,7 +272,7 @@ class Search:
 
     def _is_right_unchanged(self, trial: Trial, name: str) -> bool:
         plain = replace(trial, change=_PLAIN, targets=())
-        return not trial.targets or [outcome for outcome, _ in plain.run(self._sweep, [name])] == ["right"]
+        return not trial.targets or plain.run(self._sweep, [name])[0].outcome == "right"
 
     def _notes(self, starts: Sequence[_Start]) -> Iterator[str]:
         if late := Counter(row[1] for row in self._rows if row[5] == "no time"):
@@ -277,6 +282,9 @@ class Search:
             yield "No other sizes were tried, since no whole number in a case sets a shape."
         if len(self._points) > _MOST_STARTS:
             yield f"It started from {len(starts)} of {plural(len(self._points), 'case')}. Another seed takes others."
+        if self._op.budget is not None:
+            yield f"The budget is overridden: {describe_override(self._op.budget)}."
+        yield from self._caveats
         if declared := self._op.contract.describe():
             yield f"The Op declares that {', and that '.join(declared)}."
         where = "in the emulator" if self._sweep.emulated else f"on {self._sweep.results().environment}"

@@ -42,7 +42,7 @@ class Trace(TorchFunctionMode):
         self.elements = 0  # of the largest argument, intermediate or result
         self.ignored: set[int] = set()  # the indices that it treats as padding
         self.scatters = False  # whether it overwrites by index, which leaves a repeated index undefined
-        self.has_softmax = False
+        self._called: set[str] = set()
         with contextlib.suppress(Exception), seeded(_CPU, 0), warnings.catch_warnings(action="ignore"):
             self.args = _without_data(op, case, dtype)
             self.elements = max((x.numel() for x in self.tensors.values()), default=0)
@@ -52,6 +52,12 @@ class Trace(TorchFunctionMode):
     @property
     def tensors(self) -> dict[str, Tensor]:
         return tensors_in(self.args, "args")
+
+    @property
+    def is_attention(self) -> bool:
+        """Whether the reference has both a matrix product and a softmax."""
+        parts = [{"matmul", "bmm", "baddbmm", "einsum"}, {"softmax", "logsumexp"}]
+        return all(self._called & {*part, "scaled_dot_product_attention"} for part in parts)
 
     @property
     def shapes(self) -> dict[str, torch.Size]:
@@ -70,7 +76,7 @@ class Trace(TorchFunctionMode):
             self.scatters |= not kwargs.get("accumulate") and any(
                 map(is_index, tensors_in(args[1:]).values())
             )
-        self.has_softmax |= name in ("softmax", "logsumexp", "scaled_dot_product_attention")
+        self._called.add(name)
         result = func(*args, **kwargs)
         self.elements = max([self.elements, *(x.numel() for x in tensors_in(result).values())])
         return result

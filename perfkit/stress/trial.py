@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from perfkit.cases import Case
 from perfkit.checking.conventions import SLACK
@@ -29,6 +29,12 @@ _ACCIDENTS = re.compile(
 _CONTRACT = ("inplace", "budget", "contiguous_only", "overwrites_upstream", "ignore")
 
 
+class Found(NamedTuple):
+    outcome: str
+    message: str
+    weaker: str | None = None  # why the verdict is weaker than one against float64
+
+
 @dataclass(frozen=True)
 class Trial:
     case: Case
@@ -36,22 +42,27 @@ class Trial:
     seed: int
     change: Change
     targets: tuple[str, ...] = ()  # the paths of the tensors that it alters
-    # On extreme values a softmax's gradient can vanish. FlashAttention gets it as a difference, which does not.
-    has_softmax: bool = False
+    # FlashAttention's backward starts from a float32 logsumexp, which has few digits left for huge scores.
+    is_attention: bool = False
     scale: tuple[dict[str, int], int, bool] | None = None  # the arguments of `at_scale`
 
-    def run(self, sweep: Sweep, names: Sequence[str]) -> list[tuple[str, str]]:
+    def run(self, sweep: Sweep, names: Sequence[str]) -> list[Found]:
         """Return each variant's outcome and message. `sweep` is of a derived Op, and lends its job and its worker."""
         case = {"case": self.case, "change": self.change, "targets": self.targets, "seed": self.seed}
         called = map(ONCE.format, names) if self.change.is_extreme else names
         one = Sweep(sweep.op, [(case, self.dtype)], [CONTROL, *called, AS_VARIANT], sweep.device, sweep.job)
         with closing(one.steps()) as rows:
             if not self._counts(control := next(rows)):
-                return [("reference fails", control.message)] * len(names)
-            found = [(self._outcome(row, control), row.message) for row in itertools.islice(rows, len(names))]
-            if not self.change.is_extreme and any(outcome == "wrong" for outcome, _ in found):
+                return [Found("reference fails", control.message)] * len(names)
+            found = [
+                Found(self._outcome(row, control), row.message, row.weaker)
+                for row in itertools.islice(rows, len(names))
+            ]
+            if not self.change.is_extreme and any(item.outcome == "wrong" for item in found):
                 own = next(rows).message  # the reference may fail the same trial of its calling convention
-                return [("reference fails", own) if pair == ("wrong", own) else pair for pair in found]
+                return [
+                    Found("reference fails", own) if item[:2] == ("wrong", own) else item for item in found
+                ]
             return found
 
     def _counts(self, control: Row) -> bool:
@@ -65,9 +76,9 @@ class Trial:
             return "right"
         if row.status == "wrong":
             error, own = row.error_over_budget or 0.0, control.error_over_budget or 0.0
-            vanishes = self.has_softmax and self.change.is_extreme and row.message.startswith("grad ")
+            excused = self.is_attention and self.change.is_extreme and row.message.startswith("grad ")
             # Among hundreds of inputs, a few take a correct kernel just over the budget.
-            if self.change.kind != "plain" and (error <= SLACK or (vanishes and error < math.inf)):
+            if self.change.kind != "plain" and (error <= SLACK or (excused and error < math.inf)):
                 return "not judged"
             # Where the reference itself is over the budget in this dtype, a variant is blamed only if it is worse.
             return "reference fails" if 1 < own < math.inf and error <= 2 * own else "wrong"

@@ -268,3 +268,30 @@ def test_nan_that_the_reference_writes_in_place_does_not_count():
     found = stress(op)
     assert found
     assert outcomes(found, "-inf") == {"reference fails"}
+
+
+def test_a_softmax_is_blamed_for_a_backward_that_clamps():
+    def inputs(dtype, device):
+        return (torch.randn(4, 8, dtype=dtype, device=device, requires_grad=True),)
+
+    def clamping(x):
+        clamped = x.clamp(-20, 20).softmax(-1)
+        return x.softmax(-1).detach() + (clamped - clamped.detach())
+
+    found = stress(op_of(clamping, lambda x: x.softmax(-1), inputs, {}))
+    assert "shifted" in [finding.kind for finding in found.findings]
+
+
+def test_complex_values_are_changed_too():
+    found = stress(op_of(lambda z: z / z.abs(), torch.sgn, fixed, {}, dtypes=["complex64"]))
+    assert [finding.kind for finding in found.findings] == ["zeros"]
+
+
+def test_an_overridden_budget_and_a_weaker_verdict_are_noted():
+    def released(x):
+        assert x.dtype == torch.float32
+        return x.tanh()
+
+    notes = " ".join(stress(op_of(torch.tanh, released, fixed, {}, budget=100)).notes)
+    assert "The budget is overridden" in notes
+    assert "The verdict is weaker" in notes
