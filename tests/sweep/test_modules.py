@@ -161,3 +161,9 @@ def test_on_a_large_case_parameters_are_paired_by_value_and_not_by_name():
     right, wrong = run(make_op(linear, variants, rows=256, peers={})).rows
     assert (right.status, right.checked_case, wrong.status) == ("ok", {"rows": 128}, "wrong")
     assert "At full size, grad self." in wrong.message
+
+
+@pytest.mark.slow
+def test_a_parametrized_module_reaches_a_worker():
+    layer = nn.utils.parametrizations.weight_norm(nn.Linear(8, 4))
+    assert pk.sweep(make_op(layer, {"mine": copy.deepcopy(layer)}), isolate=True, progress=False)

@@ -18,6 +18,7 @@ from typing import Any
 
 import cloudpickle
 import torch
+from torch.nn.utils.parametrize import is_parametrized
 
 from perfkit.op import Op
 from perfkit.plumbing import torch_internals
@@ -99,8 +100,11 @@ class _Pickler(cloudpickle.Pickler):
             raise pickle.PicklingError(f"the custom op {obj} is registered in this process only")
         if reduced := _wrapper(obj):
             return _by_name(obj, obj) or reduced
-        if isinstance(obj, torch.nn.Module) and any(map(torch_internals.compiled_parts, vars(obj).values())):
-            return object.__new__, (type(obj),), vars(obj)  # a module's own way forgets `module.compile()`
+        # A module's own way forgets `module.compile()`, and refuses a parametrization such as weight_norm.
+        if isinstance(obj, torch.nn.Module) and (
+            is_parametrized(obj) or any(map(torch_internals.compiled_parts, vars(obj).values()))
+        ):
+            return object.__new__, (type(obj),), vars(obj)
         return super().reducer_override(obj)
 
 
