@@ -184,7 +184,7 @@ BUGS_WITH_HINTS = {name: [bug for bug in bugs if bug.name in TRUE_OF] for name, 
 
 Grade = Literal["right", "size only", "none", "wrong"]
 # The parts of a failure that only report the error.
-_FACTS = re.compile(r"^.*? is (wrong|\S+× its budget)\.|Worst at .*")
+_FACTS = re.compile(r"^.*? is (wrong|\S+× its budget)\.|The error is \S+ of the values\.|Worst at .*")
 
 
 def hints_in(result: Check) -> set[str]:

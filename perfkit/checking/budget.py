@@ -41,9 +41,8 @@ def derive(reference: Reference, tf32: bool = False) -> dict[str, Expected]:
     probe = probes.Probe(reference, reference(reference.point()), Noise(reference.arguments.seed, stream=1))
     budgets = probes.conditioning(probe, u)
     terms = probes.terms(probe, budgets, u)
-    formula, saved = (
-        probes.formula_rounding(probe, u, new_upstream=u > ua) if reference.is_exact else ({}, {})
-    )
+    rounds = probes.ROUNDS if u > ua else 4  # it is a larger part of the budget in half precision
+    formula, saved = probes.formula_rounding(probe, u, rounds) if reference.is_exact else ({}, {})
     for name, truth in probe.truth.items():
         if truth.is_floating_point():
             summing = 1 + 0.5 * math.sqrt(terms[name]) * ua / u
@@ -104,6 +103,8 @@ def _with_formula(
             stored.clamp_max_(weighted_rms(rounding, rounding)[0] / 2)
         rounding = stored.clamp_min_(rounding)
     # Flash attention's backward starts from its rounded output, so a gradient that cancels keeps its terms' error.
+    if rms(finite(truth)) < rms(saved):  # No length of a sum shows in a zero, so allow for 1,024 terms.
+        saved = saved * (1 + 16 * ua / u)
     rounding.hypot_(saved)
     # A few samples can all be lucky at one element, so its neighbours set a floor.
     return rounding.add_(own + _ninetieth_percentile(own), alpha=2 * ua / 2**-24)

@@ -19,6 +19,9 @@ ANOTHER_DRAW = (
     "Nothing was tested: the reference is random, and the function differs from it as much as another draw does. "
     f"{_PASS_THE_NOISE}"
 )
+OTHER_TIES = (
+    "The calling convention is not checked, since the function breaks ties in another way than the reference."
+)
 
 
 def evidence(reference: Reference, expected: dict[str, Expected]) -> dict[str, Evidence]:
@@ -30,6 +33,8 @@ def evidence(reference: Reference, expected: dict[str, Expected]) -> dict[str, E
             found[name] = "none"
         elif want.selection and want.selection.all_tied:
             found[name] = "ties"
+        elif name.startswith("grad ") and want.truth.numel() and not want.truth.any():
+            found[name] = "zero"
         else:
             found[name] = evidence_in(want.truth if ignored is None else want.truth[~ignored], want.dtype)
     return found
@@ -67,6 +72,11 @@ def of_case(reference: Reference, expected: dict[str, Expected], found: dict[str
 def of_weights(call: Call, compared: Collection[str] = ()) -> list[str]:
     """Return a warning if `call` leaves out a gradient, or one of the weights that would be `compared`."""
     caveats = []
+    if call.fn.guessed:
+        caveats.append(
+            f"{first_few(call.fn.guessed)} may be paired with the wrong weight, since several hold the same values "
+            "and the names differ. Give each weight random values."
+        )
     if unchecked := [
         name for name in call.arguments.own_slots if name in compared and name not in call.fn.slots
     ]:

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from perfkit.checking.arguments import Arguments
-from perfkit.checking.budget import Expected
+from perfkit.checking.budget import Expected, derive
 from perfkit.checking.calls import Call, backward, forward
 from perfkit.checking.modules import Bound
 from perfkit.checking.primitives import accumulator, as_bits, finite, rms
@@ -76,7 +76,7 @@ class Conventions:
 
     def causes(self, fn: Bound, results: Tensors) -> dict[str, str]:
         """Call `fn` again to find why its first `results` were wrong. Return a cause for each tensor that has one."""
-        wrong, causes = self._wrong(results), {}
+        wrong, causes = self.wrong(results), {}
         if gradients := [name for name in wrong if name.startswith("grad ") and results[name].double().any()]:
             negated = {name: (-g.double()).to(g.dtype) for name, g in self.reference.upstream.items()}
             again = self._run(fn, upstream=negated)
@@ -89,7 +89,7 @@ class Conventions:
         strided = [n for n, t in tensors.items() if not t.is_contiguous() and any(t.stride())]
         if wrong and strided and not self.reference.randomness:
             dense = replicas(tensors) | {name: tensors[name].contiguous() for name in strided}
-            fixed = set(wrong) - set(self._wrong(self._run(fn, dense)))
+            fixed = set(wrong) - set(self.wrong(self._run(fn, dense)))
             causes |= dict.fromkeys(fixed, f"It is right for a contiguous {', '.join(strided)}: use strides.")
         return causes | self._unwritten(fn, results)
 
@@ -107,7 +107,8 @@ class Conventions:
 
     def _repeated(self, fn: Bound, first: Call, tensors: Tensors, original: Tensors) -> Findings:
         """Put other values at the same addresses, call again, then go back to the first values."""
-        other, other_truth = self._other_inputs
+        elsewhere, other_truth = self._other_inputs
+        other = elsewhere.arguments.tensors
         _overwrite(tensors, other)
         held = replicas(first.results)  # taken now, since a result may be a view of an input
         second = self._run(fn, tensors)
@@ -115,8 +116,8 @@ class Conventions:
         for name, result in first.results.items():
             if result.untyped_storage().data_ptr() not in inputs and not same_bits(result, held[name]):
                 return [f"{name}: the next call overwrote it. Allocate a new buffer for each call."], []
-        if stale := self._far_from(second, other_truth):
-            if self._far_from(self._run(fn, replicas(other)), other_truth):
+        if stale := self._far_from(second, elsewhere, other_truth):
+            if self._far_from(self._run(fn, replicas(other)), elsewhere, other_truth):
                 cause = "it depends on the call before, or is right for the first values only"
             else:
                 cause = "something is cached by address"
@@ -129,12 +130,12 @@ class Conventions:
         with torch.no_grad():
             between = forward(fn, self.reference.arguments, replicas(other), self.reference.written).results
         results = backward(third, replicas(self.reference.upstream)).results
-        if wrong := self._wrong(results):
+        if wrong := self.wrong(results):
             return [
                 f"{wrong[0]}: right at first, and wrong for the same inputs later. It depends on other "
                 "calls, or on a race. Keep what the backward needs in ctx, and reset any workspace."
             ], []
-        if wrong := mismatches(between, self.expected) or self._far_from(between, other_truth):
+        if wrong := mismatches(between, self.expected) or self._far_from(between, elsewhere, other_truth):
             return [
                 f"{wrong[0].split(':')[0]}: wrong under torch.no_grad(), though right with gradients."
             ], []
@@ -162,7 +163,7 @@ class Conventions:
                 for name in chosen
             }
             results = self._run_or_refuse(fn, given, replicas(self.reference.upstream))
-            return None if results is None else self._wrong(results)
+            return None if results is None else self.wrong(results)
 
         if self.contiguous_only or not names or (together := attempt(names, _scattered)) == []:
             return [], []
@@ -185,14 +186,14 @@ class Conventions:
             return [], []
         tensors = self.reference.arguments.tensors
         strided = self._run_or_refuse(fn, replicas(tensors), {n: _scattered(t) for n, t in upstream.items()})
-        if strided and (wrong := self._wrong(strided)):
+        if strided and (wrong := self.wrong(strided)):
             return [_stride_failure(wrong, "the upstream gradient")], []
         if any(
             name in self.reference.arguments.ignored for name in upstream
         ):  # ones would reach those elements too
             return [], [] if strided else [_REFUSES_UPSTREAM]
         ones = self._run_or_refuse(fn, replicas(tensors), {n: _expanded_one(t) for n, t in upstream.items()})
-        if ones and (wrong := self._far_from(ones, self._truth_for_ones)):
+        if ones and (wrong := self._far_from(ones, *self._for_ones)):
             return [
                 f"{wrong[0]}: wrong for out.sum().backward(), whose upstream gradient is ones with stride 0. "
                 "It ignores that stride, or adds in low precision."
@@ -214,11 +215,14 @@ class Conventions:
         except Exception:  # a kernel may reject a layout, with any kind of error
             return None
 
-    def _wrong(self, results: Tensors) -> list[str]:
+    def wrong(self, results: Tensors) -> list[str]:
         return [name for name, got in results.items() if over_budget(got, self.expected[name]) > SLACK]
 
-    def _far_from(self, results: Tensors, truth: Tensors) -> list[str]:
-        """Return the results that are far from `truth`. It has no budget of its own, so the case's is used."""
+    def _far_from(self, results: Tensors, elsewhere: Reference, truth: Tensors) -> list[str]:
+        """Return the results that are far from `truth`, which is that of the reference on other inputs.
+
+        The case's budget serves as a first test. One for those inputs is derived only to confirm a failure.
+        """
         far = []
         for name, got in results.items():
             want = self.expected[name]
@@ -229,15 +233,16 @@ class Conventions:
             fits = truth[name].abs() < torch.finfo(want.dtype).max / 2
             if (error > 2 * SLACK * rms(want.budget) + 0.05 * moved) | (got.isnan() & fits).any():
                 far.append(name)
-        return far
+        expected = derive(elsewhere) if far else {}
+        return [name for name in far if over_budget(results[name], expected[name]) > 1]
 
     @cached_property
-    def _other_inputs(self) -> tuple[Tensors, Tensors]:
-        """Return other inputs in the same layouts, and their truth. Shrinking keeps signs and most domains."""
+    def _other_inputs(self) -> tuple[Reference, Tensors]:
+        """Return the reference on other inputs, and their truth. Shrinking keeps signs and most domains."""
         arguments = self.reference.arguments
         noise = Noise(arguments.seed, stream=2)
 
-        def shrunk(low: float, high: float) -> tuple[Tensors, Tensors]:
+        def shrunk(low: float, high: float) -> tuple[Reference, Tensors]:
             other = replicas(arguments.tensors)
             for name, tensor in other.items():
                 # An optimizer changes a module's trained weights. It may count on the others to stay as they are.
@@ -248,7 +253,7 @@ class Conventions:
                     # So it may on equal magnitudes staying equal, as in the two halves of RoPE's tables.
                     factors = noise.uniform(values.new_empty(1021), low, high)[as_bits(values.abs()) % 1021]
                     memory(tensor).copy_(values * factors.masked_fill_(is_mask, 1))
-            return other, self._rough_truth(self.reference.point(other))
+            return self._with_truth(replace(self.reference, arguments=replace(arguments, tensors=other)))
 
         try:
             return shrunk(0.5, 0.8)
@@ -256,16 +261,15 @@ class Conventions:
             return shrunk(0.5, 0.5)
 
     @cached_property
-    def _truth_for_ones(self) -> Tensors:
+    def _for_ones(self) -> tuple[Reference, Tensors]:
         ones = {name: torch.ones_like(tensor) for name, tensor in self.reference.upstream.items()}
-        return self._rough_truth(self.reference.point(upstream=ones))
+        return self._with_truth(replace(self.reference, upstream=ones))
 
-    def _rough_truth(self, point: Tensors) -> Tensors:
-        """Return the results at `point` in half the memory, where the accumulator's precision is enough."""
-        dtype = accumulator(self.reference.working_dtype)
-        return {
-            name: t.to(dtype) if t.is_floating_point() else t for name, t in self.reference(point).items()
-        }
+    @staticmethod
+    def _with_truth(reference: Reference) -> tuple[Reference, Tensors]:
+        """Return it and its results. These take half the memory, where the accumulator's precision is enough."""
+        dtype, truth = accumulator(reference.working_dtype), reference(reference.point())
+        return reference, {name: t.to(dtype) if t.is_floating_point() else t for name, t in truth.items()}
 
 
 def _stride_failure(wrong: list[str], what: str) -> str:

@@ -232,7 +232,8 @@ def _experiment(error: Tensor, want: Expected, size: float) -> str:
     """
     slope = _slope(error, finite(want.truth))
     noise = error - slope * finite(want.truth)
-    if want.terms < 16 or not _is_even(finite(noise / want.budget)):
+    has_both_signs = 10 * min((error > 0).sum(), (error < 0).sum()) > error.count_nonzero()
+    if want.terms < 16 or not has_both_signs or not _is_even(finite(noise / want.budget)):
         return ""
     # Rounding to nearest leaves no trend. Tensor cores may truncate to TF32, which also shrinks the result.
     trend = abs(slope) > size * max(0.1, 4 / math.sqrt(error.numel()))

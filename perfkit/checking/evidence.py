@@ -6,8 +6,11 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-# From the weakest to the strongest. "ties" are integers that rounding could have chosen otherwise.
-Evidence = Literal["none", "empty", "ties", "nan", "inf", "values"]
+from perfkit.plumbing.words import first_few
+
+# From the weakest to the strongest. "zero" is a gradient of zeros, and "ties" are integers that rounding could
+# have chosen otherwise.
+Evidence = Literal["zero", "none", "empty", "ties", "nan", "inf", "values"]
 
 # Right and wrong formulas give the same NaN, so a match on NaN alone does not pass. An empty result has
 # only its shape and dtype to get right. An infinity is an answer, as for a row that is wholly masked,
@@ -24,6 +27,7 @@ LIMITS: dict[Evidence, str] = {
     "values": "",
 }
 _TENSOR_LIMITS: dict[Evidence, str] = {
+    "zero": "these inputs barely test it, since the reference gives only zeros, as a missing gradient would.",
     "none": "not tested, since none of its elements matter.",
     "ties": "not tested, since rounding could have changed every element.",
     "nan": "not tested, since the reference gives only NaN.",
@@ -47,10 +51,10 @@ def strongest(found: Iterable[Evidence]) -> Evidence:
 
 
 def untested_tensors(found: Mapping[str, Evidence]) -> list[str]:
-    """Return a warning for each tensor that is tested less than the others are."""
+    """Return warnings for the tensors that are tested less than the others are."""
     best = strongest(found.values())
     return [
-        f"{name}: {_TENSOR_LIMITS[evidence]}"
-        for name, evidence in found.items()
-        if evidence != best and evidence in _TENSOR_LIMITS
+        f"{first_few(names)}: {limit}"
+        for evidence, limit in _TENSOR_LIMITS.items()
+        if evidence != best and (names := [name for name in found if found[name] == evidence])
     ]

@@ -19,11 +19,12 @@ from perfkit.checking.evidence import strongest
 from perfkit.checking.modules import Bound, bind
 from perfkit.checking.override import Budget, describe_override, multipliers
 from perfkit.checking.primitives import relative_size
-from perfkit.checking.reference import prepare_reference
+from perfkit.checking.reference import Reference, prepare_reference
 from perfkit.checking.result import Check, ErrorMap, describe_tensor, error_map, limited_by
 from perfkit.checking.scoring import Score, excuse_tiny_outliers, in_budgets, mismatches, score
 from perfkit.checking.settings import recording
 from perfkit.checking.tensors import Tensors, replicas
+from perfkit.checking.ties import choosing
 from perfkit.plumbing.words import budgets
 
 COLUMNS = ["tensor", "dtype", "shape", "over_budget", "error", "budget", "worst_index", "passed"]
@@ -83,9 +84,10 @@ class Judge:
         arguments = copy_arguments(reference, args, inplace, seed, weights_from)
         prepared = prepare_reference(reference, arguments, needs_float64=False)
         self._reference = with_ignored(prepared, self._contract.ignore, args)
-        factors = multipliers(budget, list(prepared.dtypes), argument_names(reference, len(args)))
+        self._tf32 = budget == "tf32"
+        self._factors = multipliers(budget, list(prepared.dtypes), argument_names(reference, len(args)))
         try:
-            self.expected = derive(self._reference, tf32=budget == "tf32")
+            self.expected = self._derive(self._reference)
         except RuntimeError as error:
             error.add_note(
                 "This came while deriving the budget. A reference that takes float64 must take float32 too, "
@@ -95,9 +97,6 @@ class Judge:
         self._evidence = caveats.evidence(self._reference, self.expected)
         self._caveats = caveats.of_case(self._reference, self.expected, self._evidence)
         self._caveats += [f"The budget is overridden: {self._override}."] if self._override else []
-        for name, factor in factors.items():
-            self.expected[name] = replace(self.expected[name], budget=self.expected[name].budget * factor)
-        self._budgets = {name: relative_size(w.budget, w.truth) for name, w in self.expected.items()}
         self._conventions: dict[frozenset[str], Conventions] = {}
 
     @recording()
@@ -129,6 +128,11 @@ class Judge:
             )
         ]
         results = call.results
+        if followed := self._following_ties(reference, results, expected):
+            expected = followed
+            if conventions and trials.wrong(results):  # they compare with the reference's own choice
+                conventions = False
+                warnings.append(caveats.OTHER_TIES)
         rows, maps, wrong, noted = self._score(results, expected)
         warnings += noted
         if not misuse and caveats.is_another_draw(results, wrong, reference, expected):
@@ -149,6 +153,27 @@ class Judge:
             failures.append(_failure(name, found, cause, results[name], expected[name]))
         found_evidence = strongest(self._evidence[name] for name in expected)
         return limited_by(found_evidence, self._result(failures + misuse, warnings, rows, maps))
+
+    def _derive(self, reference: Reference) -> dict[str, Expected]:
+        expected = derive(reference, self._tf32)
+        for name in self._factors.keys() & expected.keys():
+            expected[name] = replace(expected[name], budget=expected[name].budget * self._factors[name])
+        return expected
+
+    def _following_ties(
+        self, reference: Reference, results: Tensors, expected: dict[str, Expected]
+    ) -> dict[str, Expected] | None:
+        """If `results` break a tie in another way, return what is right with that choice, such as its gradient."""
+        selections = {name: want.selection for name, want in expected.items() if want.selection}
+        choices = {
+            made.position: results[name].reshape(made.indices.shape).long()
+            for name, made in selections.items()
+            if (results[name] != expected[name].truth).any() and not made.unexplained(results[name]).any()
+        }
+        if not choices or len(selections) == len(expected):
+            return None
+        following = replace(reference, fn=replace(reference.fn, fn=choosing(reference.fn.fn, choices)))
+        return self._derive(following) | {name: expected[name] for name in selections}
 
     def _trials_for(self, fn: Bound) -> Conventions:
         """Return the trials for `fn`, which leave out the reference's weights that it does not have."""
@@ -176,8 +201,9 @@ class Judge:
             passed = found.over_budget <= 1
             error = relative_size(got.double() - want.truth.double(), want.truth)
             index = list(found.index[:-1] if is_complex else found.index)
+            budget = relative_size(want.budget, want.truth)
             labels = [name, *describe_tensor(got, is_complex)]
-            rows.append([*labels, found.over_budget, error, self._budgets[name], index, passed])
+            rows.append([*labels, found.over_budget, error, budget, index, passed])
             if errors.numel():
                 maps.append(error_map(name, errors.amax(-1) if is_complex else errors))
             if not passed:
@@ -205,7 +231,9 @@ class Judge:
 def _failure(name: str, found: Score, cause: str, result: Tensor, want: Expected) -> str:
     got, truth = result[found.index].item(), want.truth[found.index].item()
     size, values = "is wrong", f"{got} where {truth} is right"
-    if result.is_floating_point():
+    if want.selection and got == truth:
+        values = f"the index {got} is repeated"
+    elif result.is_floating_point():
         digits = next((n for n in range(4, 17) if f"{got:.{n - 1}g}" != f"{truth:.{n - 1}g}"), 17)
         values = f"{got:.{digits}g} where {truth:.{digits}g} is right"
         if found.over_budget < math.inf:

@@ -37,6 +37,7 @@ class Bound:
     fn: Callable[..., Any]
     slots: Slots = field(default_factory=dict)
     unpaired: Slots = field(default_factory=dict)  # these keep the module's own values
+    guessed: tuple[str, ...] = ()  # the slots for which more than one had the same values
 
 
 def module_of(fn: Any) -> nn.Module | None:
@@ -63,17 +64,17 @@ def bind(fn: Callable[..., Any], wanted: Mapping[str, Slot]) -> Bound:
 
     Names need not agree, since a rewritten module often has its own. They only decide between equal tensors.
     """
-    free, paired = slots_of(module_of(fn)), {}
+    free, paired, guessed = slots_of(module_of(fn)), {}, []
     for is_match in (
         lambda name, own: name == own,
         lambda name, own: wanted[name].is_buffer == free[own].is_buffer,
         lambda name, own: True,
     ):
         for name in [name for name in wanted if name not in paired]:
-            equal = (own for own in free if is_match(name, own) and _same(free[own], wanted[name]))
-            if (own := next(equal, None)) is not None:
-                paired[name] = free.pop(own)
-    return Bound(fn, paired, free)
+            if equal := [own for own in free if is_match(name, own) and _same(free[own], wanted[name])]:
+                paired[name] = free.pop(equal[0])
+                guessed += [name] if len(equal) > 1 else []
+    return Bound(fn, paired, free, tuple(guessed))
 
 
 def _same(a: Slot, b: Slot) -> bool:
@@ -87,7 +88,7 @@ def _same(a: Slot, b: Slot) -> bool:
 def substituted(slots: Slots, tensors: Tensors, unpaired: Slots) -> Iterator[None]:
     """Put `tensors` into their slots for the length of a block, and copies into the `unpaired` buffers.
 
-    If a module assigns a new tensor of the same shape to a buffer, `tensors` gets it, as if written in place.
+    If a module assigns a tensor of the same shape to a buffer or its `data`, `tensors` gets it, as if written in place.
     """
     states: dict[nn.Module, Tensors] = defaultdict(dict)
     for slot in unpaired.values():
@@ -101,6 +102,8 @@ def substituted(slots: Slots, tensors: Tensors, unpaired: Slots) -> Iterator[Non
             stack.enter_context(torch_internals.with_state(module, state))
         yield
     for name, slot in slots.items():
-        now = states[slot.module][slot.key]
-        if now is not before[name] and now is not None and now.shape == before[name].shape:
-            tensors[name] = now.detach().to(before[name].dtype)
+        now, given = states[slot.module][slot.key], tensors[name]
+        if now is None or now.shape != given.shape:
+            continue
+        if now is not before[name] or (slot.is_buffer and now.data_ptr() != given.data_ptr()):
+            tensors[name] = now.detach().to(given.dtype)

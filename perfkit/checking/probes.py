@@ -103,22 +103,21 @@ def terms(probe: Probe, moved: Tensors, u: float) -> dict[str, int]:
     return counts
 
 
-def formula_rounding(probe: Probe, u: float, new_upstream: bool) -> tuple[Tensors, Tensors]:
+def formula_rounding(probe: Probe, u: float, rounds: int) -> tuple[Tensors, Tensors]:
     """Return the reference's RMS error in float32, and in float64 if what it saves for backward is rounded by `u`.
 
-    They are measured at the inputs and at points nearby. Those can have new upstream gradients, and there are then
-    more of them: a kernel that groups a gradient's terms in another way does not share the reference's luck with
-    the upstream gradient that is checked.
+    They are measured at the inputs and at points nearby. Those have new upstream gradients, since a kernel that
+    groups a gradient's terms in another way does not share the reference's luck with the one that is checked.
     """
 
     def nearby(name: str, tensor: Tensor) -> Tensor:
-        if new_upstream and name.startswith("upstream "):
+        if name.startswith("upstream "):
             drawn = probe.noise.normal(tensor)
             return drawn.mul_(finite(rms(tensor) / rms(drawn)))  # a loss has one number, which keeps its size
         return probe.jitter(tensor, 2.0**-12).float()
 
     own, saved = probe.zeros(), probe.zeros()
-    rounds, size = ROUNDS if new_upstream else 4, max(u, 2.0**-48)
+    size = max(u, 2.0**-48)
     for draw in range(rounds):
         near = probe.point(nearby if draw else lambda _, tensor: tensor.float())
         exact = probe.reference(near)
@@ -152,15 +151,15 @@ def _rounded(size: float, draw: int, tensor: Tensor) -> Tensor:
     if not is_dense(tensor) or as_real(tensor).dtype not in (torch.float32, torch.float64):
         return tensor
 
-    def moved(values: Tensor, keys: Tensor) -> Tensor:
+    def moved(values: Tensor, keys: Tensor, step: float) -> Tensor:
         bits = (keys.abs() if keys.is_complex() else keys).double().view(torch.int64)
         upwards = bits * (0x9E37_79B9_7F4A_7C15 * (2 * draw + 1) % 2**63) < 0
-        return torch.where(upwards, values * (1 + 0.7 * size), values * (1 - 0.7 * size))
+        return torch.where(upwards, values * (1 + step), values * (1 - step))
 
-    values = moved(unexpanded(tensor), unexpanded(tensor)).expand(tensor.shape)
+    values = moved(unexpanded(tensor), unexpanded(tensor), 0.7 * size).expand(tensor.shape)
     # A fused softmax saves one number for a row in place of the row, so the whole row shares that number's error.
     if (dim := torch_internals.dim_of_running_softmax_backward()) is not None and tensor.numel():
-        return moved(values, values.amax(dim, keepdim=True))
+        return moved(values, values.amax(dim, keepdim=True), size)  # another step, so the two never cancel
     return values
 
 
@@ -171,7 +170,7 @@ def kinks(probe: Probe, size: float, jumps_only: bool) -> Tensors:
         if name not in signs:
             return tensor
         step = finite(tensor).abs_().clamp_min_(typical_size(tensor)).mul_(signs[name])
-        return _in_range(step.mul_(length * size).add_(tensor), tensor)
+        return _in_range(step.mul_(length * size / 112).add_(tensor), tensor)
 
     def bend(signs: Tensors, length: float) -> Tensors:
         total = probe.zeros()
@@ -182,8 +181,8 @@ def kinks(probe: Probe, size: float, jumps_only: bool) -> Tensors:
 
     highest = probe.zeros()
     for _ in range(4):
-        signs = {
-            name: probe.noise.signs(tensor).to(torch.int8)
+        signs = {  # Their sizes differ a little, to separate values that are equal.
+            name: probe.noise.signs(tensor).mul_(probe.noise.uniform(tensor, 112, 127)).to(torch.int8)
             for name, tensor in probe.reference.inputs().items()
             if name in probe.reference.arguments.tensors and tensor.numel()
         }

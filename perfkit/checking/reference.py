@@ -58,14 +58,14 @@ class Reference:
         """Return whether it gives a float64 truth that its float32 results can be compared with."""
         return self.precision == torch.float64 and not self.randomness
 
-    def inputs(self, tensors: Tensors | None = None, upstream: Tensors | None = None) -> Tensors:
+    def inputs(self) -> Tensors:
         """Return the differentiable inputs: the floating-point arguments and the upstream gradients."""
-        values = _floating_tensors(self.arguments, tensors or self.arguments.tensors)
-        return values | {f"upstream {name}": tensor for name, tensor in (upstream or self.upstream).items()}
+        values = _floating_tensors(self.arguments, self.arguments.tensors)
+        return values | {f"upstream {name}": tensor for name, tensor in self.upstream.items()}
 
-    def point(self, tensors: Tensors | None = None, upstream: Tensors | None = None) -> Tensors:
+    def point(self) -> Tensors:
         """Return `inputs` in float64."""
-        return {name: tensor.double().contiguous() for name, tensor in self.inputs(tensors, upstream).items()}
+        return {name: tensor.double().contiguous() for name, tensor in self.inputs().items()}
 
     def __call__(self, point: Tensors, dtype: torch.dtype | None = None) -> Tensors:
         """Return the results at `point`, computed in `dtype` or else in the reference's `precision`."""

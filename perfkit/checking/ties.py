@@ -1,7 +1,7 @@
 """Judge indices by the values that they select, so that a tie may go either way and a wrong index may not."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,6 +28,7 @@ class Selection:
     ordered: bool = True
     distinct: bool = True  # whether an index may appear only once
     tolerance: Tensor | None = None  # for each of `values`
+    position: int = 0  # among the selections that one call of the reference makes
 
     @property
     def all_tied(self) -> bool:
@@ -50,6 +51,16 @@ class Selection:
             right = right.gather(self.dim, values.argsort(self.dim).argsort(self.dim))
         tolerance = self.tolerance.gather(self.dim, right)
         return (wrong | self._far(values, self.values.gather(self.dim, right), tolerance)).reshape(got.shape)
+
+    def starting_with(self, first: Tensor) -> "Selection":
+        """Return this selection with the indices in `first` at its front, and the others in their order."""
+        length, count = self.indices.shape[self.dim], first.shape[self.dim]
+        if count == length:
+            return replace(self, indices=first)
+        places = torch.ones_like(self.indices).cumsum(self.dim)
+        ranks = torch.full_like(self.values, 2 * length + 1, dtype=torch.int64)
+        ranks.scatter_(self.dim, self.indices, places + count).scatter_(self.dim, first, places)
+        return replace(self, indices=ranks.argsort(self.dim).narrow(self.dim, 0, length))
 
     @staticmethod
     def _far(a: Tensor, b: Tensor, tolerance: Any) -> Tensor:
@@ -81,18 +92,18 @@ def find_selections(run: Callable[[bool], Tensors], names: list[str], u: float) 
     with _Watcher() as watcher:
         results = run(False)
     found = {
-        name: (position, source)
-        for position, selection in enumerate(watcher.seen)
+        name: source
+        for selection in watcher.seen
         for name in names
         if (source := selection.as_source_of(results[name]))
     }
     rounds = 8 if found else 0
-    moved = {name: torch.zeros_like(source.values) for name, (_, source) in found.items()}
+    moved = {name: torch.zeros_like(source.values) for name, source in found.items()}
     for _ in range(rounds):
         with _Watcher() as watcher:
             run(True)
-        for name, (position, source) in found.items():
-            for again in watcher.seen[position : position + 1]:
+        for name, source in found.items():
+            for again in watcher.seen[source.position : source.position + 1]:
                 if again.values.shape == source.values.shape:
                     moved[name].hypot_(finite(again.values - source.values) / math.sqrt(rounds))
     # Values that rounding does not move, such as integers, tie only when they are equal.
@@ -100,15 +111,26 @@ def find_selections(run: Callable[[bool], Tensors], names: list[str], u: float) 
         name: replace(
             source, tolerance=_TIE * moved[name].maximum(u * finite(source.values).abs()) * (moved[name] > 0)
         )
-        for name, (_, source) in found.items()
+        for name, source in found.items()
     }
 
 
-class _Watcher(torch_internals.TorchDispatchMode):
-    """Collects the selections that torch's ops make."""
+def choosing(fn: Callable[..., Any], choices: Mapping[int, Tensor]) -> Callable[..., Any]:
+    """Return `fn`, made to select these indices. Each is keyed by the position of its selection."""
 
-    def __init__(self) -> None:
+    def chooses(*args: Any) -> Any:
+        with _Watcher(choices):
+            return fn(*args)
+
+    return chooses
+
+
+class _Watcher(torch_internals.TorchDispatchMode):
+    """Collects the selections that torch's ops make, and replaces those that are in `choices`."""
+
+    def __init__(self, choices: Mapping[int, Tensor] | None = None) -> None:
         super().__init__()
+        self._choices = choices or {}
         self.seen: list[Selection] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -123,15 +145,22 @@ class _Watcher(torch_internals.TorchDispatchMode):
         if options.get("stable") or not (isinstance(result, tuple) or name.startswith("arg")):
             return result
         values = args[0].detach().to(torch.float64, copy=True)
-        indices = (result[1] if isinstance(result, tuple) else result).clone()
+        returned = result[1] if isinstance(result, tuple) else result
+        indices = returned.clone()
         if not indices.numel() or not values.ndim:
             return result
         if name in _POOLS:
             planes = -_POOLS[name]
-            self.seen.append(Selection(values.flatten(planes), indices.flatten(planes), -1, distinct=False))
+            made = Selection(values.flatten(planes), indices.flatten(planes), -1, distinct=False)
         elif (dim := options["dim"]) is None:
-            self.seen.append(Selection(values.flatten(), indices.flatten(), 0))
+            made = Selection(values.flatten(), indices.flatten(), 0)
         else:
             indices = indices if indices.ndim == values.ndim else indices.unsqueeze(dim)
-            self.seen.append(Selection(values, indices, dim, ordered=options.get("sorted", True)))
+            made = Selection(values, indices, dim, ordered=options.get("sorted", True))
+        self.seen.append(made := replace(made, position=len(self.seen)))
+        if made.position in self._choices:
+            chosen = made.starting_with(self._choices[made.position]).indices
+            returned.copy_(chosen.reshape(returned.shape))
+            if isinstance(result, tuple):
+                result[0].copy_(made.values.gather(made.dim, chosen).reshape(returned.shape))
         return result

@@ -141,7 +141,7 @@ def module_members(module: torch.nn.Module) -> list[tuple[str, Any]]:
 
 def dim_of_running_softmax_backward() -> int | None:
     """Return the dimension of the softmax whose backward pass autograd is running now, if it is running one."""
-    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    node: Any = torch._C._current_autograd_node()
     if node is None or node.name() not in ("SoftmaxBackward0", "SafeSoftmaxBackward0"):
         return None
     return (node._saved_dim + 2**63) % 2**64 - 2**63  # a negative one comes back unsigned

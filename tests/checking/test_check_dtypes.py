@@ -182,3 +182,49 @@ def test_a_bool_result():
     judge = pk.checking.Judge(lambda x: x > 0, (torch.randn(99),))
     assert judge.check(lambda x: ~(x <= 0))
     assert not judge.check(lambda x: x > 0.1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_values_and_gradients_must_follow_the_functions_own_choice_among_ties(dtype):
+    def by_sorting(x):
+        values, indices = x.sort(descending=True, stable=True)
+        return values[:, :2].softmax(-1), indices[:, :2]
+
+    def from_the_end(x):
+        values, indices = x.flip(-1).sort(descending=True, stable=True)
+        return values[:, :2].softmax(-1), 7 - indices[:, :2]
+
+    def by_topk(x):
+        values, indices = x.topk(2)
+        return values.softmax(-1), indices
+
+    def by_argsort(x):
+        indices = x.argsort(descending=True)[:, :2]
+        return x.gather(1, indices).softmax(-1), indices
+
+    args = (torch.randn(64, 8).round().to(dtype).requires_grad_(),)
+    for reference in (by_topk, by_argsort):
+        assert pk.check(by_sorting, reference, args)
+        assert pk.check(from_the_end, reference, args)
+        assert not pk.check(lambda x: (by_sorting(x)[0], from_the_end(x)[1]), reference, args)
+
+
+def test_an_unsorted_top_k_may_have_any_order_if_its_values_have_the_same():
+    def reference(x):
+        return tuple(x.topk(3, sorted=False))
+
+    args = (torch.randn(8, 16),)
+    assert pk.check(lambda x: tuple(t.flip(-1) for t in reference(x)), reference, args)
+    assert not pk.check(lambda x: (reference(x)[0], reference(x)[1].flip(-1)), reference, args)
+
+
+def test_a_repeated_index_is_called_that():
+    x = torch.tensor([[0.0, 2, 1, 2]])
+    right = x.topk(2).indices
+    result = pk.check(lambda x: right[:, 1:].repeat(1, 2), lambda x: x.topk(2).indices, (x,))
+    assert "is repeated" in result.headline
+
+
+def test_a_maximum_may_share_its_gradient_among_equal_values():
+    x = torch.randn(200, 1).repeat(1, 2).requires_grad_()
+    assert pk.check(lambda x: x.amax(-1), lambda x: x.max(-1).values, (x,))

@@ -53,9 +53,10 @@ def test_one_tensor_of_nan_among_others_is_named(checker):
 
     result = checker(both, both, (leaf(16), leaf(16)))
     assert result
-    assert "output[0]: not tested" in repr(result)
-    assert "grad x: not tested" in repr(result)
-    assert "grad y: not tested" not in repr(result)
+    untested = " ".join(re.findall(r"(.*): not tested", repr(result)))
+    assert "output[0]" in untested
+    assert "grad x" in untested
+    assert "grad y" not in untested
 
 
 def test_a_fault_is_still_a_fault_where_little_could_be_tested():

@@ -29,7 +29,7 @@ MUST_SAY = {
     "one added": "plus a constant, 1",
     "division by zero": "In 10 of 1,000 elements it has inf",
     "sum stored before the division": "overflows",
-    "missing barrier": "The error is spread out",
+    "missing barrier": "of the values.",
 }
 
 

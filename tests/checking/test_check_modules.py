@@ -1,6 +1,7 @@
 """Modules are checked as they are, with their parameters' gradients and their buffers."""
 
 import copy
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -200,3 +201,29 @@ def test_a_gradient_that_cannot_be_checked_is_never_passed_in_silence():
 def test_an_override_may_name_a_modules_argument_by_position():
     for name in ("grad input", "grad args[0]"):
         assert pk.check(nn.ReLU(), nn.ReLU(), (leaf(9),), budget={name: 2}).override
+
+
+class RunningMean(nn.Module):
+    def __init__(self, rate):
+        super().__init__()
+        self.rate = rate
+        self.register_buffer("mean", torch.ones(8))
+
+    def forward(self, x):
+        self.mean.data = self.mean.lerp(x.detach().mean(0), self.rate)
+        return 2 * x
+
+
+def test_a_buffer_that_is_updated_through_its_data_is_checked():
+    args = (torch.randn(32, 8),)
+    assert pk.check(RunningMean(0.1), RunningMean(0.1), args)
+    assert "mean afterwards" in pk.check(RunningMean(0.2), RunningMean(0.1), args).headline
+
+
+def test_equal_weights_under_other_names_get_a_warning():
+    def norms(*names):
+        return nn.Sequential(OrderedDict((name, nn.RMSNorm(8)) for name in names))
+
+    args = (torch.randn(4, 8),)
+    assert "may be paired with the wrong weight" in str(pk.check(norms("c", "d"), norms("a", "b"), args))
+    assert not pk.check(norms("a", "b"), norms("a", "b"), args).warnings

@@ -221,3 +221,28 @@ def test_fused_attention_passes_when_keys_and_values_have_a_mean(dtype):
     judge = pk.checking.Judge(plain, args)
     assert judge.check(F.scaled_dot_product_attention, conventions=False)
     assert not judge.check(lambda *args: F.scaled_dot_product_attention(*args, scale=1.02 / 8), False)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_float32_attention_passes_for_one_key_which_gets_no_gradient(seed):
+    torch.manual_seed(seed)
+    args = [torch.randn(1, 2, 1, 64, requires_grad=True) for _ in range(3)]
+    result = pk.check(F.scaled_dot_product_attention, lambda q, k, v: (q @ k.mT / 8).softmax(-1) @ v, args)
+    assert result
+    assert "grad q, grad k: these inputs barely test it" in str(result)
+
+
+def test_a_case_with_no_gradient_lends_no_budget_to_the_second_call():
+    def saturated(x, bias):
+        return F.layer_norm(x + bias, [16]).mul(x.abs().mean()).clamp(-1, 1)
+
+    x = (1.5 * torch.tensor([1.0, -1.0]).repeat(4, 8) + 0.01 * torch.randn(4, 16)).requires_grad_()
+    assert pk.check(saturated, saturated, (x, torch.randn(4, 1).mul(0.01).requires_grad_()))
+
+
+def test_ignoring_every_element_tests_nothing():
+    result = pk.check(
+        lambda x: 0 * x, torch.tanh, (leaf(9),), ignore=lambda x: torch.ones(9, dtype=torch.bool)
+    )
+    assert not result
+    assert not result.tested
