@@ -35,7 +35,7 @@ class Expected:
 
 
 def derive(reference: Reference, tf32: bool = False) -> dict[str, Expected]:
-    """Return the truth and the budget of every result. It takes 45 to 60 calls, each freed before the next."""
+    """Return the truth and the budget of every result. It takes 40 to 60 calls, each freed before the next."""
     dtype = reference.working_dtype
     u, ua = max(roundoff(dtype), TF32_ROUNDOFF if tf32 else 0), roundoff(accumulator(dtype))
     probe = probes.Probe(reference, reference(reference.point()), Noise(reference.arguments.seed, stream=1))
