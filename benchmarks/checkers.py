@@ -30,6 +30,7 @@ from torch import Tensor
 from corpus import check_cases as cases
 from corpus import check_ops as ops
 from corpus.hints import BUGS_WITH_HINTS, TRUE_OF, Grade, grade, hints_in
+from corpus.llm.triton_cases import swiglu
 from corpus.suites import SUITES, check_case, inputs
 from perfkit.checking import Check, Judge, check, gradcheck
 from perfkit.checking.tensors import dtype_name
@@ -249,9 +250,6 @@ def deform_conv_time(device: str, seeds: int) -> str:
 
 def peak_memory(device: str, seeds: int) -> str:
     """The peak memory of a check of SwiGLU in bfloat16, with both gradients"""
-
-    def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-        return F.silu(gate) * up
 
     def peak_bytes() -> int:  # a process's peak cannot be reset, so this part runs first
         on_cpu = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -10,7 +10,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ from torch import Tensor
 
 import perfkit as pk
 from corpus import check_ops
+from corpus.check_cases import fused
 from corpus.hard_inputs import BUGS
 
 DTYPES = ("float32", "float16", "bfloat16")
@@ -38,10 +38,7 @@ def torch_ops() -> Iterator[pk.Op]:
         return tuple(torch.randn(s, dtype=dtype, device=device, requires_grad=True) for s in shapes.values())
 
     for name, (fn, shapes) in check_ops.OPS.items():
-        variants: dict[str, Callable[..., Any]] = {
-            "torch": fn,
-            "in float32": partial(check_ops.rounded_once, fn),
-        }
+        variants = {"torch": fn, "in float32": fused(fn)}
         yield pk.Op(
             name, inputs, fn, variants, [dict(zip("abc", map(list, shapes), strict=False))], dtypes=DTYPES
         )

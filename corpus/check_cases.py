@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from perfkit.plumbing.torch_internals import pytree
+
 Function = Callable[..., Any]
 F64, F32, F16, BF16 = ALL = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 HALVES = (F16, BF16)
@@ -59,7 +61,12 @@ def wide(x: Tensor) -> Tensor:
 
 def fused(fn: Function) -> Function:
     """`fn` as a good kernel runs it: in float32 at least, rounded once at the end."""
-    return lambda *args: fn(*(wide(a) if isinstance(a, Tensor) else a for a in args)).to(args[0].dtype)
+
+    def run(*args: Any) -> Any:
+        results = fn(*(wide(a) if isinstance(a, Tensor) else a for a in args))
+        return pytree.tree_map(lambda x: x.to(args[0].dtype) if x.is_floating_point() else x, results)
+
+    return run
 
 
 def by_hand(forward: Function, backward: Function) -> Function:

@@ -1,16 +1,15 @@
 """torch's own ops, each to be checked against itself in float64."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from corpus.check_cases import fused
 from perfkit.checking import check
 from perfkit.device.tf32 import float32_as
-from perfkit.plumbing.torch_internals import pytree
 
 X, IMAGE = (32, 96), (2, 8, 12, 12)
 
@@ -84,12 +83,6 @@ def arguments(name: str, dtype: torch.dtype, device: str, seed: int = 0) -> list
     return [tensor.to(device, dtype).requires_grad_() for tensor in drawn]
 
 
-def rounded_once(op: Callable[..., Any], *inputs: Tensor) -> Any:
-    """Run `op` in float32, and round its results to the inputs' dtype."""
-    results = op(*(tensor.float() for tensor in inputs))
-    return pytree.tree_map(lambda x: x.to(inputs[0].dtype) if x.is_floating_point() else x, results)
-
-
 def explain(name: str, args: list[Tensor]) -> str | None:
     """Say why the op was rejected, if an experiment shows that the fault is in the op and not in the budget."""
     op, dtype = OPS[name][0], args[0].dtype
@@ -97,6 +90,6 @@ def explain(name: str, args: list[Tensor]) -> str | None:
         with float32_as("ieee"):
             if check(op, op, args):
                 return "torch uses TF32 by default, and passes with that turned off"
-    elif dtype != torch.float64 and check(partial(rounded_once, op), op, args):
+    elif dtype != torch.float64 and check(fused(op), op, args):
         return "torch keeps an intermediate in half precision: run in float32 and rounded once, it passes"
     return None

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from corpus.check_cases import Maker, wide
-from corpus.held_out.common import Problem, blocks, dot, single, stored, with_backward
+from corpus.held_out.common import Problem, blocks, single, stored, with_backward
+from corpus.llm.attention import mma
 
 LOG2E = log2(e)
 
@@ -63,7 +64,7 @@ class Variant:
 
         def logits(keys: slice) -> tuple[Tensor, Tensor | float]:
             """Return the scores in base 2, and the slope of the cap."""
-            scores = dot(q, k[:, keys].mT, dtype) * scale
+            scores = mma(q, k[:, keys].mT, dtype) * scale
             if not self.cap:
                 return (scores + offsets[..., keys]) * LOG2E, 1
             tanh = torch.tanh(scores / self.cap)
@@ -77,18 +78,18 @@ class Variant:
             s, before = logits(keys)[0], top
             top = before.maximum(s.amax(-1, True))
             p, fade = torch.exp2(s - top), torch.exp2(before - top)
-            acc, mass = fade * acc + dot(p, v[:, keys], dtype), fade * mass + p.sum(-1, True)
+            acc, mass = fade * acc + mma(p, v[:, keys], dtype), fade * mass + p.sum(-1, True)
         out, lse = (acc * mass.reciprocal()).to(dtype), top + mass.log2()
 
         def backward(do: Tensor) -> list[Tensor]:
             s, slope = logits(slice(None))
             p, row_term = torch.exp2(s - lse), (do * out).sum(-1, True)
-            dlogits = p * (dot(do, v.mT, dtype) - row_term)
+            dlogits = p * (mma(do, v.mT, dtype) - row_term)
             ds = dlogits * slope * scale
-            dk, dv = (dot(a.mT, b, dtype).unflatten(0, (-1, group)).sum(1) for a, b in [(ds, q), (p, do)])
+            dk, dv = (mma(a.mT, b, dtype).unflatten(0, (-1, group)).sum(1) for a, b in [(ds, q), (p, do)])
             if self.learned == "sink":
                 dlogits = -(torch.exp2(sink - lse) * row_term).sum((1, 2))
-            return [dot(ds, k, dtype), dk, dv, dlogits][: 3 + len(extra)]
+            return [mma(ds, k, dtype), dk, dv, dlogits][: 3 + len(extra)]
 
         return out, backward
 
@@ -132,9 +133,9 @@ def paged(
         keys, values = (cache[table[row]].flatten(0, 1).transpose(0, 1) for cache in (k, v))
         parts, lses = [], []
         for part in blocks(length + (-length % page if whole_pages else 0), 128):
-            scores = dot(q[row], keys[:, part].mT, q.dtype) * q.shape[-1] ** -0.5
+            scores = mma(q[row], keys[:, part].mT, q.dtype) * q.shape[-1] ** -0.5
             lses.append(scores.logsumexp(-1, True))
-            parts.append(stored(dot(scores.softmax(-1), values[:, part], q.dtype), q.dtype))
+            parts.append(stored(mma(scores.softmax(-1), values[:, part], q.dtype), q.dtype))
         out[row] = (torch.stack(lses).softmax(0) * torch.stack(parts)).sum(0)
     return out
 
@@ -153,9 +154,9 @@ def plain_latent(q: Tensor, cache: Tensor, up_k: Tensor, up_v: Tensor) -> Tensor
 
 def absorbed_latent(q: Tensor, cache: Tensor, up_k: Tensor, up_v: Tensor) -> Tensor:
     """Decode with latent attention, moving the up-projections from the cache to the query and the output."""
-    scores = dot(dot(q, up_k.mT, q.dtype), cache.T, q.dtype) * q.shape[-1] ** -0.5
+    scores = mma(mma(q, up_k.mT, q.dtype), cache.T, q.dtype) * q.shape[-1] ** -0.5
     p = torch.exp(scores - scores.amax(-1, True))
-    return dot(dot(p, cache, q.dtype) / p.sum(-1, True), up_v, q.dtype).to(q.dtype)
+    return mma(mma(p, cache, q.dtype) / p.sum(-1, True), up_v, q.dtype).to(q.dtype)
 
 
 def latents(make: Maker) -> tuple[Tensor, ...]:

@@ -54,11 +54,6 @@ def with_backward(kernel: Function) -> Function:
     return lambda *args, **bug: _WithBackward.apply(partial(kernel, **bug), *args)
 
 
-def dot(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return a tensor-core product, whose operands are in `dtype` and whose accumulator is float32."""
-    return torch.matmul(stored(a, dtype), stored(b, dtype))
-
-
 def stored(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Return `x` as it comes back from memory of this dtype."""
     return wide(x.to(dtype))

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from corpus.check_cases import Maker, wide
-from corpus.held_out.common import Problem, dot, single, stored, with_backward
+from corpus.held_out.common import Problem, single, stored, with_backward
+from corpus.llm.attention import mma
 
 
 def top(scores: Tensor, count: int) -> Tensor:
@@ -70,8 +71,8 @@ def experts(
     dtype, out, saved = x.dtype, wide(torch.zeros_like(x)), []
     for expert in range(len(w_in)):
         rows, slots = (ids == expert).nonzero()[:most].T
-        gate, up = stored(dot(x[rows], w_in[expert], dtype), dtype).chunk(2, -1)
-        y = stored(dot(F.silu(gate) * up, w_out[expert], dtype), dtype)
+        gate, up = stored(mma(x[rows], w_in[expert], dtype), dtype).chunk(2, -1)
+        y = stored(mma(F.silu(gate) * up, w_out[expert], dtype), dtype)
         out.index_add_(0, rows, y * weights[rows, slots, None])
         saved.append((rows, slots, gate, up, y))
 
@@ -79,10 +80,10 @@ def experts(
         dx, dw_in, dw_out, dweights = (wide(torch.zeros_like(t)) for t in (x, w_in, w_out, weights))
         for expert, (rows, slots, gate, up, y) in enumerate(saved):
             dweights[rows, slots], dy = (dout[rows] * y).sum(-1), dout[rows] * weights[rows, slots, None]
-            dh, s = stored(dot(dy, w_out[expert].T, dtype), dtype), gate.sigmoid()
+            dh, s = stored(mma(dy, w_out[expert].T, dtype), dtype), gate.sigmoid()
             dz = torch.cat([dh * up * s * (1 + gate * (1 - s)), dh * gate * s], -1)
-            dw_out[expert], dw_in[expert] = dot((gate * s * up).T, dy, dtype), dot(x[rows].T, dz, dtype)
-            dx.index_add_(0, rows, stored(dot(dz, w_in[expert].T, dtype), dtype))
+            dw_out[expert], dw_in[expert] = mma((gate * s * up).T, dy, dtype), mma(x[rows].T, dz, dtype)
+            dx.index_add_(0, rows, stored(mma(dz, w_in[expert].T, dtype), dtype))
         return dx, dw_in, dw_out, dweights
 
     return out.to(dtype), backward

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from corpus.check_cases import Maker, wide
-from corpus.held_out.common import Problem, dot, integers, single, stored, with_backward
+from corpus.held_out.common import Problem, integers, single, stored, with_backward
+from corpus.llm.attention import mma
 
 EPS = 1e-5
 
@@ -165,13 +166,13 @@ def plain_mlp(x: Tensor, w_in: Tensor, w_out: Tensor) -> Tensor:
 @with_backward
 def squared_relu_mlp(x: Tensor, w_in: Tensor, w_out: Tensor) -> Any:
     """Only the rectified product is kept, and its square is computed again in the backward."""
-    hidden = stored(dot(x, w_in, x.dtype).relu(), x.dtype)
+    hidden = stored(mma(x, w_in, x.dtype).relu(), x.dtype)
 
     def backward(dy: Tensor) -> tuple[Tensor, ...]:
-        dh = 2 * hidden * dot(dy, w_out.T, x.dtype)
-        return dot(dh, w_in.T, x.dtype), dot(x.T, dh, x.dtype), dot(hidden.square().T, dy, x.dtype)
+        dh = 2 * hidden * mma(dy, w_out.T, x.dtype)
+        return mma(dh, w_in.T, x.dtype), mma(x.T, dh, x.dtype), mma(hidden.square().T, dy, x.dtype)
 
-    return dot(hidden.square(), w_out, x.dtype).to(x.dtype), backward
+    return mma(hidden.square(), w_out, x.dtype).to(x.dtype), backward
 
 
 def mlp_inputs(make: Maker) -> tuple[Tensor, ...]:

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from corpus.check_cases import F32, Maker, wide
-from corpus.held_out.common import Problem, blocks, dot, integers, single, stored, with_backward
+from corpus.held_out.common import Problem, blocks, integers, single, stored, with_backward
+from corpus.llm.attention import mma
 
 SMOOTHING, Z_WEIGHT, TEMPERATURE, CAP = 0.1, 1e-4, 2.0, 30.0
 
@@ -63,7 +64,7 @@ def streamed_log_probs(x: Tensor, w: Tensor, target: Tensor) -> Any:
 
     def tile(part: slice) -> tuple[Tensor, Tensor]:
         hit = target[:, None] == torch.arange(part.start, part.stop, device=x.device)
-        return CAP * torch.tanh(dot(x, w[part].T, x.dtype) / CAP), hit
+        return CAP * torch.tanh(mma(x, w[part].T, x.dtype) / CAP), hit
 
     sums = [(z.logsumexp(-1), (z * hit).sum(-1)) for z, hit in map(tile, parts)]
     lse = torch.stack([part_lse for part_lse, _ in sums]).logsumexp(0)
@@ -73,8 +74,8 @@ def streamed_log_probs(x: Tensor, w: Tensor, target: Tensor) -> Any:
         for part in parts:
             z, hit = tile(part)
             dz = g[:, None] * (hit.to(z.dtype) - torch.exp(z - lse[:, None])) * (1 - (z / CAP) ** 2)
-            dx += dot(dz, w[part], x.dtype)
-            dw[part] = dot(dz.T, x, x.dtype)
+            dx += mma(dz, w[part], x.dtype)
+            dw[part] = mma(dz.T, x, x.dtype)
         return dx, dw
 
     return (sum(picked for _, picked in sums) - lse).to(x.dtype), backward

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from corpus.check_cases import Maker, wide
-from corpus.held_out.common import Problem, dot, single, stored
+from corpus.held_out.common import Problem, single, stored
+from corpus.llm.attention import mma
 
 SHAPE = (48, 100)
 
@@ -89,8 +90,8 @@ def muon(momentum: Tensor) -> Tensor:
     dtype, x = momentum.dtype, wide(momentum)
     x = stored(x * x.square().sum().rsqrt(), dtype)
     for _ in range(5):
-        gram = stored(dot(x, x.T, dtype), dtype)
-        x = stored(3.4445 * x + dot(2.0315 * dot(gram, gram, dtype) - 4.775 * gram, x, dtype), dtype)
+        gram = stored(mma(x, x.T, dtype), dtype)
+        x = stored(3.4445 * x + mma(2.0315 * mma(gram, gram, dtype) - 4.775 * gram, x, dtype), dtype)
     return x.to(dtype)
 
 

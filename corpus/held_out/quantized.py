@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from corpus.check_cases import Maker, wide
-from corpus.held_out.common import Problem, blocks, dot, integers, single, with_backward
+from corpus.held_out.common import Problem, blocks, integers, single, with_backward
+from corpus.llm.attention import mma
 
 GROUP = 64
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
@@ -26,7 +27,7 @@ def int4(x: Tensor, packed: Tensor, zeros: Tensor, scales: Tensor, low_first: bo
     """Multiply by the integers, and apply each group's zero point and scale to its float32 sum."""
     levels, acc = nibbles(packed if low_first else packed << 4 | packed >> 4), wide(x).new_zeros(())
     for part, zero, scale in zip(blocks(len(levels), GROUP), zeros, scales, strict=True):
-        acc = acc + (dot(x[:, part], levels[part], x.dtype) - wide(x[:, part]).sum(1, True) * zero) * scale
+        acc = acc + (mma(x[:, part], levels[part], x.dtype) - wide(x[:, part]).sum(1, True) * zero) * scale
     return acc.to(x.dtype)
 
 
@@ -50,14 +51,14 @@ def plain_adapted(x: Tensor, a: Tensor, b: Tensor, codes: Tensor, exponents: Ten
 def adapted(x: Tensor, a: Tensor, b: Tensor, codes: Tensor, exponents: Tensor) -> Any:
     """Add a LoRA adapter to a frozen MXFP4 weight. The base product is stored before the adapter joins it."""
     dtype, w = x.dtype, mxfp4_weight(codes, exponents, x)
-    low = dot(x, a, dtype)
+    low = mma(x, a, dtype)
 
     def backward(dy: Tensor) -> tuple[Tensor, ...]:
-        dlow = 2 * dot(dy, b.T, dtype)
-        dx = dot(dy, w.T, dtype).to(dtype) + dot(dlow, a.T, dtype)
-        return dx, dot(x.T, dlow, dtype), 2 * dot(low.T, dy, dtype)
+        dlow = 2 * mma(dy, b.T, dtype)
+        dx = mma(dy, w.T, dtype).to(dtype) + mma(dlow, a.T, dtype)
+        return dx, mma(x.T, dlow, dtype), 2 * mma(low.T, dy, dtype)
 
-    return (dot(x, w, dtype).to(dtype) + 2 * dot(low, b, dtype)).to(dtype), backward
+    return (mma(x, w, dtype).to(dtype) + 2 * mma(low, b, dtype)).to(dtype), backward
 
 
 def adapter_inputs(make: Maker) -> tuple[Tensor, ...]:
@@ -104,7 +105,7 @@ def tiled_fp8(
     tile = torch.arange(len(bias), device=w.device) // 128
     tile, acc = tile if rounds_up else tile.clamp(max=len(bias) // 128 - 1), wide(bias)
     for index, part in enumerate(blocks(len(w), 128)):
-        acc = acc + dot(x[:, part], w[part], acc.dtype) * (x_scale[:, index, None] * w_scale[index, tile])
+        acc = acc + mma(x[:, part], w[part], acc.dtype) * (x_scale[:, index, None] * w_scale[index, tile])
     return acc.to(bias.dtype)
 
 

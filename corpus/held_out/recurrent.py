@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from corpus.check_cases import Maker, wide
-from corpus.held_out.common import Problem, blocks, dot, single, with_backward
+from corpus.held_out.common import Problem, blocks, single, with_backward
+from corpus.llm.attention import mma
 
 
 def decay_matrix(rates: tuple[float, ...], tokens: int, like: Tensor) -> Tensor:
@@ -30,9 +31,9 @@ def retention(q: Tensor, k: Tensor, v: Tensor, rates: tuple[float, ...], lag: in
         for chunk in blocks(a.shape[1], 32):
             x, y, z, n = a[:, chunk], b[:, chunk], c[:, chunk], chunk.stop - chunk.start
             place = torch.arange(n, device=a.device)[:, None]
-            within = dot(dot(x, y.mT, dtype) * decay_matrix(rates, n, rate), z, dtype)
-            outs.append(within + dot(x, state, dtype) * rate ** (place + lag))
-            state = state * rate**n + dot((y * rate ** (n - 1 - place)).mT, z, dtype)
+            within = mma(mma(x, y.mT, dtype) * decay_matrix(rates, n, rate), z, dtype)
+            outs.append(within + mma(x, state, dtype) * rate ** (place + lag))
+            state = state * rate**n + mma((y * rate ** (n - 1 - place)).mT, z, dtype)
         return torch.cat(outs, 1)
 
     def backward(do: Tensor) -> tuple[Tensor, ...]:
