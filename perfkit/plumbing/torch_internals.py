@@ -3,8 +3,8 @@
 import inspect
 import sys
 import types
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -145,3 +145,13 @@ def dim_of_running_softmax_backward() -> int | None:
     if node is None or node.name() not in ("SoftmaxBackward0", "SafeSoftmaxBackward0"):
         return None
     return (node._saved_dim + 2**63) % 2**64 - 2**63  # a negative one comes back unsigned
+
+
+@contextmanager
+def counting_flops() -> Iterator[Any]:
+    """Count FLOPs without tracking modules, whose hooks make `autograd.grad` fail where a module is given a leaf."""
+    from torch.utils.flop_counter import FlopCounterMode  # late, since only a sweep needs it
+
+    with FlopCounterMode(display=False) as counter:
+        counter.mod_tracker.__exit__()
+        yield counter

@@ -1,12 +1,10 @@
 """The work that a case's passes cannot avoid, and the least time for it."""
 
-import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import FlopCounterMode
 
 from perfkit.cases import dtype_name
 from perfkit.checking.modules import module_of
@@ -14,7 +12,7 @@ from perfkit.checking.primitives import is_float8
 from perfkit.checking.tensors import memory, unexpanded
 from perfkit.device import Limits, Traffic
 from perfkit.op import Function, Op
-from perfkit.plumbing.torch_internals import pytree
+from perfkit.plumbing.torch_internals import counting_flops, pytree
 from perfkit.sweep import faults
 from perfkit.sweep.meta import on_meta
 from perfkit.sweep.outcome import Outcome
@@ -55,7 +53,7 @@ def traffic(op: Op, args: Sequence[Any], reference: Function | None = None) -> d
 
 
 def _count(op: Op, args: Sequence[Any], reference: Function) -> dict[str, Traffic]:
-    with _counting_flops() as counter, prepared(reference, args, op) as passes:
+    with counting_flops() as counter, prepared(reference, args, op) as passes:
         flops = counter.get_total_flops()
         inputs = passes.args, module_of(reference)
         found = {"forward": _traffic(inputs, passes.outputs, flops, bool(op.inplace))}
@@ -65,13 +63,6 @@ def _count(op: Op, args: Sequence[Any], reference: Function) -> dict[str, Traffi
             needed = op.backward_reads(*args) if op.backward_reads else ()
             found["backward"] = _traffic([passes.upstream, needed], grads, flops)
     return found
-
-
-@contextlib.contextmanager
-def _counting_flops() -> Iterator[FlopCounterMode]:
-    with FlopCounterMode(display=False) as counter:
-        counter.mod_tracker.__exit__()  # its hooks make `autograd.grad` fail where a module is given a leaf
-        yield counter
 
 
 def _is_narrow(x: Tensor) -> bool:

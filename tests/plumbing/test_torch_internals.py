@@ -162,3 +162,10 @@ def test_the_running_backward_of_a_softmax_is_noticed(dim):
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack):
         torch.ones(2, 3, requires_grad=True).softmax(dim).sin().sum().backward()
     assert seen == [None, dim]
+
+
+def test_flops_are_counted_through_the_gradient_of_a_modules_input():
+    x = torch.ones(3, 8, requires_grad=True)
+    with internals.counting_flops() as counter:
+        torch.autograd.grad(nn.Linear(8, 4, bias=False)(x).sum(), x)
+    assert counter.get_total_flops() == 2 * (2 * 3 * 8 * 4)
