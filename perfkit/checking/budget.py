@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from perfkit.checking.primitives import (
     accumulator,
     finite,
     is_float8,
+    relative_size,
     rms,
     roundoff,
     sample,
@@ -32,6 +34,11 @@ class Expected:
     terms: int  # roughly how many terms are summed into an element
     negligible: float = 0.0  # the rounding error of an element of the tensor's RMS size
     selection: Selection | None = None  # for indices, which are judged by this and not by the budget
+
+    @cached_property
+    def relative_budget(self) -> float:
+        """Return the RMS budget as a fraction of the truth's RMS."""
+        return relative_size(self.budget, self.truth)
 
 
 def derive(reference: Reference, tf32: bool = False) -> dict[str, Expected]:

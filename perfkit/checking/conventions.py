@@ -53,6 +53,20 @@ def mutated_inputs(given: Tensors, arguments: Arguments) -> list[str]:
     ]
 
 
+class _OtherInputs:
+    """The reference on other inputs than the case's. Their budget costs many calls, so it is derived on first use."""
+
+    def __init__(self, reference: Reference) -> None:
+        self.reference = reference
+        dtype = accumulator(reference.working_dtype)  # precise enough, in half the memory
+        truth = reference(reference.point())
+        self.truth = {name: t.to(dtype) if t.is_floating_point() else t for name, t in truth.items()}
+
+    @cached_property
+    def expected(self) -> dict[str, Expected]:
+        return derive(self.reference)
+
+
 @dataclass(frozen=True)
 class Conventions:
     """Runs the calling-convention trials for one case. Their reference results are computed once, on first use."""
@@ -107,8 +121,7 @@ class Conventions:
 
     def _repeated(self, fn: Bound, first: Call, tensors: Tensors, original: Tensors) -> Findings:
         """Put other values at the same addresses, call again, then go back to the first values."""
-        elsewhere, other_truth = self._other_inputs
-        other = elsewhere.arguments.tensors
+        other = self._other_inputs.reference.arguments.tensors
         _overwrite(tensors, other)
         held = replicas(first.results)  # taken now, since a result may be a view of an input
         second = self._run(fn, tensors)
@@ -116,8 +129,8 @@ class Conventions:
         for name, result in first.results.items():
             if result.untyped_storage().data_ptr() not in inputs and not same_bits(result, held[name]):
                 return [f"{name}: the next call overwrote it. Allocate a new buffer for each call."], []
-        if stale := self._far_from(second, elsewhere, other_truth):
-            if self._far_from(self._run(fn, replicas(other)), elsewhere, other_truth):
+        if stale := self._far_from(second, self._other_inputs):
+            if self._far_from(self._run(fn, replicas(other)), self._other_inputs):
                 cause = "it depends on the call before, or is right for the first values only"
             else:
                 cause = "something is cached by address"
@@ -135,7 +148,7 @@ class Conventions:
                 f"{wrong[0]}: right at first, and wrong for the same inputs later. It depends on other "
                 "calls, or on a race. Keep what the backward needs in ctx, and reset any workspace."
             ], []
-        if wrong := mismatches(between, self.expected) or self._far_from(between, elsewhere, other_truth):
+        if wrong := mismatches(between, self.expected) or self._far_from(between, self._other_inputs):
             return [
                 f"{wrong[0].split(':')[0]}: wrong under torch.no_grad(), though right with gradients."
             ], []
@@ -193,7 +206,7 @@ class Conventions:
         ):  # ones would reach those elements too
             return [], [] if strided else [_REFUSES_UPSTREAM]
         ones = self._run_or_refuse(fn, replicas(tensors), {n: _expanded_one(t) for n, t in upstream.items()})
-        if ones and (wrong := self._far_from(ones, *self._for_ones)):
+        if ones and (wrong := self._far_from(ones, self._for_ones)):
             return [
                 f"{wrong[0]}: wrong for out.sum().backward(), whose upstream gradient is ones with stride 0. "
                 "It ignores that stride, or adds in low precision."
@@ -218,12 +231,9 @@ class Conventions:
     def wrong(self, results: Tensors) -> list[str]:
         return [name for name, got in results.items() if over_budget(got, self.expected[name]) > SLACK]
 
-    def _far_from(self, results: Tensors, elsewhere: Reference, truth: Tensors) -> list[str]:
-        """Return the results that are far from `truth`, which is that of the reference on other inputs.
-
-        The case's budget serves as a first test. One for those inputs is derived only to confirm a failure.
-        """
-        far = []
+    def _far_from(self, results: Tensors, other: _OtherInputs) -> list[str]:
+        """Return the results that are wrong for `other`. The case's budget is a first test, and theirs confirms it."""
+        truth, far = other.truth, []
         for name, got in results.items():
             want = self.expected[name]
             if not want.truth.is_floating_point() or truth[name].shape != got.shape:
@@ -233,16 +243,15 @@ class Conventions:
             fits = truth[name].abs() < torch.finfo(want.dtype).max / 2
             if (error > 2 * SLACK * rms(want.budget) + 0.05 * moved) | (got.isnan() & fits).any():
                 far.append(name)
-        expected = derive(elsewhere) if far else {}
-        return [name for name in far if over_budget(results[name], expected[name]) > 1]
+        return [name for name in far if over_budget(results[name], other.expected[name]) > 1]
 
     @cached_property
-    def _other_inputs(self) -> tuple[Reference, Tensors]:
-        """Return the reference on other inputs, and their truth. Shrinking keeps signs and most domains."""
+    def _other_inputs(self) -> _OtherInputs:
+        """Return other inputs in the same layouts. Shrinking keeps signs and most domains."""
         arguments = self.reference.arguments
         noise = Noise(arguments.seed, stream=2)
 
-        def shrunk(low: float, high: float) -> tuple[Reference, Tensors]:
+        def shrunk(low: float, high: float) -> _OtherInputs:
             other = replicas(arguments.tensors)
             for name, tensor in other.items():
                 # An optimizer changes a module's trained weights. It may count on the others to stay as they are.
@@ -253,7 +262,7 @@ class Conventions:
                     # So it may on equal magnitudes staying equal, as in the two halves of RoPE's tables.
                     factors = noise.uniform(values.new_empty(1021), low, high)[as_bits(values.abs()) % 1021]
                     memory(tensor).copy_(values * factors.masked_fill_(is_mask, 1))
-            return self._with_truth(replace(self.reference, arguments=replace(arguments, tensors=other)))
+            return _OtherInputs(replace(self.reference, arguments=replace(arguments, tensors=other)))
 
         try:
             return shrunk(0.5, 0.8)
@@ -261,15 +270,9 @@ class Conventions:
             return shrunk(0.5, 0.5)
 
     @cached_property
-    def _for_ones(self) -> tuple[Reference, Tensors]:
+    def _for_ones(self) -> _OtherInputs:
         ones = {name: torch.ones_like(tensor) for name, tensor in self.reference.upstream.items()}
-        return self._with_truth(replace(self.reference, upstream=ones))
-
-    @staticmethod
-    def _with_truth(reference: Reference) -> tuple[Reference, Tensors]:
-        """Return it and its results. These take half the memory, where the accumulator's precision is enough."""
-        dtype, truth = accumulator(reference.working_dtype), reference(reference.point())
-        return reference, {name: t.to(dtype) if t.is_floating_point() else t for name, t in truth.items()}
+        return _OtherInputs(replace(self.reference, upstream=ones))
 
 
 def _stride_failure(wrong: list[str], what: str) -> str:

@@ -201,9 +201,8 @@ class Judge:
             passed = found.over_budget <= 1
             error = relative_size(got.double() - want.truth.double(), want.truth)
             index = list(found.index[:-1] if is_complex else found.index)
-            budget = relative_size(want.budget, want.truth)
             labels = [name, *describe_tensor(got, is_complex)]
-            rows.append([*labels, found.over_budget, error, budget, index, passed])
+            rows.append([*labels, found.over_budget, error, want.relative_budget, index, passed])
             if errors.numel():
                 maps.append(error_map(name, errors.amax(-1) if is_complex else errors))
             if not passed:

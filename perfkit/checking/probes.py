@@ -15,6 +15,7 @@ from perfkit.checking.tensors import Noise, Tensors, as_real, is_probability, un
 from perfkit.plumbing import torch_internals
 
 ROUNDS = 8
+_UNIT_STEP = 112  # a direction is held in int8, where this stands for 1
 
 
 @dataclass(frozen=True)
@@ -170,7 +171,7 @@ def kinks(probe: Probe, size: float, jumps_only: bool) -> Tensors:
         if name not in signs:
             return tensor
         step = finite(tensor).abs_().clamp_min_(typical_size(tensor)).mul_(signs[name])
-        return _in_range(step.mul_(length * size / 112).add_(tensor), tensor)
+        return _in_range(step.mul_(length * size / _UNIT_STEP).add_(tensor), tensor)
 
     def bend(signs: Tensors, length: float) -> Tensors:
         total = probe.zeros()
@@ -182,7 +183,7 @@ def kinks(probe: Probe, size: float, jumps_only: bool) -> Tensors:
     highest = probe.zeros()
     for _ in range(4):
         signs = {  # Their sizes differ a little, to separate values that are equal.
-            name: probe.noise.signs(tensor).mul_(probe.noise.uniform(tensor, 112, 127)).to(torch.int8)
+            name: probe.noise.signs(tensor).mul_(probe.noise.uniform(tensor, _UNIT_STEP, 127)).to(torch.int8)
             for name, tensor in probe.reference.inputs().items()
             if name in probe.reference.arguments.tensors and tensor.numel()
         }

@@ -52,15 +52,15 @@ class Selection:
         tolerance = self.tolerance.gather(self.dim, right)
         return (wrong | self._far(values, self.values.gather(self.dim, right), tolerance)).reshape(got.shape)
 
-    def starting_with(self, first: Tensor) -> "Selection":
-        """Return this selection with the indices in `first` at its front, and the others in their order."""
+    def starting_with(self, first: Tensor) -> Tensor:
+        """Return the indices with those in `first` at their front, and the others in their order."""
         length, count = self.indices.shape[self.dim], first.shape[self.dim]
         if count == length:
-            return replace(self, indices=first)
+            return first
         places = torch.ones_like(self.indices).cumsum(self.dim)
         ranks = torch.full_like(self.values, 2 * length + 1, dtype=torch.int64)
         ranks.scatter_(self.dim, self.indices, places + count).scatter_(self.dim, first, places)
-        return replace(self, indices=ranks.argsort(self.dim).narrow(self.dim, 0, length))
+        return ranks.argsort(self.dim).narrow(self.dim, 0, length)
 
     @staticmethod
     def _far(a: Tensor, b: Tensor, tolerance: Any) -> Tensor:
@@ -159,7 +159,7 @@ class _Watcher(torch_internals.TorchDispatchMode):
             made = Selection(values, indices, dim, ordered=options.get("sorted", True))
         self.seen.append(made := replace(made, position=len(self.seen)))
         if made.position in self._choices:
-            chosen = made.starting_with(self._choices[made.position]).indices
+            chosen = made.starting_with(self._choices[made.position])
             returned.copy_(chosen.reshape(returned.shape))
             if isinstance(result, tuple):
                 result[0].copy_(made.values.gather(made.dim, chosen).reshape(returned.shape))

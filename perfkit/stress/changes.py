@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from perfkit.cases import Case
+from perfkit.checking.primitives import is_float8
 from perfkit.checking.settings import seeded
 from perfkit.checking.tensors import replica
 from perfkit.op import Function, Op
@@ -71,7 +72,7 @@ def changes(trace: Trace) -> Iterator[tuple[Change, tuple[str, ...]]]:
     """Yield each change that suits these arguments, with the paths of the tensors to apply it to."""
     tensors = {path: x for path, x in trace.tensors.items() if x.ndim and x.numel() and all(x.stride())}
     dense = [path for path, x in tensors.items() if x.is_contiguous()]
-    floats = [path for path, x in tensors.items() if x.is_floating_point() and x.itemsize > 1]
+    floats = [path for path, x in tensors.items() if x.is_floating_point() and not is_float8(x.dtype)]
     complexes = [path for path, x in tensors.items() if x.is_complex()]
     indices = [path for path in dense if is_index(tensors[path])]
     # -100 is only the likeliest value, for a reference that could not be traced to its end.

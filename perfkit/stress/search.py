@@ -232,7 +232,8 @@ class Search:
             sweep.job.timeout_s *= 6
         outcomes = {}
         for name, (outcome, message, weaker) in zip(names, trial.run(sweep, names), strict=True):
-            self._caveats |= {weaker} if weaker and trial.change == _PLAIN else set()
+            if weaker and trial.change == _PLAIN:
+                self._caveats.add(weaker)
             if outcome == "refused" and trial.change == _PLAIN and trial.case == start.own:
                 outcome = "crashed"  # it may not refuse a case of its own Op
             if outcome in FAILURES:
