@@ -19,10 +19,10 @@ from typing import Any
 import torch
 
 from perfkit.kernel.errors import CompileError, KernelError
-from perfkit.kernel.source import INCLUDE_FOLDER
+from perfkit.kernel.source import INCLUDE_FOLDER, PRELUDE_FOLDER
 from perfkit.plumbing import torch_internals
 
-# NVRTC has no host headers. perfkit.cuh and NVRTC itself supply what a kernel uses of these.
+# NVRTC has no host headers. The prelude and NVRTC itself supply what a kernel uses of these.
 _HOST_HEADERS = [b"cstdint", b"stdint.h", b"cmath", b"math.h", b"cstdio", b"stdio.h", b"cfloat", b"float.h"]
 _HOST_HEADERS += [b"cassert", b"assert.h", b"cstdlib", b"stdlib.h", b"climits", b"limits.h"]
 _HOST_HEADERS += [b"cuda.h", b"cuda_runtime.h", b"device_launch_parameters.h"]
@@ -56,7 +56,7 @@ def compile_cubin(unit: str, instance: str, folder: Path, arch: int) -> tuple[by
 
     nvrtc = _cupy().nvrtc
     cccl = Path(str(_cupy().__file__)).parents[1] / "_core/include/cupy/_cccl"  # CUB, Thrust and cuda::std
-    folders = [folder, INCLUDE_FOLDER, pathfinder.find_nvidia_header_directory("cudart")]
+    folders = [folder, INCLUDE_FOLDER, PRELUDE_FOLDER, pathfinder.find_nvidia_header_directory("cudart")]
     folders += [cccl / part for part in ("libcudacxx", "cub", "thrust")]
     program = nvrtc.createProgram(unit, "perfkit", [b"\n"] * len(_HOST_HEADERS), _HOST_HEADERS)
     try:

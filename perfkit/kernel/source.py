@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 INCLUDE_FOLDER = Path(__file__).parent / "include"
+PRELUDE_FOLDER = Path(__file__).parent / "prelude"
 _INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 
 
@@ -32,7 +33,7 @@ class Source:
         # The headers' digest makes this text a full key for any cache of what is built from it.
         digest = hashlib.sha256("".join(self.headers).encode()).hexdigest()
         filename = json.dumps(self.filename, ensure_ascii=False)
-        return f'// {digest}\n#include "perfkit.cuh"\n{macros}#line 1 {filename}\n{self.text}\n\n{checks}'
+        return f'// {digest}\n#include "perfkit_prelude.cuh"\n{macros}#line 1 {filename}\n{self.text}\n\n{checks}'
 
 
 def read(origin: str | Path, name: str) -> Source:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from perfkit.kernel.emulator.settings import Settings, Watched
 from perfkit.kernel.errors import EmulatorCompileError, NoCompilerError
-from perfkit.kernel.source import INCLUDE_FOLDER
+from perfkit.kernel.source import INCLUDE_FOLDER, PRELUDE_FOLDER
 from perfkit.plumbing.files import cache_folder
 
 _HERE = Path(__file__).parent
@@ -32,7 +32,10 @@ def program(unit: str, instance: str, folder: Path, settings: Settings) -> Path:
     text = _STATIC_SHARED.sub(_register_shared, text)
     text += '\n#line 1 "emulator"\n'
     text += f"void emulator::run_kernel(void** args) {{ emulator::call({instance}, args); }}\n"
-    threads, includes = _own_object("threads.cpp"), ["-iquote", str(folder), f"-I{INCLUDE_FOLDER}"]
+    threads, includes = (
+        _own_object("threads.cpp"),
+        ["-iquote", str(folder), f"-I{INCLUDE_FOLDER}", f"-I{PRELUDE_FOLDER}"],
+    )
     if not isinstance(settings, Watched):
         return _build(text, instance, [*(_SANITIZED if settings.sanitize else ["-O1"]), *includes, threads])
     kernel = _build(text, instance, [*_WATCHED, *includes, "-c"])
@@ -78,4 +81,7 @@ def _build(text: str, what: str, flags: list[str]) -> Path:
 
 @functools.cache
 def _own_headers() -> list[str]:
-    return [path.read_text() for path in sorted([*_HERE.glob("*.h"), *INCLUDE_FOLDER.iterdir()])]
+    return [
+        path.read_text()
+        for path in sorted([*_HERE.glob("*.h"), *INCLUDE_FOLDER.iterdir(), *PRELUDE_FOLDER.iterdir()])
+    ]

@@ -2,7 +2,7 @@
 // That combines the parts of a reduction without a second launch or a trip through global memory.
 #pragma once
 
-#ifdef __CUDACC_RTC__
+#ifdef __CUDACC__
 #define PK_CLUSTER_DIMS(blocks) __cluster_dims__(blocks, 1, 1)
 #else
 #define PK_CLUSTER_DIMS(blocks)
@@ -18,7 +18,7 @@ template <typename A, int BLOCKS, int COUNT> struct ClusterInbox {
 
   __device__ static unsigned rank() { return blockIdx.x % BLOCKS; }
 
-#ifdef __CUDACC_RTC__
+#ifdef __CUDACC__
   // Each block must go on to send all COUNT values, or the receiver waits for ever.
   __device__ void open() {
     if (rank() == 0 && threadIdx.x == 0 && threadIdx.y == 0) {

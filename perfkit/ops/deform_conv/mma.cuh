@@ -9,7 +9,7 @@ template <typename T> struct Widened { using type = float; };
 template <> struct Widened<float> { using type = double; };
 template <typename T> using Sum = typename Widened<T>::type;
 
-#ifdef __CUDACC_RTC__
+#ifdef __CUDACC__
 
 #define PK_MMA_OPERANDS " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
 #define PK_MMA(T, type)                                                                  \
