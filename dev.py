@@ -36,7 +36,7 @@ def set_up() -> None:
     # Which CuPy fits is known only once pip has chosen a torch.
     ask = "import torch; print((torch.version.cuda or '').partition('.')[0])"
     if major := subprocess.check_output([PYTHON, "-c", ask], text=True).strip():
-        install(f"cu{major}")
+        install("cu13,nvcc" if major == "13" else f"cu{major}")
     stamp.write_text(wanted)
 
 

@@ -3,6 +3,7 @@
 from perfkit.kernel.emulator import emulate, emulated_launches, emulating
 from perfkit.kernel.errors import CompileError, KernelError, NoGPUError
 from perfkit.kernel.launch import Kernel, NotedLaunch, Target, noting_launches, target
+from perfkit.kernel.tma import tensor_map
 
 __all__ = [
     "CompileError",
@@ -16,4 +17,5 @@ __all__ = [
     "emulating",
     "noting_launches",
     "target",
+    "tensor_map",
 ]

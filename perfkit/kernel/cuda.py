@@ -1,4 +1,4 @@
-"""Compile with CuPy's NVRTC, and launch through its driver bindings.
+"""Load a cubin and launch it, through CuPy's driver bindings.
 
 These sit under `cupy.RawKernel`, which is not used because it flushes subnormal floats to zero, misses
 an edited header, and needs a stream wrapper that differs between versions and costs more than the launch.
@@ -8,28 +8,21 @@ import ctypes
 import functools
 import importlib
 import itertools
-import re
 import struct
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from perfkit.kernel.errors import CompileError, KernelError
-from perfkit.kernel.source import INCLUDE_FOLDER, PRELUDE_FOLDER
+from perfkit.kernel.compiled import Compiled
+from perfkit.kernel.errors import KernelError
 from perfkit.plumbing import torch_internals
-
-# NVRTC has no host headers. The prelude and NVRTC itself supply what a kernel uses of these.
-_HOST_HEADERS = [b"cstdint", b"stdint.h", b"cmath", b"math.h", b"cstdio", b"stdio.h", b"cfloat", b"float.h"]
-_HOST_HEADERS += [b"cassert", b"assert.h", b"cstdlib", b"stdlib.h", b"climits", b"limits.h"]
-_HOST_HEADERS += [b"cuda.h", b"cuda_runtime.h", b"device_launch_parameters.h"]
 
 
 @functools.cache
-def _cupy() -> ModuleType:
+def cupy_cuda() -> ModuleType:
     """Return `cupy.cuda`, once it is known to match torch's CUDA."""
     if torch.version.cuda is None:
         raise KernelError(
@@ -49,42 +42,18 @@ def _cupy() -> ModuleType:
     return cuda
 
 
-@functools.lru_cache(maxsize=1024)
-def compile_cubin(unit: str, instance: str, folder: Path, arch: int) -> tuple[bytes, str]:
-    """Return the cubin for `sm_<arch>`, and the mangled name of `instance` in it. This needs no GPU."""
-    from cuda import pathfinder
-
-    nvrtc = _cupy().nvrtc
-    cccl = Path(str(_cupy().__file__)).parents[1] / "_core/include/cupy/_cccl"  # CUB, Thrust and cuda::std
-    folders = [folder, INCLUDE_FOLDER, PRELUDE_FOLDER, pathfinder.find_nvidia_header_directory("cudart")]
-    folders += [cccl / part for part in ("libcudacxx", "cub", "thrust")]
-    program = nvrtc.createProgram(unit, "perfkit", [b"\n"] * len(_HOST_HEADERS), _HOST_HEADERS)
-    try:
-        nvrtc.addNameExpression(program, instance)
-        options = ["--std=c++17", f"--gpu-architecture=sm_{arch}", "-default-device", "-lineinfo"]
-        nvrtc.compileProgram(program, options + [f"-I{path}" for path in folders])
-        # CuPy drops the last byte, which it takes for a string's terminator.
-        return nvrtc.getCUBIN(program) + b"\0", nvrtc.getLoweredName(program, instance)
-    except nvrtc.NVRTCError:
-        log = re.sub(r"^(.+)\((\d+)\): ", r"\1:\2: ", nvrtc.getProgramLog(program), flags=re.MULTILINE)
-        raise CompileError(f"{instance} does not compile:\n{log.strip()}") from None
-    finally:
-        nvrtc.destroyProgram(program)
-
-
 class Function:
     """A compiled kernel, loaded on one GPU."""
 
-    def __init__(
-        self, unit: str, instance: str, folder: Path, codes: Sequence[str], index: int, arch: int
-    ) -> None:
-        self._cuda, self._index, self._instance = _cupy(), index, instance
-        cubin, symbol = compile_cubin(unit, instance, folder, arch)
+    def __init__(self, compiled: Compiled, codes: Sequence[str], index: int) -> None:
+        self._cuda, self._index, self._instance = cupy_cuda(), index, compiled.instance
+        symbol, *constants = compiled.symbols
         with torch.cuda.device(index):
             self._cuda.runtime.setDevice(index)
             self._module = self._cuda.Module()
-            self._module.load(cubin)
+            self._module.load(compiled.cubin)
             self._handle = self._module.get_function(symbol).ptr
+            self._constants = [self._module.get_global_var(constant) for constant in constants]
         # Never unload it: a queued launch or a CUDA graph may still run it, and unloading fails after a sticky error.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._module))
 
@@ -98,7 +67,12 @@ class Function:
         self._shared_bytes = 0
 
     def __call__(
-        self, values: Sequence[Any], grid: Sequence[int], block: Sequence[int], shared_bytes: int
+        self,
+        values: Sequence[Any],
+        grid: Sequence[int],
+        block: Sequence[int],
+        shared_bytes: int,
+        constants: Sequence[torch.Tensor],
     ) -> None:
         driver, set_device = self._cuda.driver, self._cuda.runtime.setDevice
         previous = torch_internals.current_gpu()
@@ -112,6 +86,8 @@ class Function:
                 driver.funcSetAttribute(self._handle, attribute, shared_bytes)
                 self._shared_bytes = shared_bytes
             with self._lock:
+                if constants:
+                    self._copy_constants(constants, stream)
                 self._packer.pack_into(self._values, 0, *values)
                 pointers = ctypes.addressof(self._pointers)
                 driver.launchKernel(self._handle, *grid, *block, shared_bytes, stream, pointers, 0)
@@ -123,3 +99,10 @@ class Function:
         finally:
             if previous != self._index:
                 set_device(previous)
+
+    def _copy_constants(self, constants: Sequence[torch.Tensor], stream: int) -> None:
+        runtime = self._cuda.runtime
+        for address, tensor in zip(self._constants, constants, strict=True):
+            # From pinned memory the copy would run later, when the tensor may be gone.
+            source = tensor.to(self._index) if tensor.is_pinned() else tensor
+            runtime.memcpyAsync(address, source.data_ptr(), source.nbytes, runtime.memcpyDefault, stream)

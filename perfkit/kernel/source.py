@@ -4,12 +4,15 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
+import uuid
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 INCLUDE_FOLDER = Path(__file__).parent / "include"
 PRELUDE_FOLDER = Path(__file__).parent / "prelude"
+PROBE_FILE = "the launch"  # as compile errors name the lines that follow the user's
+_COMPUTED_INCLUDE = re.compile(r"^[ \t]*#\s*include\s+\w", re.MULTILINE)
 _INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 
 
@@ -19,24 +22,38 @@ class Source:
     filename: str  # as compile errors show it
     folder: Path  # where its includes are looked for
     headers: tuple[str, ...]  # the text of each
-    stamps: tuple[
-        tuple[str, tuple[int, int]], ...
-    ]  # the modification time and size of every file that was read
+    # The modification time and size of every file that was read.
+    stamps: tuple[tuple[str, tuple[int, int]], ...]
+    digest: str  # of the headers, which makes a unit's text a full key for any cache of what is built from it
 
     def edited(self) -> bool:
         """Return whether a file has changed since it was read."""
         return any(_stamp(path) != stamp for path, stamp in self.stamps)
 
-    def unit(self, defines: Mapping[str, str], checks: str) -> str:
-        """Return the translation unit. Its line numbers are those of the user's file."""
-        macros = "".join(f"#define {name} {value}\n" for name, value in defines.items())
-        # The headers' digest makes this text a full key for any cache of what is built from it.
-        digest = hashlib.sha256("".join(self.headers).encode()).hexdigest()
-        filename = json.dumps(self.filename, ensure_ascii=False)
-        return f'// {digest}\n#include "perfkit_prelude.cuh"\n{macros}#line 1 {filename}\n{self.text}\n\n{checks}'
+    def unit(self, instance: str, macros: Mapping[str, str], constants: Sequence[str] = ()) -> str:
+        """Return the translation unit. Its line numbers are those of the user's file.
+
+        After the user's text, it has the compiler note the types and the symbols of `instance` and `constants`.
+        """
+        types = ", ".join(f"decltype({name})" for name in (instance, *constants))
+        addresses = "".join(f", (void*)&{name}" for name in constants)
+        lines = [
+            f"// {self.digest}",
+            '#include "perfkit_prelude.cuh"',
+            *(["#include <cuda_fp8.h>"] if "__nv_fp8" in str((instance, macros)) else []),
+            *(f"#define {name} {value}" for name, value in macros.items()),
+            f"#line 1 {json.dumps(self.filename, ensure_ascii=False)}",
+            self.text,
+            f'\n#line 1 "{PROBE_FILE}"',
+            f"__device__ auto pk_signature = pk::signature::of<{types}>;",
+            "#ifndef __CUDACC_RTC__",
+            f"__device__ void* pk_symbols[] = {{(void*)&{instance}{addresses}}};",
+            "#endif\n",
+        ]
+        return "\n".join(lines)
 
 
-def read(origin: str | Path, name: str) -> Source:
+def read(origin: str | Path, name: str, include_folders: Sequence[Path] = ()) -> Source:
     """Read CUDA C from a path, or take it as it is from a string."""
     stamps: dict[str, tuple[int, int]] = {}
     headers: list[str] = []
@@ -50,7 +67,7 @@ def read(origin: str | Path, name: str) -> Source:
 
     def follow(text: str, here: Path) -> None:
         for included in _INCLUDE.findall(text):
-            candidates = (place / included for place in (here, folder, INCLUDE_FOLDER))
+            candidates = (place / included for place in (here, folder, INCLUDE_FOLDER, *include_folders))
             path = next((candidate.resolve() for candidate in candidates if candidate.is_file()), None)
             if path and str(path) not in stamps:
                 headers.append(load(path))
@@ -59,9 +76,12 @@ def read(origin: str | Path, name: str) -> Source:
     if isinstance(origin, Path):
         text, filename, folder = load(origin), str(origin), origin.parent
     else:
-        text, filename, folder = origin, f"{name}.cu", Path.cwd()
+        text, filename, folder = origin, f"{name.partition('<')[0].rpartition(':')[2]}.cu", Path.cwd()
     follow(text, folder)
-    return Source(text, filename, folder, tuple(headers), tuple(stamps.items()))
+    # A header that a macro names is not followed, so no earlier build may be taken for this one.
+    unknown = any(map(_COMPUTED_INCLUDE.search, (text, *headers)))
+    digest = uuid.uuid4().hex if unknown else hashlib.sha256("".join(headers).encode()).hexdigest()
+    return Source(text, filename, folder, tuple(headers), tuple(stamps.items()), digest)
 
 
 def _stamp(path: str) -> tuple[int, int]:

@@ -219,16 +219,24 @@ def test_it_runs_on_its_tensors_gpu():
     assert torch.cuda.current_device() == 0
 
 
-def test_a_type_that_the_preprocessor_changes_is_caught(device):
+def test_the_types_are_the_compilers_where_the_text_misleads(device):
     source = """
     #if 1
     typedef float real;
     #else
     typedef double real;
     #endif
-    __global__ void k(float* y, real a) { y[0] = a; }"""
-    with pytest.raises(pk.CompileError, match="read `real a` as double"):
-        pk.Kernel(source, "k")(X.to(device), 2.0, grid=1, block=1)
+    enum class Mode : short { ADD, SET };
+    __global__ void k(real* y, real a, Mode mode
+    #ifdef SCALED
+      , real scale
+    #endif
+    ) { y[0] = mode == Mode::SET ? a : 0; }"""
+    kernel, y = pk.Kernel(source, "k"), X.to(device, copy=True)
+    kernel(y, 2.5, 1, grid=1, block=1)
+    assert y[0] == 2.5
+    with pytest.raises(TypeError, match=r"argument 1 takes a torch.float32 tensor, not a torch.float64"):
+        kernel(y.double(), 2.5, 1, grid=1, block=1)
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import perfkit as pk
-from perfkit.kernel import cuda, noting_launches
+from perfkit.kernel import compilers, cuda, noting_launches
 from perfkit.learn.versions.lessons import MOVED, Passage
 from perfkit.learn.versions.listing import Change, Code, change_html
 
@@ -197,7 +197,7 @@ def test_a_launch_from_any_thread_is_noted_with_its_resources(arch):
 @pytest.fixture
 def by_driver(monkeypatch):
     """Gains the driver's registers, static shared bytes and local bytes for each function that is launched."""
-    driver, launch, found = cuda._cupy().driver, cuda.Function.__call__, []
+    driver, launch, found = cuda.cupy_cuda().driver, cuda.Function.__call__, []
     names = ("NUM_REGS", "SHARED_SIZE_BYTES", "LOCAL_SIZE_BYTES")
 
     def spy(function, *args):
@@ -225,9 +225,9 @@ def test_registers_and_shared_memory_are_the_drivers(by_driver, name):
 def test_spills_are_the_drivers_and_noting_compiles_nothing(by_driver):
     kernel, x = pk.Kernel(CROWDED, "crowded"), torch.zeros(64, device="cuda")
     kernel(x, grid=1, block=1, shared_bytes=16)
-    compiles = cuda.compile_cubin.cache_info().misses
+    compiles = compilers.compile_cubin.cache_info().misses
     with noting_launches() as noted:
         kernel(x, grid=1, block=1, shared_bytes=16)
     used = noted[0].resources
     assert (used.registers, used.static_shared_bytes, used.local_bytes) == by_driver[-1]
-    assert cuda.compile_cubin.cache_info().misses == compiles
+    assert compilers.compile_cubin.cache_info().misses == compiles

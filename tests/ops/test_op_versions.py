@@ -3,12 +3,13 @@
 import importlib.util
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import perfkit as pk
-from perfkit.kernel import cuda
+from perfkit.kernel import compilers
 from perfkit.ops import deform_conv, expand_as, lerp
 
 pytestmark = pytest.mark.slow
@@ -56,11 +57,14 @@ def test_no_version_depends_on_the_order_of_threads(op, both_passes, reverse):
 def test_nvrtc_compiles_every_kernel(arch, monkeypatch, both_passes):
     compiled = set()
 
-    def compile_only(unit, instance, folder, launch, settings):
-        assert cuda.compile_cubin(unit, instance, folder, arch)[0].startswith(b"\x7fELF")
+    def for_a_gpu(unit, instance, folder, *_):
+        made = compilers.compile_cubin(unit, instance, folder, arch)
+        assert made.compiler.startswith("NVRTC")
         compiled.add(instance.partition("<")[0])
+        return SimpleNamespace(read_bytes=lambda: made.cubin)
 
-    monkeypatch.setattr("perfkit.kernel.emulator.run", compile_only)
+    monkeypatch.setattr("perfkit.kernel.emulator.program", for_a_gpu)
+    monkeypatch.setattr("perfkit.kernel.emulator.run", lambda *_: None)
     with pk.emulate(arch=arch):
         for dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
             for op in (lerp.OP, expand_as.OP):

@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from perfkit.kernel.emulator.settings import Settings, Watched
@@ -26,7 +27,7 @@ _DYNAMIC_SHARED = re.compile(r"extern\s+__shared__\s+(?:__align__\(\w+\)\s+)?([\
 _STATIC_SHARED = re.compile(r"\b(?:static\s+)?__shared__\b(?:\s+static\b)?([^;={}\n]*);")
 
 
-def program(unit: str, instance: str, folder: Path, settings: Settings) -> Path:
+def program(unit: str, instance: str, folder: Path, settings: Settings, options: Sequence[str] = ()) -> Path:
     """Return the executable that runs one launch of `instance`, and build it if it is not in the cache."""
     text = _DYNAMIC_SHARED.sub(r"\1* \2 = (\1*)emulator::dynamic_shared()", _CUDA_INCLUDE.sub("", unit))
     text = _STATIC_SHARED.sub(_register_shared, text)

@@ -74,6 +74,7 @@ PK_VECTORS(uint, unsigned)
 PK_VECTORS(uchar, unsigned char)
 PK_VECTORS(half, __half)
 using __half2 = half2;
+struct alignas(4) __nv_bfloat162 { __nv_bfloat16 x, y; };
 
 #define PK_HALF_FUNCTION(name, op)                                                      \
   inline half2 operator op(const half2& left, const half2& right) { \

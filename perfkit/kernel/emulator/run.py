@@ -36,6 +36,7 @@ class Launch:
     grid: Sequence[int]
     block: Sequence[int]
     shared_bytes: int
+    constants: Sequence[torch.Tensor] = ()  # for pk_symbols[1] and on
 
 
 def emulated_launches() -> int:
@@ -43,11 +44,13 @@ def emulated_launches() -> int:
     return _launches
 
 
-def run(unit: str, instance: str, folder: Path, launch: Launch, settings: Settings) -> None:
+def run(
+    unit: str, instance: str, folder: Path, launch: Launch, settings: Settings, options: Sequence[str] = ()
+) -> None:
     global _launches
     _launches += 1
     request, written = _serialize(launch, settings.reverse)
-    executable = program(unit, instance, folder, settings)
+    executable = program(unit, instance, folder, settings, options)
     with tempfile.TemporaryDirectory() as scratch:
         before, after, report = (Path(scratch, name) for name in ("before", "after", "report"))
         before.write_bytes(request)

@@ -1,24 +1,48 @@
-// Lets the compiler confirm the parameter types that signature.py read from a kernel's text.
+// Has the compiler write a kernel's parameter types into its output, where arguments.py reads them.
 #pragma once
+
+struct __nv_fp8_e4m3;
+struct __nv_fp8_e5m2;
 
 namespace pk::signature {
 
-// One number for all types whose values are passed alike: for an integer or a struct, its size.
-template <typename T> constexpr long kind = sizeof(T);
-template <> inline constexpr long kind<void> = 0;
-template <> inline constexpr long kind<double> = -1;
-template <> inline constexpr long kind<float> = -2;
-template <> inline constexpr long kind<__half> = -3;
-template <> inline constexpr long kind<__nv_bfloat16> = -4;
-template <typename T> constexpr long kind<const T> = kind<T>;
-template <typename T> constexpr long kind<volatile T> = kind<T>;
-template <typename T> constexpr long kind<const volatile T> = kind<T>;
-constexpr long POINTER = 1 << 20;
-template <typename T> constexpr long kind<T*> = 2 * POINTER + kind<T>;
+// The letter that arguments.py has for each type. A struct is 's'.
+template <typename T, bool IS_ENUM = __is_enum(T)> constexpr char letter = 's';
+template <typename T> constexpr char letter<T, true> = letter<__underlying_type(T)>;
+// What a pointer to T points at: for a vector such as float4, its elements.
+template <typename T> constexpr char element = letter<T>;
+template <typename T, int N> constexpr char element<Vec<T, N>> = letter<T>;
 
-// The kind of a kernel's I-th parameter, or 0 if it has no such parameter.
-template <int I, typename Kernel> constexpr long parameter = 0;
-template <int I, typename First, typename... Rest>
-constexpr long parameter<I, void(First, Rest...)> = I == 0 ? kind<First> : parameter<I - 1, void(Rest...)>;
+#define PK_LETTER(T, code) template <> inline constexpr char letter<T> = code;
+PK_LETTER(bool, '?') PK_LETTER(char, 'b') PK_LETTER(signed char, 'b') PK_LETTER(unsigned char, 'B')
+PK_LETTER(short, 'h') PK_LETTER(unsigned short, 'H') PK_LETTER(int, 'i') PK_LETTER(unsigned, 'I')
+PK_LETTER(long, 'q') PK_LETTER(unsigned long, 'Q') PK_LETTER(long long, 'q') PK_LETTER(unsigned long long, 'Q')
+PK_LETTER(double, 'd') PK_LETTER(float, 'f') PK_LETTER(__half, 'e') PK_LETTER(__nv_bfloat16, 'E')
+PK_LETTER(__nv_fp8_e4m3, '4') PK_LETTER(__nv_fp8_e5m2, '5')
+#undef PK_LETTER
+#define PK_VECTOR(V) template <> inline constexpr char element<V> = letter<decltype(V::x)>;
+PK_VECTOR(float2) PK_VECTOR(float3) PK_VECTOR(float4) PK_VECTOR(double2) PK_VECTOR(__half2)
+PK_VECTOR(__nv_bfloat162) PK_VECTOR(int2) PK_VECTOR(int3)
+#undef PK_VECTOR
+
+template <typename T> struct Bare { using type = T; static constexpr bool writable = true; };
+template <typename T> struct Bare<const T> : Bare<T> { static constexpr bool writable = false; };
+template <typename T> struct Bare<volatile T> : Bare<T> {};
+template <typename T> struct Bare<const volatile T> : Bare<const T> {};
+template <typename T> constexpr char pointee = element<typename Bare<T>::type>;
+template <typename T, decltype(sizeof 0) N> constexpr char pointee<T[N]> = pointee<T>;
+
+struct Type { char letter; bool pointer, writable, unused; int bytes; };
+template <typename T> constexpr Type parameter = {letter<T>, false, false, false, sizeof(T)};
+template <typename T> constexpr Type parameter<T*> = {pointee<T>, true, Bare<T>::writable, false, sizeof(T*)};
+template <typename T> constexpr Type constant = {pointee<T>, true, false, false, sizeof(T)};
+
+template <int COUNT> struct Types { unsigned long long marker; long long count; Type types[COUNT + 1]; };
+
+// The types of a kernel's parameters, and then of the __constant__ variables that its launch sets.
+template <typename Kernel, typename... Constants> constexpr int of = 0;
+template <typename... Parameters, typename... Constants>
+constexpr Types<sizeof...(Parameters) + sizeof...(Constants)> of<void(Parameters...), Constants...> = {
+    0x9d3c71e5b2a8f647, sizeof...(Parameters) + sizeof...(Constants), {parameter<Parameters>..., constant<Constants>...}};
 
 }  // namespace pk::signature

@@ -29,7 +29,7 @@ _MOST_LEAKED_BYTES = 2**28  # that a crashed row may leave allocated, before the
 _COMPILERS = re.compile(
     r"""<frozen\ importlib | torch/_dynamo/convert_frame | torch/_inductor/(compile_fx|async_compile)
     | torch/utils/cpp_extension | triton/compiler/compiler\.py:compile | triton/runtime/build
-    | cupy/cuda/compiler | numba/core/compiler | perfkit/kernel/(emulator/build|cuda\.py:compile_cubin)""",
+    | cupy/cuda/compiler | numba/core/compiler | perfkit/kernel/(emulator/build|compilers)""",
     re.VERBOSE,
 )
 
