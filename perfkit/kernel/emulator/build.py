@@ -7,12 +7,14 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from perfkit.kernel.emulator import messages, qualifiers, reach, stand_ins, tokens
 from perfkit.kernel.emulator.settings import Settings, Watched
-from perfkit.kernel.errors import EmulatorCompileError, NoCompilerError
-from perfkit.kernel.source import INCLUDE_FOLDER, PRELUDE_FOLDER
+from perfkit.kernel.errors import NoCompilerError
+from perfkit.kernel.options import include_folders
+from perfkit.kernel.source import INCLUDE_FOLDER, PRELUDE_FOLDER, PROBE_FILE
 from perfkit.plumbing.files import cache_folder
 
 _HERE = Path(__file__).parent
@@ -22,67 +24,95 @@ _SANITIZED = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
 _WATCHED = ["-O0", "-fsanitize=thread,undefined", "-fno-sanitize-recover=all", "-fsanitize-coverage=trace-pc"]
 # Fill uninitialized variables with a pattern, so that they are not 0 by luck.
 _WATCHED += ["-fno-threadsafe-statics", "-ftrivial-auto-var-init=pattern"]
-_CUDA_INCLUDE = re.compile(r'#\s*include\s*[<"](cuda(_runtime|_fp16|_bf16)?|device_launch_parameters)\.h[>"]')
-_DYNAMIC_SHARED = re.compile(r"extern\s+__shared__\s+(?:__align__\(\w+\)\s+)?([\w:<> ]+?)\s+(\w+)\s*\[\s*\]")
-_STATIC_SHARED = re.compile(r"\b(?:static\s+)?__shared__\b(?:\s+static\b)?([^;={}\n]*);")
+# The emulator's own headers need C++17, so an older standard is left out.
+_HONOURED_OPTION = re.compile(r"-[IDU].|-std=c\+\+2")
+_ENTRY_POINTS = """
+#line 1 "{file}"
+void emulator::run_kernel(void** args) {{ emulator::call({instance}, args); }}
+void* emulator::symbol(int index) {{ return pk_symbols[index]; }}
+"""
 
 
 def program(unit: str, instance: str, folder: Path, settings: Settings, options: Sequence[str] = ()) -> Path:
     """Return the executable that runs one launch of `instance`, and build it if it is not in the cache."""
-    text = _DYNAMIC_SHARED.sub(r"\1* \2 = (\1*)emulator::dynamic_shared()", _CUDA_INCLUDE.sub("", unit))
-    text = _STATIC_SHARED.sub(_register_shared, text)
-    text += '\n#line 1 "emulator"\n'
-    text += f"void emulator::run_kernel(void** args) {{ emulator::call({instance}, args); }}\n"
-    threads, includes = (
-        _own_object("threads.cpp"),
-        ["-iquote", str(folder), f"-I{INCLUDE_FOLDER}", f"-I{PRELUDE_FOLDER}"],
-    )
-    if not isinstance(settings, Watched):
-        return _build(text, instance, [*(_SANITIZED if settings.sanitize else ["-O1"]), *includes, threads])
-    kernel = _build(text, instance, [*_WATCHED, *includes, "-c"])
-    # The address sanitizer's library is there to turn addresses of code into lines.
-    return _build("", instance, [*_SANITIZED, str(kernel), threads, _own_object("watch.cpp")])
+    watched = isinstance(settings, Watched)
+    flags = _WATCHED if watched else _SANITIZED if settings.sanitize else ["-O1"]
+    flags = [*flags, *filter(_HONOURED_OPTION.match, options)]
+
+    def build(output: Path) -> None:
+        tree = _preprocess(unit, instance, folder, flags, output.parent)
+        refusals = reach.prune(tree)
+        qualifiers.translate(tree, watched)
+        text = tokens.render(tree)
+        linked = [_own_object("threads.cpp"), _own_object("rounding.cpp")]
+        compiled = [*flags, "-x", "c++-cpp-output", "-"]
+        if watched:
+            _compile([*compiled, "-c", "-o", "kernel.o"], text, instance, output.parent, refusals)
+            # The address sanitizer's library is there to turn addresses of code into lines.
+            compiled = [*_SANITIZED, "kernel.o", _own_object("watch.cpp")]
+        _compile([*linked, *compiled, "-o", output.name], text, instance, output.parent, refusals)
+
+    return _cached((unit, instance, str(folder), flags), build)
 
 
-def _register_shared(declaration: re.Match[str]) -> str:
-    """Return a `__shared__` declaration, followed on its line by calls that tell the emulator of its variables."""
-    bare = re.sub(r"<.*>|\(.*\)", "", re.sub(r"\[.*?\]", "", declaration[1]))
-    names = re.findall(r"(\w+)\s*(?:,|$)", bare)
-    calls = (f' static bool pk_known_{name} = emulator::declare_shared("{name}", {name});' for name in names)
-    return f"__shared__{declaration[1]};{''.join(calls)}"
+def _preprocess(
+    unit: str, instance: str, folder: Path, flags: Sequence[str], scratch: Path
+) -> list[tokens.Token]:
+    stand_ins.write(unit, folder, include_folders(flags), scratch / "include")
+    includes = ["-iquote", str(folder), *(f"-I{path}" for path in (scratch / "include", INCLUDE_FOLDER))]
+    includes += [f"-I{PRELUDE_FOLDER}", f"-I{folder}"]
+    text = unit + _ENTRY_POINTS.format(file=PROBE_FILE, instance=instance)
+    preprocessed = _compile([*includes, *flags, "-E", "-x", "c++", "-"], text, instance, scratch)
+    try:
+        return tokens.parse(preprocessed)
+    except tokens.UnbalancedError as error:
+        raise messages.compile_error(instance, str(error), {}) from None
 
 
 def _own_object(name: str) -> str:
-    return str(_build((_HERE / name).read_text(), "the emulator", ["-O1", "-c", f"-I{_HERE}"]))
+    def build(output: Path) -> None:
+        _compile(["-O1", "-c", str(_HERE / name), "-o", output.name], "", "The emulator", output.parent)
+
+    return str(_cached(name, build))
 
 
-def _build(text: str, what: str, flags: list[str]) -> Path:
-    key = hashlib.sha256(repr((text, flags, _own_headers())).encode()).hexdigest()[:32]
-    built = cache_folder() / "emulator" / key
-    if built.exists():
-        return built
+def _cached(key: object, build: Callable[[Path], None]) -> Path:
+    """Return the file for `key`. If it is new, `build` writes it, in a folder that it may also use for scratch."""
+    built = cache_folder() / "emulator" / hashlib.sha256(repr((key, _own_digest())).encode()).hexdigest()[:32]
+    if not built.exists():
+        built.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=built.parent) as scratch:
+            build(output := Path(scratch, built.name).resolve())
+            output.replace(built)
+    return built
+
+
+def _compile(
+    arguments: Sequence[str], text: str, what: str, scratch: Path, refusals: Mapping[str, str] | None = None
+) -> str:
+    """Run the compiler in `scratch` with `text` as its input, and return what it prints."""
     compiler = shutil.which(os.environ.get("CXX", "c++"))
     if compiler is None:
         raise NoCompilerError(
             "The emulator needs a C++ compiler (g++ 12, clang 16 or later). Install one, as with "
             "`apt install g++` or `xcode-select --install`, or name yours in the variable CXX."
         )
-    built.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=built.parent) as scratch:
-        output = Path(scratch, key)
-        command = [compiler, *_FLAGS, *flags, "-x", "c++", "-", "-o", str(output)]
-        result = subprocess.run(command, input=text, capture_output=True, encoding="utf-8", errors="replace")
-        if result.returncode:
-            raise EmulatorCompileError(
-                f"{what} does not compile in the emulator:\n{result.stderr.strip()[:4000]}"
-            )
-        output.replace(built)
-    return built
+    command = [
+        os.path.abspath(compiler),
+        *_FLAGS,
+        f"-fdebug-prefix-map={scratch}={messages.NO_FOLDER}",
+        *arguments,
+    ]
+    result = subprocess.run(
+        command, input=text, cwd=scratch, capture_output=True, encoding="utf-8", errors="replace"
+    )
+    if result.returncode:
+        raise messages.compile_error(what, result.stderr, refusals or {})
+    return result.stdout
 
 
 @functools.cache
-def _own_headers() -> list[str]:
-    return [
-        path.read_text()
-        for path in sorted([*_HERE.glob("*.h"), *INCLUDE_FOLDER.iterdir(), *PRELUDE_FOLDER.iterdir()])
-    ]
+def _own_digest() -> str:
+    """Return a digest of every file of perfkit's that decides what is built."""
+    paths = sorted(path for place in (_HERE, INCLUDE_FOLDER, PRELUDE_FOLDER) for path in place.glob("*.*"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()

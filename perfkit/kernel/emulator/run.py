@@ -2,28 +2,27 @@
 
 import ctypes
 import os
-import re
-import signal
 import struct
 import subprocess
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
 from perfkit.kernel.emulator.activity import Activity
 from perfkit.kernel.emulator.build import program
+from perfkit.kernel.emulator.messages import FRAME_FORMAT, launch_error
 from perfkit.kernel.emulator.settings import Settings, Watched
 from perfkit.kernel.errors import KernelError
 
 # Wide red zones around each allocation catch an access that is a whole block past the end.
 _SANITIZER_OPTIONS = {
     "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:redzone=2048:allow_addr2line=1"
-    ":malloc_context_size=0",
-    "UBSAN_OPTIONS": "print_stacktrace=1",
+    f":malloc_context_size=0:stack_trace_format='{FRAME_FORMAT}'",
+    "UBSAN_OPTIONS": f"print_stacktrace=1:stack_trace_format='{FRAME_FORMAT}'",
 }
 _launches = 0
 
@@ -49,11 +48,11 @@ def run(
 ) -> None:
     global _launches
     _launches += 1
-    request, written = _serialize(launch, settings.reverse)
     executable = program(unit, instance, folder, settings, options)
     with tempfile.TemporaryDirectory() as scratch:
         before, after, report = (Path(scratch, name) for name in ("before", "after", "report"))
-        before.write_bytes(request)
+        with before.open("wb") as request:
+            written = _write_launch(request, launch, settings.reverse)
         try:
             result = subprocess.run(
                 [executable, before, after],
@@ -74,16 +73,14 @@ def run(
         if isinstance(settings, Watched) and report.exists():
             settings.seen.append(Activity.model_validate_json(report.read_bytes()))
         if result.returncode or not after.exists():
-            raise KernelError(
-                f"{instance} failed in the emulator: {_explain(result.stderr, result.returncode)}"
-            )
+            raise launch_error(instance, result.stderr, result.returncode)
         with after.open("rb") as file:
             for storage in written:
-                ctypes.memmove(storage.data_ptr(), file.read(storage.nbytes()), storage.nbytes())
+                file.readinto(_memory(storage.data_ptr(), storage.nbytes()))
 
 
-def _serialize(launch: Launch, reverse: bool) -> tuple[bytes, list[torch.UntypedStorage]]:
-    """Return the file that threads.cpp reads, and the storages that it sends back."""
+def _write_launch(file: BinaryIO, launch: Launch, reverse: bool) -> list[torch.UntypedStorage]:
+    """Write the file that threads.cpp reads, and return the storages that it sends back."""
 
     def numbers(*values: int) -> bytes:
         return struct.pack(f"{len(values)}q", *values)
@@ -103,23 +100,17 @@ def _serialize(launch: Launch, reverse: bool) -> tuple[bytes, list[torch.Untyped
             value = struct.pack(code, 0 if arg is None else arg)
             arguments.append(numbers(-1, len(value)) + value)
 
-    parts = [numbers(*launch.grid, *launch.block, reverse, len(storages))]
+    file.write(numbers(*launch.grid, *launch.block, reverse, len(storages)))
     for address, storage in storages.items():
-        parts.append(numbers(storage.nbytes(), address in written, address % 16))
-        parts.append(ctypes.string_at(address, storage.nbytes()))
-    return b"".join(parts + arguments), [storages[address] for address in storages if address in written]
+        file.write(numbers(storage.nbytes(), address in written, address % 16))
+        file.write(_memory(address, storage.nbytes()))
+    file.writelines([*arguments, numbers(len(launch.constants))])
+    for tensor in launch.constants:
+        file.write(numbers(tensor.nbytes))
+        file.write(_memory(tensor.data_ptr(), tensor.nbytes))
+    return [storages[address] for address in storages if address in written]
 
 
-def _explain(log: str, status: int) -> str:
-    """Return the fault, its line and its thread, from a sanitizer's long report."""
-    phrases = re.findall(r"^perfkit: (.*)", log, re.MULTILINE)
-    frames = re.findall(r"^\s*#\d+ .* (\S+\.cuh?:\d+)", log, re.MULTILINE)
-    if access := re.search(r"^(READ|WRITE) of size (\d+)", log, re.MULTILINE):
-        phrases.insert(0, f"a {access[1].lower()} of {access[2]} bytes is out of range")
-    elif undefined := re.search(r"^(.*): runtime error: (.*)", log, re.MULTILINE):
-        phrases.insert(0, undefined[2] if frames else f"{undefined[2]} at {undefined[1]}")
-    elif "AddressSanitizer: SEGV" in log or status == -signal.SIGSEGV:
-        phrases.insert(0, "an access is far out of range")
-    if frames and phrases:
-        phrases[0] += f" at {frames[0]}"
-    return ", ".join(phrases) or log.strip()[-2000:] or f"it ended with status {status}"
+def _memory(address: int, size: int) -> memoryview:
+    """Return a view of memory. `ctypes.string_at` would copy it, and takes its size in 32 bits."""
+    return memoryview((ctypes.c_char * size).from_address(address))

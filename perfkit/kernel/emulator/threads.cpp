@@ -12,6 +12,7 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <string>
 #include <vector>
 
 #include "watcher.h"
@@ -27,7 +28,7 @@ namespace {
 
 constexpr size_t STACK_BYTES = 128 * 1024;
 
-enum State { NEW, READY, AT_BLOCK_BARRIER, AT_WARP_BARRIER, DONE };
+enum State { NEW, READY, AT_BLOCK_BARRIER, AT_WARP_BARRIER, AT_ACTIVE_MASK, DONE };
 
 struct Thread {
   State state;
@@ -40,6 +41,7 @@ struct Thread {
 std::vector<Thread> threads;
 std::vector<void*> args;
 ucontext_t scheduler;
+int votes, counted_votes;  // at the barrier that threads are coming to, and at the last one
 int count, running, turn;  // `turn` is the first place, in running order, where a thread may be able to run
 
 int in_order(int place) { return reversed ? count - 1 - place : place; }
@@ -78,6 +80,26 @@ void release_warp(int thread) {
   }
 }
 
+// Once no lane of this thread's warp can run, those that wait at the earliest __activemask go on together. The others
+// wait longer, so that lanes which took a branch can rejoin them.
+void converge_warp(int thread) {
+  int first = thread / 32 * 32, lanes = std::min(32, count - first);
+  Thread* warp = &threads[first];
+  uint64_t line = NO_OFFER;
+  unsigned mask = 0;
+  for (int lane = 0; lane < lanes; lane++) {
+    if (warp[lane].state <= READY) return;
+    if (warp[lane].state != AT_ACTIVE_MASK || warp[lane].offer > line) continue;
+    mask = (warp[lane].offer == line ? mask : 0) | 1u << lane;
+    line = warp[lane].offer;
+  }
+  for (int lane = 0; lane < lanes; lane++) {
+    if (!(mask >> lane & 1)) continue;
+    warp[lane].mask = mask, warp[lane].state = READY;
+    turn = std::min(turn, in_order(first + lane));
+  }
+}
+
 // The next thread that can run, or -1 when all are done or wait at a barrier.
 int next_thread() {
   for (; turn < count; turn++) {
@@ -85,6 +107,7 @@ int next_thread() {
     if (threads[thread].state <= READY) return thread;
     if (turn + 1 == count || in_order(turn + 1) / 32 != thread / 32) {
       release_warp(thread);
+      converge_warp(thread);
       if (threads[in_order(turn)].state == READY) return in_order(turn);
     }
   }
@@ -117,6 +140,7 @@ void run_block() {
       if (state == AT_WARP_BARRIER) enter(each), fail("deadlock: a shuffle waits for a lane that never joins it");
       if (state == AT_BLOCK_BARRIER) threads[each].state = READY, waiting = true;
     }
+    counted_votes = votes, votes = 0;
     if (waiting) watcher().pass_barrier();
   }
 }
@@ -133,7 +157,7 @@ void say_where() {
 
 char* allocate(size_t bytes) {
   void* memory;
-  if (posix_memalign(&memory, 256, bytes)) fail("out of memory");
+  if (posix_memalign(&memory, 1024, bytes)) fail("out of memory");
   return static_cast<char*>(memory);
 }
 
@@ -173,9 +197,17 @@ bool declare_shared(const char* name, void* data, size_t bytes, size_t item_byte
 
 int lane() { return running % 32; }
 
-void sync_block() {
+int sync_block(bool vote) {
   watcher().reach_barrier();
+  votes += vote;
   pause(AT_BLOCK_BARRIER);
+  return counted_votes;
+}
+
+unsigned active_lanes(int line) {
+  threads[running].offer = line;
+  pause(AT_ACTIVE_MASK);
+  return threads[running].mask;
 }
 
 void take_from_absent_lane() { watcher().take_from_absent_lane(); }
@@ -195,7 +227,21 @@ void fail(const char* why) {
   _Exit(1);
 }
 
+void refuse(const char* place_and_thing) {
+  fprintf(stderr, "perfkit refuses: %s\n", place_and_thing);
+  _Exit(1);
+}
+
+void refuse(const char* file, int line, const char* thing) {
+  refuse((file + (":" + std::to_string(line)) + ": " + thing).c_str());
+}
+
 }  // namespace emulator
+
+// glibc's `assert` calls this.
+extern "C" void __assert_fail(const char* fact, const char* file, unsigned line, const char*) noexcept {
+  emulator::fail(("the assertion `" + std::string(fact) + "` is false at " + file + ":" + std::to_string(line)).c_str());
+}
 
 // The sanitizers call these before they report.
 extern "C" void __asan_on_error() { emulator::say_where(); }
@@ -234,6 +280,8 @@ int main(int, char** paths) {
     else
       arg = new char*(storages[storage].data + size_or_offset);
   }
+
+  for (int constant = 1, constants = number(); constant <= constants; constant++) read(symbol(constant), number());
 
   threads.resize(count = blockDim.x * blockDim.y * blockDim.z);
   for (Thread& thread : threads) thread.stack = allocate(STACK_BYTES), getcontext(&thread.context);

@@ -3,7 +3,12 @@
 #include <stddef.h>
 #include <stdint.h>
 
-struct dim3 { unsigned x, y, z; };
+struct uint3;
+struct dim3 {
+  unsigned x, y, z;
+  constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+  inline operator uint3() const;
+};
 extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
@@ -24,12 +29,19 @@ constexpr uint64_t NO_OFFER = ~0ull;  // NaN in every float type
 void* dynamic_shared();
 bool declare_shared(const char* name, void* data, size_t bytes, size_t item_bytes);
 int lane();
-void sync_block();
+int sync_block(bool vote = false);  // returns how many threads voted
+// The lanes of this warp that come to the same line before any other lane can go on.
+unsigned active_lanes(int line);
 // Waits for the lanes of `mask`, and returns what each lane of the warp offered.
 const uint64_t* sync_warp(unsigned mask, uint64_t offer);
 void take_from_absent_lane();
 [[noreturn]] void fail(const char* why);
+// Ends the launch, at something that the emulator cannot run.
+[[noreturn]] void refuse(const char* file, int line, const char* thing);
+[[noreturn]] void refuse(const char* place_and_thing);
 
-void run_kernel(void** args);  // defined beside the kernel
+// These are defined beside the kernel.
+void run_kernel(void** args);
+void* symbol(int index);  // the kernel, and then each __constant__ variable that the launch sets
 
 }  // namespace emulator

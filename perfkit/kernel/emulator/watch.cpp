@@ -234,13 +234,14 @@ struct Watch : Watcher {
 
   // ---- The report
 
-  // The innermost line of the chain that is in the kernel's own file and not in a header, or 0.
+  // The innermost line of the chain that is in the kernel's own source and not in a header, or 0. A source that is no
+  // file is in the folder that messages.py calls NO_FOLDER.
   int line(int site) {
     for (; site; site = sites[site].first) {
       char frames[8192] = "";  // several where calls were inlined, each ended by a zero
       __sanitizer_symbolize_pc(sites[site].second, "%l %s", frames, sizeof frames - 1);
       for (char* frame = frames; size_t length = strlen(frame); frame += length + 1)
-        if (length > 3 && !strcmp(frame + length - 3, ".cu")) return atoi(frame);
+        if (strstr(frame, " /perfkit-source/") || (length > 3 && !strcmp(frame + length - 3, ".cu"))) return atoi(frame);
     }
     return 0;
   }
