@@ -58,9 +58,10 @@ def compile_cubin(
     flags = [*(f"-I{path}" for path in (folder, INCLUDE_FOLDER, PRELUDE_FOLDER)), *options]
     flags += ["-lineinfo", "-w", "-Xptxas=-v", f"-arch={target}"]
     try:
-        compiled = Compiled(instance, target, *_by_nvrtc(unit, [instance, *constants], flags))
-    except _RefusedError as by_nvrtc:
-        compiled = Compiled(instance, target, *_by_nvcc_or_raise(unit, instance, flags, str(by_nvrtc)))
+        output, nvrtc_log = _by_nvrtc(unit, [instance, *constants], flags), ""
+    except _RefusedError as refusal:
+        output, nvrtc_log = None, str(refusal)
+    compiled = Compiled(instance, target, *(output or _by_nvcc_or_raise(unit, instance, flags, nvrtc_log)))
     with contextlib.suppress(OSError):  # it is only a cache
         write_atomically(cached, pickle.dumps(compiled))
     return compiled
@@ -83,7 +84,11 @@ def _by_nvrtc(unit: str, names: Sequence[str], flags: Sequence[str]) -> _Output:
     if nvrtc.getVersion() >= (12, 9):
         flags.append("--no-cache")  # an answer from NVRTC's cache lacks ptxas's report
     expressions = [names[0], *(f"&{name}" for name in names[1:])]
-    program = nvrtc.createProgram(unit, "perfkit", [b"\n"] * len(_HOST_HEADERS), _HOST_HEADERS)
+    # The real cub.cuh also has the device-wide algorithms, which are host code.
+    parts = (path for level in ("warp", "block") for path in sorted(cccl.glob(f"cub/cub/{level}/*.cuh")))
+    headers = dict.fromkeys(_HOST_HEADERS, b"\n")
+    headers[b"cub/cub.cuh"] = b"".join(b"#include <%s>\n" % bytes(part) for part in parts)
+    program = nvrtc.createProgram(unit, "perfkit", list(headers.values()), list(headers))
     try:
         for expression in expressions:
             nvrtc.addNameExpression(program, expression)

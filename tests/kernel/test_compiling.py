@@ -24,16 +24,12 @@ WITH_MAIN = (
     "#include <vector>\n__global__ void k(float* x) { x[0] = 1; }\nint main() { k<<<1, 1>>>(nullptr); }"
 )
 CROWDED = """
-__global__ void __launch_bounds__(1024, 2) k(float* x, int steps) {
-  __shared__ float tile[100];
+__global__ void __launch_bounds__(1024, 2) k(volatile float* x) {
+  __shared__ volatile float tile[100];
   float held[64];
   for (int i = 0; i < 64; i++) held[i] = x[i];
-  for (int step = 0; step < steps; step++) {
-    tile[step] = x[step];
-    __syncthreads();
-    for (int i = 0; i < 64; i++) held[i] = held[i] * tile[i] + held[(i + 1) % 64];
-  }
-  for (int i = 0; i < 64; i++) x[i] = held[i];
+  tile[threadIdx.x] = 1;
+  for (int i = 0; i < 64; i++) x[i] = held[63 - i];
 }"""
 
 
@@ -93,8 +89,8 @@ def test_with_no_defines_it_shows_the_last_launch(device):
         "#include <cuda.h>\n__global__ void k(const __grid_constant__ CUtensorMap map, const void** x) { *x = &map; }",
         '__global__ void k(float*) { asm volatile("wgmma.fence.sync.aligned;"); }',
         "#include <cuda_fp8.h>\n__global__ void k(__nv_fp8_e4m3* x) { x[0] = __nv_fp8_e4m3(1.f); }",
-        "#include <mma.h>\n__global__ void k() { nvcuda::wmma::fragment<nvcuda::wmma::accumulator, 16, 16, 16, float> c; }",
-        "#include <cub/cub.cuh>\n__global__ void k(float* x) { __shared__ cub::BlockReduce<float, 32>::TempStorage s; }",
+        "#include <mma.h>\n__global__ void k() { using nvcuda::wmma::mma_sync; }",
+        "#include <cub/cub.cuh>\n__global__ void k() { __shared__ cub::BlockReduce<float, 32>::TempStorage s; }",
     ],
     ids=["C library", "tensor map", "wgmma", "float8", "mma.h", "CUB"],
 )

@@ -92,7 +92,7 @@ def test_a_pointer_to_a_struct_takes_any_tensor_and_one_to_rows_takes_their_dtyp
 def test_the_source_of_a_torch_extension(device):
     source = """
     #include <torch/extension.h>
-    template <typename scalar_t> __global__ void twice(scalar_t* x) { x[threadIdx.x] = x[threadIdx.x] + x[threadIdx.x]; }
+    template <typename scalar_t> __global__ void twice(scalar_t* x) { x[threadIdx.x] += x[threadIdx.x]; }
     void run(torch::Tensor x) {
       AT_DISPATCH_FLOATING_TYPES(x.scalar_type(), "run", [&] { twice<<<1, x.numel()>>>(x.data_ptr<scalar_t>()); });
     }
@@ -153,7 +153,8 @@ def test_a_tensor_map_copies_a_tile(host):
       asm volatile("{ .reg .pred arrived;"
                    "mbarrier.init.shared.b64 [%1], 1; fence.proxy.async;"
                    "mbarrier.arrive.expect_tx.shared.b64 _, [%1], 64;"
-                   "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2, {%3, %4}], [%1];"
+                   "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                   "  [%0], [%2, {%3, %4}], [%1];"
                    "wait: mbarrier.try_wait.parity.shared.b64 arrived, [%1], 0; @!arrived bra wait; }"
                    :: "r"(to), "r"(done), "l"(&map), "r"(4), "r"(row) : "memory");
       for (int i = 0; i < 16; i++) y[i] = tile[i];
