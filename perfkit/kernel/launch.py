@@ -97,7 +97,8 @@ class Kernel:
     `options` are for the compiler, as in `["--use_fast_math", "-Iinclude"]`.
     """
 
-    options: tuple[str, ...] = ()
+    _last: _Built | None
+    _recheck_s: float
 
     def __init__(
         self, source_or_path: str | os.PathLike[str], name: str, options: str | Iterable[str] = ()
@@ -209,7 +210,7 @@ class Kernel:
         self._signature = signature.find([found.text, *found.headers], self.name, found.filename)
         self._source = found
         self._built: dict[tuple[Any, ...], _Built] = {}
-        self._last: _Built | None = None
+        self._last = None
         own = isinstance(self._origin, Path) and self._origin.is_relative_to(_PACKAGE)
         self._recheck_s = _RECHECK_S if own or len(found.stamps) > _MANY_FILES else 0.0
 

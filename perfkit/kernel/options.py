@@ -21,7 +21,7 @@ _WITH_VALUE = ("-I", "-D", "-U", "-std", "-maxrregcount", "--maxrregcount", *_SH
 
 def normalized(options: str | Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:
     """Return each option as one word, with absolute include folders. A string is split as by a shell."""
-    words = iter(shlex.split(options) if isinstance(options, str) else map(os.fspath, options))
+    words = iter(shlex.split(options) if isinstance(options, str) else map(str, options))
     found = []
     for word in words:
         if not (parts := re.fullmatch(r"(-[IDU]|-[\w-]+)[=\s]*(.*)", word.strip(), re.DOTALL)):

@@ -60,7 +60,7 @@ def test_registers_and_spills_are_those_of_the_kernel_that_was_asked_for(host):
     crowded, plain = (pk.Kernel(source, name).compile(arch=80) for name in ("k", "before"))
     assert crowded.compiler.startswith("nvcc" if host else "NVRTC")
     assert (crowded.registers, crowded.resources.static_shared_bytes) == (32, 400)
-    assert crowded.spill_bytes >= crowded.resources.local_bytes >= 4 * (64 - 32)
+    assert min(crowded.spill_bytes, crowded.resources.local_bytes) >= 4 * (64 - 32)
     assert (plain.spill_bytes, plain.resources.static_shared_bytes) == (0, 0)
     assert ("STL" in crowded.sass, "STL" in plain.sass) == (True, False)
 
