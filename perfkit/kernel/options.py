@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 _SHORT = {
@@ -42,3 +42,8 @@ def normalized(options: str | Iterable[str | os.PathLike[str]]) -> tuple[str, ..
 
 def include_folders(options: Iterable[str]) -> list[Path]:
     return [Path(option[2:]) for option in options if option.startswith("-I")]
+
+
+def with_standard(options: Sequence[str], default: str) -> list[str]:
+    """Return `options`, with the C++ standard `default` unless they choose one."""
+    return [*options] if any(word.startswith("-std=") for word in options) else [*options, f"-std={default}"]

@@ -18,7 +18,7 @@ from perfkit.kernel.signature import kernel_names
 
 HAS_NVRTC = torch.version.cuda and importlib.util.find_spec("cupy")
 NVRTC = pytest.mark.skipif(not HAS_NVRTC, reason="needs CuPy's NVRTC")
-NVCC = pytest.mark.skipif(not (HAS_NVRTC and compilers._nvcc_path()), reason="needs nvcc")
+NVCC = pytest.mark.skipif(not (HAS_NVRTC and compilers.nvcc.path()), reason="needs nvcc")
 EXP = "template <typename T> __global__ void k(T* x) { x[threadIdx.x] = expf(x[threadIdx.x]) / float(x[0]); }"
 WITH_MAIN = (
     "#include <vector>\n__global__ void k(float* x) { x[0] = 1; }\nint main() { k<<<1, 1>>>(nullptr); }"
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(1024, 2) k(volatile float* x) {
 
 @pytest.fixture
 def no_nvcc(monkeypatch):
-    monkeypatch.setattr(compilers, "_nvcc_path", lambda: None)
+    monkeypatch.setattr(compilers.nvcc, "path", lambda: None)
     compilers.compile_cubin.cache_clear()
 
 

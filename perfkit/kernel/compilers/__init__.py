@@ -1,0 +1,73 @@
+"""Compile a kernel to a cubin, with no need of a GPU: by NVRTC, which is quick, or by nvcc where NVRTC cannot."""
+
+import contextlib
+import functools
+import hashlib
+import pickle
+import re
+from pathlib import Path
+
+import torch
+
+from perfkit.kernel.compiled import Compiled
+from perfkit.kernel.compilers import nvcc, nvrtc
+from perfkit.kernel.compilers.log import RefusedError, compile_error
+from perfkit.kernel.source import INCLUDE_FOLDER, PRELUDE_FOLDER
+from perfkit.plumbing.files import cache_folder, write_atomically
+
+_SIGNS_OF_HOST_CODE = re.compile(
+    r"open source file|unrecognized option|__host__ function|<<<|\bmain\s*\(|\bstd::"
+)
+
+
+@functools.lru_cache(maxsize=1024)
+def compile_cubin(
+    unit: str,
+    instance: str,
+    folder: Path,
+    arch: int,
+    options: tuple[str, ...] = (),
+    constants: tuple[str, ...] = (),
+) -> Compiled:
+    """Compile `instance` for compute capability `arch`, or take it from the cache folder."""
+    versions = torch.__version__, nvrtc.version(), nvcc.path(), _own_files()
+    key = hashlib.sha256(repr((unit, instance, folder, arch, options, versions)).encode()).hexdigest()
+    cached = cache_folder() / "cubins" / key[:32]
+    with contextlib.suppress(OSError):
+        return pickle.loads(cached.read_bytes())
+    # The suffix allows the instructions that only this architecture has, such as wgmma.
+    target = f"sm_{arch}a" if arch >= 90 else f"sm_{arch}"
+    flags = [*(f"-I{path}" for path in (folder, INCLUDE_FOLDER, PRELUDE_FOLDER)), *options]
+    compiled = _by_either(unit, instance, constants, target, [*flags, "-lineinfo", "-w", "-Xptxas=-v"])
+    with contextlib.suppress(OSError):  # it is only a cache
+        write_atomically(cached, pickle.dumps(compiled))
+    return compiled
+
+
+def _by_either(
+    unit: str, instance: str, constants: tuple[str, ...], target: str, flags: list[str]
+) -> Compiled:
+    try:
+        return nvrtc.build(unit, instance, constants, target, flags)
+    except RefusedError as refusal:
+        log = str(refusal)
+    if missing := nvcc.how_to_install():
+        advice = f"NVRTC takes only device code, and nvcc takes whole files. {missing}"
+        raise compile_error(instance, log, advice if _SIGNS_OF_HOST_CODE.search(log + unit) else "")
+    try:
+        return nvcc.build(unit, instance, target, flags)
+    except RefusedError as refusal:
+        raise compile_error(instance, str(refusal)) from None
+
+
+@functools.cache
+def _own_files() -> list[str]:
+    """Return the text of what decides a cubin besides the unit, so that a new perfkit compiles again."""
+    here = Path(__file__).parent
+    paths = [
+        *INCLUDE_FOLDER.iterdir(),
+        *PRELUDE_FOLDER.iterdir(),
+        *here.glob("*.py"),
+        here.with_name("compiled.py"),
+    ]
+    return [path.read_text(encoding="utf-8") for path in sorted(paths)]
