@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from perfkit.kernel.errors import CompileError
+from perfkit.kernel.tma import TensorMap
 
 
 class _CType(NamedTuple):
@@ -92,21 +93,21 @@ class Arguments:
         self.parameters, self._constants = found[:takes], found[takes:]
         # The `struct` code of each argument, which is "P" for a tensor.
         self.codes = tuple(map(self._code, self.parameters, args))
-        self.to_round = [
-            n for n, code in enumerate(self.codes) if code[-1] == "s" and type(args[n]) in (int, float)
+        self.to_convert = [
+            position
+            for position, (parameter, arg) in enumerate(zip(self.parameters, args, strict=True))
+            if (isinstance(arg, TensorMap) if parameter.pointer else parameter.dtype in _NOT_IN_STRUCT)
         ]
 
-    def rounded(self, args: Sequence[Any]) -> list[Any]:
-        """Return `args` with the bytes of each number whose type `struct` lacks, such as bfloat16."""
+    def converted(self, args: Sequence[Any]) -> list[Any]:
+        """Return `args` with bytes for each number that `struct` cannot pack, and a tensor for each map's pointer."""
         args = list(args)
-        for n in self.to_round:
-            args[n] = (
-                torch.tensor([args[n]], device="cpu")
-                .to(self.parameters[n].dtype)
-                .view(torch.uint8)
-                .numpy()
-                .tobytes()
-            )
+        for position in self.to_convert:
+            if isinstance(arg := args[position], TensorMap):
+                args[position] = arg.in_gpu_memory
+            else:
+                number = torch.tensor([float(arg)], device="cpu").to(self.parameters[position].dtype)
+                args[position] = number.view(torch.uint8).numpy().tobytes()
         return args
 
     def checked_constants(self, constants: Mapping[str, Any]) -> list[torch.Tensor]:
@@ -135,25 +136,19 @@ class Arguments:
         if parameter.pointer:
             if arg is None or (isinstance(arg, torch.Tensor) and parameter.takes_tensor(arg)):
                 return "P"
+            if dtype is None and isinstance(arg, TensorMap):
+                return "P"
             raise self._type_error(parameter, parameter.tensor_kind, arg)
         if dtype is None:
             if not isinstance(arg, bytes):
-                expected = (
-                    "a tensor_map, or " * (parameter.bytes == 128)
-                    + "the bytes of that struct (see struct.pack)"
-                )
-                raise self._type_error(parameter, expected, arg)
+                raise self._type_error(parameter, "that struct's bytes (see struct.pack and tensor_map)", arg)
             if len(arg) != parameter.bytes:
                 raise CompileError(
                     f"{self._name}: {parameter.label} has {parameter.bytes} bytes, but {len(arg)} bytes were passed."
                 )
             return f"{len(arg)}s"
-        if dtype in _NOT_IN_STRUCT and type(arg) in (int, float):
-            return f"{dtype.itemsize}s"
-        if dtype not in _NOT_IN_STRUCT and isinstance(
-            arg, numbers.Real if dtype.is_floating_point else numbers.Integral
-        ):
-            return C_TYPES[dtype].letter
+        if isinstance(arg, numbers.Real if dtype.is_floating_point else numbers.Integral):
+            return f"{dtype.itemsize}s" if dtype in _NOT_IN_STRUCT else C_TYPES[dtype].letter
         raise self._type_error(parameter, "a number" if dtype.is_floating_point else "an integer", arg)
 
     def _type_error(self, parameter: Parameter, expected: str, arg: Any) -> TypeError:

@@ -182,7 +182,7 @@ class Kernel:
 
         if 0 in grid:
             return
-        values = arguments.rounded(args) if arguments.to_round else args
+        values = arguments.converted(args) if arguments.to_convert else args
         data = arguments.checked_constants(constants) if constants else ()
         try:
             if built.function is None:

@@ -1,6 +1,7 @@
 """Describe a tensor to the Tensor Memory Accelerator (TMA) of compute capability 9.0 and later."""
 
 import ctypes
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -27,9 +28,14 @@ class TensorMap(bytes):
 
     tensor: torch.Tensor
 
+    @functools.cached_property
+    def in_gpu_memory(self) -> torch.Tensor:
+        """A copy of the bytes, for a kernel that takes a pointer to its map."""
+        return torch.frombuffer(bytearray(self), dtype=torch.uint8).to(self.tensor.device)
+
 
 def tensor_map(tensor: torch.Tensor, box: Sequence[int], swizzle: int = 0) -> TensorMap:
-    """Return the argument for a `const __grid_constant__ CUtensorMap` parameter. Reads out of range give zeros.
+    """Return the argument for a `CUtensorMap` parameter, or a pointer to one. Reads out of range give zeros.
 
     Args:
         box: the shape of the tile that one copy moves, in the order of `tensor.shape`. The kernel's coordinates

@@ -142,11 +142,14 @@ def test_wgmma():
 
 @pytest.mark.gpu
 @BOTH_COMPILERS
-def test_a_tensor_map_copies_a_tile(host):
+@pytest.mark.parametrize(
+    ("declared", "address"), [("const __grid_constant__ CUtensorMap", "&map"), ("const CUtensorMap*", "map")]
+)
+def test_a_tensor_map_copies_a_tile(host, declared, address):
     needs(9)
     source = """
     #include <cuda.h>
-    __global__ void k(int row, const __grid_constant__ CUtensorMap map, float* y) {
+    __global__ void k(int row, DECLARED map, float* y) {
       __shared__ __align__(128) float tile[16];
       __shared__ uint64_t barrier;
       unsigned to = __cvta_generic_to_shared(tile), done = __cvta_generic_to_shared(&barrier);
@@ -156,11 +159,12 @@ def test_a_tensor_map_copies_a_tile(host):
                    "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
                    "  [%0], [%2, {%3, %4}], [%1];"
                    "wait: mbarrier.try_wait.parity.shared.b64 arrived, [%1], 0; @!arrived bra wait; }"
-                   :: "r"(to), "r"(done), "l"(&map), "r"(4), "r"(row) : "memory");
+                   :: "r"(to), "r"(done), "l"(ADDRESS), "r"(4), "r"(row) : "memory");
       for (int i = 0; i < 16; i++) y[i] = tile[i];
     }"""
     x, y = torch.randn(6, 32, device="cuda")[:, :20], torch.zeros(2, 8, device="cuda")
-    pk.Kernel(host + source, "k")(3, tensor_map(x, (2, 8)), y, grid=1, block=1)
+    defines = {"DECLARED": declared, "ADDRESS": address}
+    pk.Kernel(host + source, "k")(3, tensor_map(x, (2, 8)), y, grid=1, block=1, defines=defines)
     assert torch.equal(y, x[3:5, 4:12])
 
 
