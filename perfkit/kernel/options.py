@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 _SHORT = {
@@ -21,7 +21,7 @@ _WITH_VALUE = ("-I", "-D", "-U", "-std", "-maxrregcount", "--maxrregcount", *_SH
 
 def normalized(options: str | Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:
     """Return each option as one word, with absolute include folders. A string is split as by a shell."""
-    words = iter(shlex.split(options) if isinstance(options, str) else map(os.fspath, options))
+    words = iter(shlex.split(options) if isinstance(options, str) else map(str, options))
     found = []
     for word in words:
         if not (parts := re.fullmatch(r"(-[IDU]|-[\w-]+)[=\s]*(.*)", word.strip(), re.DOTALL)):
@@ -42,3 +42,8 @@ def normalized(options: str | Iterable[str | os.PathLike[str]]) -> tuple[str, ..
 
 def include_folders(options: Iterable[str]) -> list[Path]:
     return [Path(option[2:]) for option in options if option.startswith("-I")]
+
+
+def with_standard(options: Sequence[str], default: str) -> list[str]:
+    """Return `options`, with the C++ standard `default` unless they choose one."""
+    return [*options] if any(word.startswith("-std=") for word in options) else [*options, f"-std={default}"]
