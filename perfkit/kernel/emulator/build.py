@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import os
-import re
 import shutil
 import subprocess
 import tempfile
@@ -14,7 +13,7 @@ from perfkit.kernel.emulator import messages, qualifiers, reach, stand_ins, toke
 from perfkit.kernel.emulator.settings import Settings, Watched
 from perfkit.kernel.errors import NoCompilerError
 from perfkit.kernel.options import include_folders
-from perfkit.kernel.source import INCLUDE_FOLDER, PRELUDE_FOLDER, PROBE_FILE
+from perfkit.kernel.source import INCLUDE_FOLDER, PRELUDE_FOLDER
 from perfkit.plumbing.files import cache_folder
 
 _HERE = Path(__file__).parent
@@ -24,10 +23,7 @@ _SANITIZED = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
 _WATCHED = ["-O0", "-fsanitize=thread,undefined", "-fno-sanitize-recover=all", "-fsanitize-coverage=trace-pc"]
 # Fill uninitialized variables with a pattern, so that they are not 0 by luck.
 _WATCHED += ["-fno-threadsafe-statics", "-ftrivial-auto-var-init=pattern"]
-# The emulator's own headers need C++17, so an older standard is left out.
-_HONOURED_OPTION = re.compile(r"-[IDU].|-std=c\+\+2")
 _ENTRY_POINTS = """
-#line 1 "{file}"
 void emulator::run_kernel(void** args) {{ emulator::call({instance}, args); }}
 void* emulator::symbol(int index) {{ return pk_symbols[index]; }}
 """
@@ -37,10 +33,12 @@ def program(unit: str, instance: str, folder: Path, settings: Settings, options:
     """Return the executable that runs one launch of `instance`, and build it if it is not in the cache."""
     watched = isinstance(settings, Watched)
     flags = _WATCHED if watched else _SANITIZED if settings.sanitize else ["-O1"]
-    flags = [*flags, *filter(_HONOURED_OPTION.match, options)]
+    # The emulator's own headers need C++17, so an older standard is left out.
+    flags = [*flags, *(option for option in options if option.startswith(("-I", "-std=c++2")))]
+    macros = [option for option in options if option.startswith(("-D", "-U"))]
 
     def build(output: Path) -> None:
-        tree = _preprocess(unit, instance, folder, flags, output.parent)
+        tree = _preprocess(unit, instance, folder, flags, macros, output.parent)
         refusals = reach.prune(tree)
         qualifiers.translate(tree, watched)
         text = tokens.render(tree)
@@ -52,21 +50,34 @@ def program(unit: str, instance: str, folder: Path, settings: Settings, options:
             compiled = [*_SANITIZED, "kernel.o", _own_object("watch.cpp")]
         _compile([*linked, *compiled, "-o", output.name], text, instance, output.parent, refusals)
 
-    return _cached((unit, instance, str(folder), flags), build)
+    return _cached((unit, instance, str(folder), flags, macros), build)
 
 
 def _preprocess(
-    unit: str, instance: str, folder: Path, flags: Sequence[str], scratch: Path
+    unit: str, instance: str, folder: Path, flags: Sequence[str], macros: Sequence[str], scratch: Path
 ) -> list[tokens.Token]:
-    stand_ins.write(unit, folder, include_folders(flags), scratch / "include")
-    includes = ["-iquote", str(folder), *(f"-I{path}" for path in (scratch / "include", INCLUDE_FOLDER))]
-    includes += [f"-I{PRELUDE_FOLDER}", f"-I{folder}"]
-    text = unit + _ENTRY_POINTS.format(file=PROBE_FILE, instance=instance)
+    stand_ins.write(unit, folder, include_folders(flags), library := scratch / "stand-ins")
+    includes = [
+        "-iquote",
+        str(folder),
+        f"-I{library}",
+        f"-I{INCLUDE_FOLDER}",
+        f"-I{PRELUDE_FOLDER}",
+        f"-I{folder}",
+    ]
+    # The user's macros come after the emulator's headers, whose short names they could replace. NDEBUG is one.
+    lines = [f'#include "{_HERE}/cuda.h"', *map(_directive, macros), "#include <assert.h>", unit]
+    text = "\n".join(lines) + _ENTRY_POINTS.format(instance=instance)
     preprocessed = _compile([*includes, *flags, "-E", "-x", "c++", "-"], text, instance, scratch)
     try:
         return tokens.parse(preprocessed)
     except tokens.UnbalancedError as error:
         raise messages.compile_error(instance, str(error), {}) from None
+
+
+def _directive(option: str) -> str:
+    name, equals, value = option[2:].partition("=")
+    return f"#undef {name}" if option.startswith("-U") else f"#define {name} {value if equals else 1}"
 
 
 def _own_object(name: str) -> str:

@@ -34,14 +34,14 @@ struct coalesced_group : thread_group {
   unsigned meta_group_rank() const { return rank_in_parent; }
   unsigned meta_group_size() const { return groups_in_parent; }
 
-  template <typename T> T shfl(T value, unsigned rank) const { return take(value, rank % size()); }
-  template <typename T> T shfl_up(T value, unsigned by) const { return take(value, thread_rank() - by); }
-  template <typename T> T shfl_down(T value, unsigned by) const { return take(value, thread_rank() + by); }
-  template <typename T> T shfl_xor(T value, unsigned by) const { return take(value, thread_rank() ^ by); }
+  template <typename Value> Value shfl(Value value, unsigned rank) const { return take(value, rank % size()); }
+  template <typename Value> Value shfl_up(Value value, unsigned by) const { return take(value, thread_rank() - by); }
+  template <typename Value> Value shfl_down(Value value, unsigned by) const { return take(value, thread_rank() + by); }
+  template <typename Value> Value shfl_xor(Value value, unsigned by) const { return take(value, thread_rank() ^ by); }
   int any(int vote) const { return __any_sync(mask, vote); }
   int all(int vote) const { return __all_sync(mask, vote); }
   unsigned ballot(int vote) const { return by_rank(__ballot_sync(mask, vote)); }
-  template <typename T> unsigned match_any(T value) const { return by_rank(__match_any_sync(mask, value)); }
+  template <typename Value> unsigned match_any(Value value) const { return by_rank(__match_any_sync(mask, value)); }
 
   // -1 for a rank outside the group, which makes a shuffle keep the caller's own value.
   int lane_of(unsigned rank) const {
@@ -51,7 +51,9 @@ struct coalesced_group : thread_group {
   }
 
  private:
-  template <typename T> T take(T value, unsigned rank) const { return emulator::shuffle(mask, value, lane_of(rank), 32); }
+  template <typename Value> Value take(Value value, unsigned rank) const {
+    return emulator::shuffle(mask, value, lane_of(rank), 32);
+  }
 
   unsigned by_rank(unsigned lanes) const {
     unsigned ranks = 0;
@@ -70,22 +72,23 @@ inline coalesced_group tiled_partition(const thread_group& parent, unsigned size
   return {{mask}, index, (parent.size() + size - 1) / size};
 }
 
-template <unsigned SIZE, typename Parent = void> struct thread_block_tile : coalesced_group {
+template <unsigned Size, typename Parent = void> struct thread_block_tile : coalesced_group {
   thread_block_tile(const coalesced_group& lanes) : coalesced_group(lanes) {}
-  static constexpr unsigned size() { return SIZE; }
-  static constexpr unsigned num_threads() { return SIZE; }
+  static constexpr unsigned size() { return Size; }
+  static constexpr unsigned num_threads() { return Size; }
 };
 
-template <unsigned SIZE, typename Parent> thread_block_tile<SIZE, Parent> tiled_partition(const Parent& parent, PK_CALLER) {
-  return tiled_partition(parent, SIZE, file, line);
+template <unsigned Size, typename Parent>
+thread_block_tile<Size, Parent> tiled_partition(const Parent& parent, PK_CALLER) {
+  return tiled_partition(parent, Size, file, line);
 }
 
-template <unsigned MOST_THREADS = 1024> struct block_tile_memory {};
-template <unsigned MOST_THREADS> thread_block this_thread_block(block_tile_memory<MOST_THREADS>&) { return {}; }
+template <unsigned MostThreads = 1024> struct block_tile_memory {};
+template <unsigned MostThreads> thread_block this_thread_block(block_tile_memory<MostThreads>&) { return {}; }
 
 inline thread_block_tile<1> this_thread() { return tiled_partition<1>(this_thread_block()); }
 
-template <typename T> coalesced_group labeled_partition(const coalesced_group& parent, T label) {
+template <typename Value> coalesced_group labeled_partition(const coalesced_group& parent, Value label) {
   return {{__match_any_sync(parent.mask, label)}};
 }
 inline coalesced_group binary_partition(const coalesced_group& parent, bool side) {
@@ -98,7 +101,7 @@ struct grid_group {
   static uint64_t block_rank() { return (uint64_t(blockIdx.z) * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x; }
   static uint64_t size() { return num_blocks() * this_thread_block().size(); }
   static uint64_t num_threads() { return size(); }
-  static uint64_t thread_rank() { return block_rank() * this_thread_block().size() + this_thread_block().thread_rank(); }
+  static uint64_t thread_rank() { return block_rank() * thread_block().size() + thread_block().thread_rank(); }
   static void sync(PK_CALLER) { emulator::refuse(file, line, "grid synchronization"); }
 };
 
@@ -107,7 +110,7 @@ inline void sync(const grid_group& grid, PK_CALLER) { grid.sync(file, line); }
 inline void sync(const thread_group& group) { group.sync(); }
 
 #define PK_COMBINER(name, result) \
-  template <typename T> struct name { T operator()(T a, T b) const { return result; } };
+  template <typename Value> struct name { Value operator()(Value a, Value b) const { return result; } };
 PK_COMBINER(plus, a + b)
 PK_COMBINER(less, b < a ? b : a)
 PK_COMBINER(greater, a < b ? b : a)
@@ -115,22 +118,22 @@ PK_COMBINER(bit_and, a & b)
 PK_COMBINER(bit_or, a | b)
 PK_COMBINER(bit_xor, a ^ b)
 
-template <typename T, typename Combine = plus<T>>
-T inclusive_scan(const coalesced_group& group, T value, Combine combine = {}) {
+template <typename Value, typename Combine = plus<Value>>
+Value inclusive_scan(const coalesced_group& group, Value value, Combine combine = {}) {
   for (unsigned distance = 1; distance < group.size(); distance *= 2) {
-    T earlier = group.shfl_up(value, distance);
+    Value earlier = group.shfl_up(value, distance);
     if (group.thread_rank() >= distance) value = combine(value, earlier);
   }
   return value;
 }
 
-template <typename T, typename Combine = plus<T>>
-T exclusive_scan(const coalesced_group& group, T value, Combine combine = {}) {
-  T earlier = group.shfl_up(inclusive_scan(group, value, combine), 1);
-  return group.thread_rank() ? earlier : T{};
+template <typename Value, typename Combine = plus<Value>>
+Value exclusive_scan(const coalesced_group& group, Value value, Combine combine = {}) {
+  Value earlier = group.shfl_up(inclusive_scan(group, value, combine), 1);
+  return group.thread_rank() ? earlier : Value{};
 }
 
-template <typename T, typename Combine> T reduce(const coalesced_group& group, T value, Combine combine) {
+template <typename Value, typename Combine> Value reduce(const coalesced_group& group, Value value, Combine combine) {
   if (__popc(group.size()) > 1) return group.shfl(inclusive_scan(group, value, combine), group.size() - 1);
   for (unsigned distance = group.size() / 2; distance; distance /= 2)
     value = combine(value, group.shfl_xor(value, distance));

@@ -1,5 +1,7 @@
 // CUDA C's keywords, types and built-in functions, for a plain C++ compiler. threads.cpp runs the threads.
 #pragma once
+// No kernel can call libstdc++'s Bessel functions and their like, which take longer to read than all the rest.
+#define _GLIBCXX_BITS_SPECFUN_H
 #include <assert.h>
 #include <float.h>
 #include <limits.h>
@@ -9,8 +11,12 @@
 #include <stdio.h>
 #include <string.h>
 
+#include <limits>
 #include <type_traits>
 #include <utility>
+#if __has_include(<bits/stl_algobase.h>)
+#include <bits/stl_algobase.h>  // std::min and std::max, which nvcc has without <algorithm>
+#endif
 
 // These pass through the preprocessor, for qualifiers.py to translate.
 #define __global__ __global__

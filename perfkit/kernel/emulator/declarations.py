@@ -45,6 +45,8 @@ def split(tokens: Sequence[Token], namespaces: tuple[str, ...] = ()) -> Iterator
             yield from split(token.inner, (*namespaces, *opened))
         elif token.text == ";" or (token.text == "{" and _body_follows(head)):
             shape = outline([*head, token])
+            if "__global__" in set(texts(head)) - set(texts(shape)):  # a `;` is missing before it
+                shape = []
             yield Declaration([*head, token], shape, _names(shape), namespaces)
         elif token.text != ":" or texts(head) not in (["public"], ["protected"], ["private"]):
             head.append(token)
@@ -82,7 +84,8 @@ def declarators(shape: Sequence[Token]) -> Iterator[Token]:
     for token, following in pairwise(shape):
         if not bases and following.text in ("=", ";", ",", "[", "(", "{", ":") and _is_name(token.text):
             yield token
-        if token.text == "(" and token.inner[0].text in ("*", "&"):  # as in `void (*name)(int)`
+        # A name may stand in parentheses, as in `void (*name)(int)` and `float (max)(float, float)`.
+        if token.text == "(" and (token.inner[0].text in ("*", "&") or following.text == "("):
             yield from (inner for inner in token.inner if _is_name(inner.text))
         bases = token.text in (":", "->") or (bases and token.text != "{")
 

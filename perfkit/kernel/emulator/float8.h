@@ -11,15 +11,15 @@ namespace emulator {
 inline Format format_of(__nv_fp8_interpretation_t kind) { return kind == __NV_E4M3 ? E4M3 : E5M2; }
 }  // namespace emulator
 
-#define PK_TO_FLOAT8(name, From, pair_name, FromPair, Number)                                                         \
-  inline __nv_fp8_storage_t __nv_cvt_##name##_to_fp8(From x, __nv_saturation_t saturation,                            \
-                                                     __nv_fp8_interpretation_t kind) {                                \
-    return encode(Number(x), emulator::format_of(kind), emulator::rn, saturation == __NV_SATFINITE);                  \
-  }                                                                                                                   \
-  inline __nv_fp8x2_storage_t __nv_cvt_##pair_name##_to_fp8x2(FromPair pair, __nv_saturation_t saturation,            \
-                                                              __nv_fp8_interpretation_t kind) {                       \
-    return __nv_cvt_##name##_to_fp8(From{pair.x}, saturation, kind) |                                                 \
-           __nv_cvt_##name##_to_fp8(From{pair.y}, saturation, kind) << 8;                                             \
+#define PK_TO_FLOAT8(name, From, pair_name, FromPair, Number)                                              \
+  inline __nv_fp8_storage_t __nv_cvt_##name##_to_fp8(From x, __nv_saturation_t saturation,                 \
+                                                     __nv_fp8_interpretation_t kind) {                     \
+    return encode(Number(x), emulator::format_of(kind), emulator::rn, saturation == __NV_SATFINITE);       \
+  }                                                                                                        \
+  inline __nv_fp8x2_storage_t __nv_cvt_##pair_name##_to_fp8x2(FromPair pair, __nv_saturation_t saturation, \
+                                                              __nv_fp8_interpretation_t kind) {            \
+    return __nv_cvt_##name##_to_fp8(From{pair.x}, saturation, kind) |                                      \
+           __nv_cvt_##name##_to_fp8(From{pair.y}, saturation, kind) << 8;                                  \
   }
 PK_TO_FLOAT8(double, double, double2, double2, double)
 PK_TO_FLOAT8(float, float, float2, float2, float)
@@ -33,38 +33,40 @@ inline __half2_raw __nv_cvt_fp8x2_to_halfraw2(__nv_fp8x2_storage_t bits, __nv_fp
   return {__nv_cvt_fp8_to_halfraw(bits, kind).x, __nv_cvt_fp8_to_halfraw(bits >> 8, kind).x};
 }
 
-#define PK_FLOAT8_TYPES(name, KIND)                                                                                \
-  struct __nv_fp8_##name {                                                                                         \
-    __nv_fp8_storage_t __x;                                                                                        \
-    __nv_fp8_##name() = default;                                                                                   \
-    template <typename N, typename = std::enable_if_t<std::is_convertible_v<N, double>>>                           \
-    explicit __nv_fp8_##name(const N& x) : __x(__nv_cvt_double_to_fp8(x, __NV_SATFINITE, KIND)) {}                 \
-    template <typename N, typename = std::enable_if_t<std::is_arithmetic_v<N>>> explicit operator N() const {      \
-      float x = decode(__x, emulator::format_of(KIND));                                                            \
-      if constexpr (std::is_integral_v<N> && !std::is_same_v<N, bool>) return emulator::to_integer<N>(x, emulator::rz); \
-      return x;                                                                                                    \
-    }                                                                                                              \
-    explicit operator __half() const { return float(*this); }                                                      \
-    explicit operator __nv_bfloat16() const { return float(*this); }                                               \
-  };                                                                                                               \
-  struct __nv_fp8x2_##name {                                                                                       \
-    __nv_fp8x2_storage_t __x;                                                                                      \
-    __nv_fp8x2_##name() = default;                                                                                 \
-    template <typename Pair, typename = decltype(Pair::y)> explicit __nv_fp8x2_##name(const Pair& pair)            \
-        : __x(__nv_cvt_double2_to_fp8x2({pair.x, pair.y}, __NV_SATFINITE, KIND)) {}                                \
-    explicit operator __half2() const { return __nv_cvt_fp8x2_to_halfraw2(__x, KIND); }                            \
-    explicit operator float2() const { return __half22float2(__nv_cvt_fp8x2_to_halfraw2(__x, KIND)); }             \
-  };                                                                                                               \
-  struct __nv_fp8x4_##name {                                                                                       \
-    __nv_fp8x4_storage_t __x;                                                                                      \
-    __nv_fp8x4_##name() = default;                                                                                 \
-    template <typename Pair> __nv_fp8x4_##name(const Pair& low, const Pair& high)                                  \
-        : __x(__nv_fp8x2_##name(low).__x | unsigned(__nv_fp8x2_##name(high).__x) << 16) {}                         \
-    explicit __nv_fp8x4_##name(const float4& x) : __nv_fp8x4_##name(float2{x.x, x.y}, float2{x.z, x.w}) {}         \
-    explicit operator float4() const {                                                                             \
-      __half2 low = __nv_cvt_fp8x2_to_halfraw2(__x, KIND), high = __nv_cvt_fp8x2_to_halfraw2(__x >> 16, KIND);     \
-      return {low.x, low.y, high.x, high.y};                                                                       \
-    }                                                                                                              \
+#define PK_FLOAT8_TYPES(name, KIND)                                                                            \
+  struct __nv_fp8_##name {                                                                                     \
+    __nv_fp8_storage_t __x;                                                                                    \
+    __nv_fp8_##name() = default;                                                                               \
+    template <typename Number, typename = std::enable_if_t<std::is_convertible_v<Number, double>>>             \
+    explicit __nv_fp8_##name(const Number& x) : __x(__nv_cvt_double_to_fp8(x, __NV_SATFINITE, KIND)) {}        \
+    template <typename Number, typename = std::enable_if_t<std::is_arithmetic_v<Number>>>                      \
+    explicit operator Number() const {                                                                         \
+      float x = decode(__x, emulator::format_of(KIND));                                                        \
+      if constexpr (std::is_integral_v<Number> && !std::is_same_v<Number, bool>)                               \
+        return emulator::to_integer<Number>(x, emulator::rz);                                                  \
+      return x;                                                                                                \
+    }                                                                                                          \
+    explicit operator __half() const { return float(*this); }                                                  \
+    explicit operator __nv_bfloat16() const { return float(*this); }                                           \
+  };                                                                                                           \
+  struct __nv_fp8x2_##name {                                                                                   \
+    __nv_fp8x2_storage_t __x;                                                                                  \
+    __nv_fp8x2_##name() = default;                                                                             \
+    template <typename Pair, typename = decltype(Pair::y)> explicit __nv_fp8x2_##name(const Pair& pair)        \
+        : __x(__nv_cvt_double2_to_fp8x2({pair.x, pair.y}, __NV_SATFINITE, KIND)) {}                            \
+    explicit operator __half2() const { return __nv_cvt_fp8x2_to_halfraw2(__x, KIND); }                        \
+    explicit operator float2() const { return __half22float2(__nv_cvt_fp8x2_to_halfraw2(__x, KIND)); }         \
+  };                                                                                                           \
+  struct __nv_fp8x4_##name {                                                                                   \
+    __nv_fp8x4_storage_t __x;                                                                                  \
+    __nv_fp8x4_##name() = default;                                                                             \
+    template <typename Pair> __nv_fp8x4_##name(const Pair& low, const Pair& high)                              \
+        : __x(__nv_fp8x2_##name(low).__x | unsigned(__nv_fp8x2_##name(high).__x) << 16) {}                     \
+    explicit __nv_fp8x4_##name(const float4& x) : __nv_fp8x4_##name(float2{x.x, x.y}, float2{x.z, x.w}) {}     \
+    explicit operator float4() const {                                                                         \
+      __half2 low = __nv_cvt_fp8x2_to_halfraw2(__x, KIND), high = __nv_cvt_fp8x2_to_halfraw2(__x >> 16, KIND); \
+      return {low.x, low.y, high.x, high.y};                                                                   \
+    }                                                                                                          \
   };
 PK_FLOAT8_TYPES(e4m3, __NV_E4M3)
 PK_FLOAT8_TYPES(e5m2, __NV_E5M2)

@@ -13,6 +13,8 @@
     constexpr H(const H##_raw& raw) : bits(raw.x) {}                            \
     template <typename N, typename = std::enable_if_t<std::is_arithmetic_v<N>>> \
     H(N number) : bits(encode(number, FORMAT)) {}                               \
+    template <typename Other, int = sizeof(Other::bits)>                        \
+    explicit H(const Other& other) : H(float(other)) {}                         \
     operator float() const volatile { return decode(bits, FORMAT); }            \
     operator H##_raw() const { return {bits}; }                                 \
     PK_BUILT_IN H(const volatile H& other) : bits(other.bits) {}                \

@@ -21,7 +21,7 @@ _LIBRARY_HEADER = re.compile(
 _CONTENTS = {
     r"cooperative_groups.*": f'#include "{_HERE}/cooperative_groups.h"',
     r"cuda_fp8\.h": f'#include "{_HERE}/float8.h"',
-    r"cuda/std/(\w+)": r"#include <\1>\nnamespace cuda { namespace std = ::std; }",
+    r"cuda/std/(\w+)": r"#if __has_include(<\1>)\n#include <\1>\n#endif\nnamespace cuda { namespace std = ::std; }",
     r"(torch|ATen|c10)/.*": f'#include "{_HERE}/torch_macros.h"',
 }
 

@@ -240,7 +240,8 @@ void refuse(const char* file, int line, const char* thing) {
 
 // glibc's `assert` calls this.
 extern "C" void __assert_fail(const char* fact, const char* file, unsigned line, const char*) noexcept {
-  emulator::fail(("the assertion `" + std::string(fact) + "` is false at " + file + ":" + std::to_string(line)).c_str());
+  std::string place = file + (":" + std::to_string(line));
+  emulator::fail(("the assertion `" + std::string(fact) + "` is false at " + place).c_str());
 }
 
 // The sanitizers call these before they report.

@@ -9,10 +9,10 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
-from perfkit.kernel.emulator.declarations import Declaration, split
+from perfkit.kernel.emulator.declarations import Declaration, declarators, split
 from perfkit.kernel.emulator.tokens import Token, erase, levels, texts, walk
 
-_TENSOR_CORES, _TORCH = "tensor cores", "torch's C++ library"
+_TENSOR_CORES, _TORCH, _HOST_LIBRARIES = "tensor cores", "torch's C++ library", "CUDA's host libraries"
 _NAMESPACES = {
     "wmma": _TENSOR_CORES,
     "nvcuda": _TENSOR_CORES,
@@ -28,7 +28,7 @@ _NAMES = {
     r"(memcpy_async|__pipeline_\w+) \(": "asynchronous copies",
     r"this_cluster \(": "thread block clusters",
     r"curand(_\w+)? \(|curandState\w* ": "cuRAND",
-    r"(?!cudaStream_t)(cu|cuda|cublas|cudnn|cufft|cusparse|nccl|nvtx)[A-Z]\w*( \(|_t )": "CUDA's host libraries",
+    r"(?!cudaStream_t)(cu|cuda|cublas|cudnn|cufft|cusparse|nccl|nvtx)[A-Z]\w*( \(|_t )": _HOST_LIBRARIES,
     r"<<< ": "a kernel launch",
 }
 _ANY_NAME = re.compile("|".join(_NAMES))
@@ -60,32 +60,29 @@ class Unsupported:
         elif declaration.body and not declaration.has("constexpr", "auto"):
             self._stop_function(declaration, declaration.body)
         _stop_at_ptx(declaration.tokens)
-        for place, refusal in self._find(declaration.tokens):
-            self.refusals.setdefault(place, refusal)
+        for refusal in self._find(declaration.tokens):
+            self.refusals.setdefault(refusal.rpartition(": ")[0], refusal)
 
     def _unusable(self, declaration: Declaration) -> str | None:
         """Return a refusal if no code that runs here can select this declaration, so that it may go."""
         tokens, words = declaration.tokens, texts(declaration.tokens)
-        host = not declaration.has(*_DEVICE, "constexpr")
         if words[:2] == ["using", "namespace"]:
-            return next(iter(_NAMESPACES.keys() & set(words[2:3]) - self._declared), None)
+            missing = words[2] in _NAMESPACES.keys() - self._declared and "std" not in words
+            return f"{tokens[0].place}: {_NAMESPACES[words[2]]}" if missing else None
         if "static_assert" in words:
-            selecting = tokens
-        elif declaration.is_function and host:
-            selecting = tokens[:-1]
-        elif declaration.names and (declaration.is_function or words[0] == "template"):
-            # Only an argument of a missing type selects this overload or specialization.
-            start = next((i for i, token in enumerate(tokens) if _is_declarator(token, declaration)), 0)
-            selecting = list(takewhile(lambda token: token.text not in ("{", ":", "=", "->"), tokens[start:]))
-            if "=" in texts(walk(selecting)):
-                return None
-        elif (
-            host and declaration.names and not declaration.has("const", "using", "typedef", "namespace", "{")
-        ):
-            selecting = tokens  # a variable of the host's
-        else:
-            return None
-        return next((refusal for _, refusal in self._find(selecting)), None)
+            return next(self._find(tokens), None)
+        if _is_hosts(declaration):
+            for refusal in self._find(tokens[:-1]):
+                if _TORCH in refusal or _HOST_LIBRARIES in refusal:
+                    return refusal
+        if declaration.is_function or words[0] == "template":
+            # Only an argument of a missing type selects an overload or a specialization for that type.
+            name = next(declarators(declaration.outline), None)
+            rest = tokens[tokens.index(name) :] if name in tokens else []
+            selecting = list(takewhile(lambda token: token.text not in ("{", ":", "=", "->"), rest))
+            if "=" not in texts(walk(selecting)):  # a default argument needs no such type of the caller
+                return next(self._find(selecting), None)
+        return None
 
     def _stop_function(self, function: Declaration, body: Token) -> None:
         for token in walk(function.tokens[:-1]):
@@ -94,7 +91,7 @@ class Unsupported:
         if function.has(*_DEVICE):
             self._stop_block(body)
         elif found := next(self._find([body]), None):
-            _stop(body, found[1])
+            _stop(body, found)
 
     def _stop_block(self, block: Token) -> None:
         """Replace the smallest branches and loop bodies that hold something unsupported."""
@@ -103,24 +100,27 @@ class Unsupported:
             if token.text == "{" and (previous == "else" or keyword in ("if", "constexpr", "for", "while")):
                 self._stop_block(token)
         if found := next(self._find([block]), None):
-            _stop(block, found[1])
+            _stop(block, found)
 
-    def _find(self, tokens: Sequence[Token]) -> Iterator[tuple[str, str]]:
-        """Yield the place and the refusal of each use of something unsupported."""
+    def _find(self, tokens: Sequence[Token]) -> Iterator[str]:
+        """Yield a refusal, as `file:line: thing`, for each use of something unsupported."""
         flat = list(walk(tokens))
         words = ["", *texts(flat), "", ""]
         for token, previous, following, member in zip(flat, words, words[2:], words[3:], strict=False):
             word, pair = token.text, f"{token.text} {following}"
             if word in _NAMESPACES and following == "::":
                 if member != "std" and not {word, member} <= self._declared:
-                    yield token.place, f"{token.place}: {_NAMESPACES[word]} ({word}::{member})"
+                    yield f"{token.place}: {_NAMESPACES[word]} ({word}::{member})"
             elif _ANY_NAME.match(pair) and word not in self._declared and previous not in (".", "->"):
                 thing = next(thing for pattern, thing in _NAMES.items() if re.match(pattern, pair))
-                yield token.place, f"{token.place}: {thing} ({word})"
+                yield f"{token.place}: {thing} ({word})"
 
 
-def _is_declarator(token: Token, declaration: Declaration) -> bool:
-    return token.text in declaration.names and token in declaration.outline
+def _is_hosts(declaration: Declaration) -> bool:
+    """Return whether this is a function or a variable that nvcc keeps from device code."""
+    if not declaration.outline or declaration.has(*_DEVICE, "constexpr", "using", "typedef", "namespace"):
+        return False
+    return declaration.is_function or not declaration.has("const", "{")
 
 
 def _stop(block: Token, refusal: str) -> None:
