@@ -53,9 +53,8 @@ class Unsupported:
         if declaration.body is None and declaration.has("struct", "class", "union"):
             for braces in (token for token in declaration.tokens if token.text == "{"):
                 for member in list(split(braces.inner)):
-                    if member.is_function or member.has(
-                        "{"
-                    ):  # without a data member, the layout would change
+                    # A data member must stay, since the layout depends on it.
+                    if member.is_function or member.has("{"):
                         self.cut_out(member)
         elif declaration.body and not declaration.has("constexpr", "auto"):
             self._stop_function(declaration, declaration.body)
