@@ -13,7 +13,7 @@ _LIBRARY_HEADER = re.compile(
     r"""(torch|ATen|c10|THC|pybind11|cuda|cub|thrust|cute|cutlass|cooperative_groups|crt|nvtx3)/[\w/-]+(\.\w+)?
     | ( cuda(_(runtime(_api)?|device_runtime_api|profiler_api|fp16|bf16|fp8|fp6|fp4|pipeline\w*|awbarrier\w*))?
       | cudaTypedefs | cuComplex | cublas(_v2|_api|Lt|Xt)? | cudnn(_frontend)? | cufft(Xt)? | cusparse(_v2)?
-      | cusolverDn | curand(_kernel)? | nccl | nvml | nvrtc | nvToolsExt | mma | cooperative_groups | Python
+      | cusolverDn | curand(_kernel)? | nccl | mpi | nvml | nvrtc | nvToolsExt | mma | cooperative_groups | Python
       | device_(launch_parameters|functions|atomic_functions) | (vector|driver|builtin|library)_types
       | (vector|math)_functions | math_constants | sm_\d+_\w+ )\.h(pp)?""",
     re.VERBOSE,
