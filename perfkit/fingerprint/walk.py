@@ -158,7 +158,7 @@ class _Walk:
 
         names = functions.names(code)
         parts: _Parts = [
-            (name, value)
+            (name, _as_path(value, function))
             for name, value in functions.variables(function).items()
             if functions.slot(function, name) not in self._state and not is_torch_registry(name, value)
         ]
@@ -210,6 +210,12 @@ class _Walk:
             ]
             return None, [("class", kind), *attributes, *slots]
         return None, _library_members(obj)
+
+
+def _as_path(value: Any, function: types.FunctionType) -> Any:
+    """Return a string that comes from `__file__` as a path, of which a portable hash takes only the last part."""
+    folder = os.path.dirname(function.__globals__.get("__file__") or "")
+    return PurePath(value) if type(value) is str and len(folder) > 1 and value.startswith(folder) else value
 
 
 def _is_autograd_apply(method: Any) -> bool:

@@ -1,5 +1,6 @@
 """An op's code hashes cover all of its kernels, and do not depend on what has been run."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -54,3 +55,12 @@ def test_the_header_that_every_kernel_gets_is_hashed(name):
 def test_using_an_op_does_not_change_its_hashes():
     done = subprocess.run([sys.executable, "-c", USE_EVERY_OP], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.slow
+def test_the_hashes_do_not_depend_on_where_perfkit_is(tmp_path):
+    shutil.copytree(FOLDER.parent, tmp_path / "perfkit")
+    code = "from perfkit import shipped; print([shipped.load(name).code_hashes() for name in shipped.NAMES])"
+    (tmp_path / "data").symlink_to(FOLDER.parents[1] / "data")
+    moved = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    assert moved == f"{[shipped.load(name).code_hashes() for name in shipped.NAMES]}\n"
