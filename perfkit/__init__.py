@@ -94,5 +94,19 @@ class _Package(ModuleType):
         return sorted({*super().__dir__(), *__all__})
 
 
+def load_ipython_extension(shell: Any) -> None:
+    """Register `%%cuda`. Both `%load_ext perfkit` and the first `import perfkit` in IPython call this."""
+
+    def cuda(line: str, cell: str) -> None:
+        """Make a pk.Kernel of each `__global__` function in the cell. Words after %%cuda are compiler options."""
+        from perfkit.kernel.magic import run_cell  # which loads torch
+
+        run_cell(line, cell, shell.user_ns)
+
+    shell.register_magic_function(cuda, "cell")
+
+
 sys.modules[__name__].__class__ = _Package
 sys.meta_path.insert(0, MovedModules())
+if "IPython" in sys.modules and (_shell := sys.modules["IPython"].get_ipython()):
+    load_ipython_extension(_shell)
