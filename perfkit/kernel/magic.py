@@ -13,9 +13,11 @@ from perfkit.kernel.launch import Kernel
 from perfkit.kernel.options import normalized
 from perfkit.kernel.signature import find, kernel_names
 
+# The name has no execution count, since it is part of the code hash. The emulator finds a fault's line by the suffix.
+_FILE = "cell.cu"
 _RESERVED = {*keyword.kwlist, "perfkit", "pk", "torch"}
 _UNDEFINED = re.compile(r'identifier "(\w+)" is undefined')
-_WRONG_FOR_ANY_ARGUMENTS = re.compile(rf"cell:\d+: error: (expected |{_UNDEFINED.pattern})")
+_WRONG_FOR_ANY_ARGUMENTS = re.compile(rf"{re.escape(_FILE)}:\d+: error: (expected |{_UNDEFINED.pattern})")
 _EMPTY = "pk_empty_kernel"
 
 
@@ -29,8 +31,7 @@ class CellCompileError(CompileError):
 
 def run_cell(line: str, cell: str, namespace: dict[str, Any]) -> None:
     """Put the kernels of `cell` in `namespace`, with the words of `line` as their compiler options."""
-    # The file name is the same for every run of every cell, since the text is part of the code hash.
-    source = f'#line 2 "cell"\n{cell}'
+    source = f'#line 2 "{_FILE}"\n{cell}'
     try:
         options = normalized(line)
     except ValueError as error:
@@ -84,7 +85,7 @@ def _compile(source: str, options: Sequence[str]) -> None:
     # The compiler reads a template's body only when it has arguments for it, so these are made up.
     types = re.findall(r"\b(?:typename|class)\s+(\w+)", source)
     for name in kernel_names(source):
-        if template := find([source], name, "cell").template:
+        if template := find([source], name, _FILE).template:
             needed = [parameter for parameter, default in template.items() if not default]
             made_up = {parameter: "float" if parameter in types else 1 for parameter in needed}
             try:

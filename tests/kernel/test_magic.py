@@ -90,17 +90,33 @@ def test_the_line_holds_options(shell, device, tmp_path):
 @pytest.mark.parametrize("head", ["", "template <typename T> "], ids=["plain", "template"])
 @pytest.mark.parametrize("mistake", ["*out = missing;", "*out = 1 +;"])
 def test_a_mistake_shows_at_once_by_the_cells_line(shell, capsys, head, mistake):
-    with pytest.raises(pk.CompileError, match=r"^cell:4: error"):
+    with pytest.raises(pk.CompileError, match=r"^cell\.cu:4: error"):
         run(shell, f"%%cuda\n\n{head}__global__ void a(float* out) {{\n  {mistake}\n}}")
     shown = capsys.readouterr().out
-    assert shown.startswith("cell:4: error")
+    assert shown.startswith("cell.cu:4: error")
     assert ".py" not in shown
+
+
+def test_a_fault_in_the_emulator_gives_the_cells_line(shell):
+    names = run(shell, "%%cuda\n__global__ void a(float* out) {\n  out[1] = 0;\n}")
+    with pk.emulate(), pytest.raises(pk.KernelError, match=r"cell\.cu:3"):
+        written_by(names["a"], "cpu")
+
+
+def test_with_no_cuda_compiler_the_kernels_are_there_for_the_emulator(tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    program = (
+        "import sys; sys.modules['cupy'] = None; import torch, perfkit as pk\n"
+        f"get_ipython().run_cell({DOUBLE!r}); x = torch.ones(1)\n"
+        "with pk.emulate(): twice(x, x, grid=1, block=1); print(x.item())"
+    )
+    assert subprocess.check_output([sys.executable, "-m", "IPython", "-c", program], text=True) == "2.0\n"
 
 
 def test_a_cell_that_fails_does_not_leave_its_old_kernel(shell, device):
     run(shell, f"%%cuda\n{writes('a', 1)}")
     shell.run_cell(f"%%cuda\n{writes('a', 'missing')}")
-    with pytest.raises(pk.CompileError, match="cell:2"):
+    with pytest.raises(pk.CompileError, match=r"cell\.cu:2"):
         written_by(shell.user_ns["a"], device)
 
 
@@ -118,14 +134,14 @@ def test_a_template_that_suits_only_some_arguments_is_no_mistake(shell, device):
 
 @needs_compiler
 def test_a_mistake_that_hides_the_kernel_is_still_a_compile_error(shell):
-    with pytest.raises(pk.CompileError, match=r"(?s)^cell:2: error.*The cell does not compile"):
+    with pytest.raises(pk.CompileError, match=r"(?s)^cell\.cu:2: error.*The cell does not compile"):
         run(shell, "%%cuda\n__global__ void a(float* out {\n}")
 
 
 @needs_compiler
 def test_a_misspelled_constant_is_a_warning(shell, capsys):
     run(shell, f"%%cuda\nconstexpr int TILE = 4;\n{writes('a', 'TIEL')}")
-    assert 'cell:3: error: identifier "TIEL"' in capsys.readouterr().err
+    assert 'cell.cu:3: error: identifier "TIEL"' in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
