@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from perfkit.stress import Stress, stress
     from perfkit.sweep import sweep
     from perfkit.timing import Timing, TimingWarning, limits, measure
+    from perfkit.tune import Tuning, tune
 
 __all__ = [
     "Check",
@@ -40,6 +41,7 @@ __all__ = [
     "Stress",
     "Timing",
     "TimingWarning",
+    "Tuning",
     "capture",
     "check",
     "compare",
@@ -56,6 +58,7 @@ __all__ = [
     "stress",
     "sweep",
     "tolerance",
+    "tune",
 ]
 _HOMES = {
     "capture": ["capture"],
@@ -72,6 +75,7 @@ _HOMES = {
     "stress": ["Stress", "stress"],
     "sweep": ["sweep"],
     "timing": ["Timing", "TimingWarning", "limits", "measure"],
+    "tune": ["Tuning", "tune"],
 }
 
 

@@ -11,12 +11,14 @@ from perfkit.report.snapshots import plot_speed_changes
 from perfkit.report.speedups import plot_comparison
 from perfkit.report.style import Plot, export_figure
 from perfkit.report.times import plot_kernels, plot_results
+from perfkit.report.tuning import export_tuning, plot_tuning
 
 __all__ = [
     "Plot",
     "export_comparison",
     "export_figure",
     "export_results",
+    "export_tuning",
     "plot_backends",
     "plot_check",
     "plot_comparison",
@@ -29,5 +31,6 @@ __all__ = [
     "plot_results",
     "plot_speed_changes",
     "plot_tolerance",
+    "plot_tuning",
     "readable",
 ]

@@ -29,7 +29,7 @@ def description(comparison: Comparison) -> str:
     opening += [f"> **Warning:** {text(warning, 500)}" for warning in comparison.warnings]
     opening += [f"> **Note:** {text(note, 500)}" for note in notes(comparison)[:_MOST_NOTES]]
     opening += [text(line, 700) for line in provenance_lines(comparison)]
-    tables = _Tables(comparison)
+    tables = Tables(comparison)
     sections = [
         bullets("What fails", further_failures(comparison), "comparison.csv"),
         tables.weighted(),
@@ -45,7 +45,7 @@ def description(comparison: Comparison) -> str:
     return page("\n\n".join(opening), filter(None, sections), closing)
 
 
-class _Tables:
+class Tables:
     """Each method returns one section, or None if it would be empty. All list the worst case first."""
 
     def __init__(self, comparison: Comparison) -> None:

@@ -21,7 +21,7 @@ def export_comparison(comparison: Comparison, folder: str | os.PathLike[str]) ->
     if public.before is not public.after:
         files["results-before.json"] = public.before.as_json().encode()
     if not public.after.stale:  # only the JSON can say that its times are of other code
-        files |= {"results.csv": _csv(public.after.df), "comparison.csv": _csv(public.df)}
+        files |= {"results.csv": as_csv(public.after.df), "comparison.csv": as_csv(public.df)}
     if any(pair.after and pair.after.timings for pair in public.pairs):
         files |= images(_about_named_variants(public).plot(), "times")
     if has_speedups(public):
@@ -58,7 +58,7 @@ def _published(comparison: Comparison) -> Comparison:
     )
 
 
-def _csv(table: pd.DataFrame) -> bytes:
+def as_csv(table: pd.DataFrame) -> bytes:
     return str(table.map(_not_a_formula).to_csv(index=False, lineterminator="\r\n")).encode()
 
 

@@ -51,7 +51,7 @@ def plot_heat_map(chart: Chart, quantity: Quantity, variant: str) -> Plot:
             words.append(status.replace(" ", "\n") if labelled else "×")
         size = 9 if max(cells.shape) < 9 and status == "ok" else 7
         text = axes.text(column + 0.5, row + 0.5, "\n".join(words), ha="center", va="center", size=size)
-        text.set(color="#666666" if np.isnan(value) else _ink_on(mesh.cmap(scale(value))), in_layout=False)
+        text.set(color="#666666" if np.isnan(value) else ink_on(mesh.cmap(scale(value))), in_layout=False)
         if failed:
             text.set(color=INK, bbox={"facecolor": "white", "edgecolor": RED, "pad": 1.5})
     for side, axis in ((axes.xaxis, across), (axes.yaxis, up)):
@@ -73,7 +73,7 @@ def plot_gain_map(
     for (row, column), gain in np.ndenumerate(gains.to_numpy()):
         if gain > 0:
             text = f"{gain:,.0f}×" if gain >= 10 else f"{gain:.1f}×"
-            colour = _ink_on(mesh.cmap(scale(gain)))
+            colour = ink_on(mesh.cmap(scale(gain)))
             axes.annotate(text, (xs[column], ys[row]), color=colour, size=9, **above_the_mark)
     for (name, (x, y)), marker in zip(marks.items(), itertools.cycle("osD^vP*X<>")):
         axes.scatter(
@@ -87,7 +87,7 @@ def plot_gain_map(
     return figure
 
 
-def _ink_on(background: Sequence[float]) -> str:
+def ink_on(background: Sequence[float]) -> str:
     """Return white or the usual text colour, whichever has more contrast with `background`."""
     luminance = np.dot([0.2126, 0.7152, 0.0722], np.power(background[:3], 2.2))
     return "white" if luminance < 0.21 else INK

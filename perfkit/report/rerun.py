@@ -58,8 +58,8 @@ def _sweep(results: Results, file: str, folder: str) -> str:
     return "\n\n".join(steps)
 
 
-def _python(results: Results, op: Op | None, file: str, folder: str) -> str:
-    choices = _choices(results)
+def listed_cases(results: Results) -> str:
+    """Return the cases of `results` as a list in Python."""
     cases = {
         row.key().point: row.case
         | ({"label": row.label} if row.label else {})
@@ -67,7 +67,12 @@ def _python(results: Results, op: Op | None, file: str, folder: str) -> str:
         | {"dtype": row.dtype}
         for row in results.rows
     }
-    listed = "[\n" + "".join(f"    {case!r},\n" for case in cases.values()) + "]"
+    return "[\n" + "".join(f"    {case!r},\n" for case in cases.values()) + "]"
+
+
+def _python(results: Results, op: Op | None, file: str, folder: str) -> str:
+    choices = _choices(results)
+    listed = listed_cases(results)
     names = repr(_names(results.rows))
     lines = ["import perfkit as pk", *([f"from perfkit.ops.{op.name} import OP as op"] if op else []), ""]
     options = "".join(f", {field}={name!r}" for field, name in choices.items())

@@ -18,6 +18,7 @@ from perfkit.fingerprint import code_hash
 from perfkit.fingerprint.released import source_texts, text_hash
 from perfkit.op import Op
 from perfkit.plumbing.files import cache_folder, read_saved, shipped_folder, write_atomically
+from perfkit.plumbing.words import first_few
 from perfkit.results.file import load
 from perfkit.results.results import STALE as STALE
 from perfkit.results.results import Results
@@ -99,7 +100,7 @@ def recorded_rows(op: Op, cache: Cache = "cold", names: Sequence[str] = ()) -> R
         raise NotRecordedError("The recording is of other code, so its times are not shown.")
     if edited := [name for name in names if name in op.variants and name not in unchanged]:
         raise NotRecordedError(
-            f"The recording is not of {', '.join(edited)} as it is now, so no times are shown."
+            f"The recording is not of {first_few(edited)} as it is now, so no times are shown."
         )
 
     if (path := op.recording(cache)) and cache != "cold" and path.exists():

@@ -68,6 +68,10 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     timings: dict[str, Timing] = {}  # "forward", and "backward" where there are gradients
     limit_us: dict[str, float] = {}  # likewise
     traffic: dict[str, Traffic] = {}  # likewise: the bytes and FLOPs behind that limit
+    screened: bool = False  # it was only checked in one call and timed briefly, as `tune` does at first
+    other_timings: list[
+        dict[str, Timing]
+    ] = []  # if it was measured several times. `timings` is the median one
 
     def key(self, defaults: Case | None = None) -> RowKey:
         """Return the row's key. With an Op's `defaults`, a case that spells one out equals a case that omits it."""
@@ -81,18 +85,39 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     @property
     def caveat(self) -> str:
         """A few words to show beside the status, if the check proves less than usual."""
-        caveats = {"partial check": self.checked_case is not None, "weaker check": self.weaker}
+        caveats = {
+            "partial check": self.checked_case is not None,
+            "weaker check": self.weaker,
+            "dropped early": self.screened,
+        }
         return ", ".join(words for words, holds in caveats.items() if holds)
 
     @property
     def total_us(self) -> float:
         """Forward plus backward, or NaN if it was not timed."""
-        return sum(timing.device_us for timing in self.timings.values()) if self.timings else math.nan
+        return summed_us(self.timings) if self.timings else math.nan
+
+    @property
+    def measurements(self) -> list[dict[str, Timing]]:
+        """The timings from each time that it was measured in full."""
+        return [self.timings, *self.other_timings] if self.timings and not self.screened else []
+
+    def after(self, earlier: "Row") -> "Row":
+        """Return this row as a further measurement of `earlier`, with the median one's timings."""
+        if not self.measurements:
+            return self
+        taken = sorted([*earlier.measurements, *self.measurements], key=summed_us)
+        median = taken.pop(len(taken) // 2)
+        return self.model_copy(update={"timings": median, "other_timings": taken})
 
     @property
     def tested(self) -> bool:
         """Whether it ran, and its result is evidence for or against it."""
         return self.status in ("ok", "wrong", "crashed") and self.cause != "nothing tested"
+
+
+def summed_us(timings: dict[str, Timing]) -> float:
+    return sum(timing.device_us for timing in timings.values())
 
 
 def last_variant(rows: Sequence[Row]) -> str:
@@ -155,7 +180,7 @@ def kernel_table(rows: Sequence[Row]) -> pd.DataFrame:
 
 
 def _lines(row: Row) -> Iterator[dict[str, Any]]:
-    shared = row.model_dump(exclude={"timings", "limit_us", "errors", "traffic"})
+    shared = row.model_dump(exclude={"timings", "other_timings", "limit_us", "errors", "traffic"})
     shared |= {"case": describe(row.case), "caveat": row.caveat}
     for phase, timing in row.timings.items():
         measured = {name: getattr(timing, name) for name in (*_TIMES, "noise", "peak_bytes", "method")}

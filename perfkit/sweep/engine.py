@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections import defaultdict
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,6 +31,7 @@ from perfkit.timing import TimingWarning
 from perfkit.timing.result import Cache
 
 Known = dict[tuple[RowKey, str], Row]  # rows that need no measuring, each under its variant's fingerprint
+Retakes = Callable[[Sequence[Row]], Sequence[Row]]  # takes all rows, and returns those to measure once more
 
 
 @dataclass
@@ -48,6 +49,9 @@ class Sweep:
     checkpoint: Path | None = None
     notes: list[str] = field(default_factory=list)
     too_large: set[int] = field(default_factory=set)  # the indices of points that the emulator is not given
+    retakes: Retakes | None = (
+        None  # with it, rows are only screened at first. It is asked until it returns none
+    )
     _rows: dict[tuple[int, int], Row] = field(default_factory=dict)  # by the indices of point and name
     _machines: dict[str, tuple[Environment, Limits | None]] = field(default_factory=dict)
     _stopped_by_gpu_fault: bool = False
@@ -61,6 +65,8 @@ class Sweep:
         settings = self.job.settings.fingerprint()
         if not (self.job.check and self.job.timed):  # half of the work must not stand in for all of it
             settings = digest(settings, self.job.check, self.job.timed)
+        if self.retakes:
+            settings = digest(settings, "screened")
         self._fingerprints = {name: digest(code, settings, self.cache) for name, code in exact.items()}
         self._identities = [(self.op.identity(case), dtype) for case, dtype in self.points]
         if self.recorded is not None:
@@ -128,7 +134,10 @@ class Sweep:
         )
         with contextlib.suppress(Cancelled), contextlib.closing(measured):
             for index, name, outcome in measured:
-                row = self._keep(index, self._row(*self.points[index], name, **outcome))
+                row = self._row(*self.points[index], name, **outcome)
+                if earlier := self._rows.get((index, self.names.index(name))):
+                    row, self._machines_in_checkpoint = row.after(earlier), None  # the file is written anew
+                self._keep(index, row)
                 if self._is_final(row):
                     self.known[self._keys(index)[name]] = row
                 self._save(row)
@@ -138,7 +147,7 @@ class Sweep:
 
     def results(self) -> Results:
         baseline = next((name for name in self.names if name in self.op.variants), self.names[0])
-        unfinished = self._stopped_by_gpu_fault or len(self._rows) < len(self)
+        unfinished = self._stopped_by_gpu_fault or len(self._rows) < len(self) or bool(self._to_retake())
         notes = [*self.notes, *self._peers_left_out()]
         if self.recorded is not None:
             update = {"rows": self.rows, "baseline": baseline, "unfinished": unfinished}
@@ -163,6 +172,14 @@ class Sweep:
             origin="measured now",
             notes=notes,
         )
+
+    def _to_retake(self) -> dict[int, list[str]]:
+        chosen: dict[int, list[str]] = {}
+        if self.retakes and self.recorded is None:
+            indices = {id(row): index for (index, _), row in self._rows.items()}
+            for row in self.retakes(self.rows):
+                chosen.setdefault(indices[id(row)], []).append(row.variant)
+        return chosen
 
     def _peers_left_out(self) -> Iterator[str]:
         """Name each peer that was not swept, since the best peer is only the best of those that were."""
@@ -207,8 +224,9 @@ class Sweep:
             self._add_machine(Machine(environment, limits=saved.limits))
 
     def _measure(self, to_measure: dict[int, list[str]]) -> Generator[tuple[int, str, Outcome], None, None]:
-        left = dict.fromkeys((index, name) for index, names in to_measure.items() for name in names)
-        if not left and self._machines:
+        screen = bool(self.retakes and to_measure)
+        to_measure = to_measure or self._to_retake()
+        if not to_measure and self._machines:
             return
         runner = (
             Runner(self.job, self.device, self.job.raise_if_cancelled)
@@ -217,10 +235,13 @@ class Sweep:
         )
         where = self._add_machine(runner.machine)
         try:
-            for index, names in to_measure.items():
-                for name, outcome in runner.run_case(*self.points[index], names):
-                    del left[index, name]
-                    yield index, name, outcome | where
+            while to_measure:
+                left = dict.fromkeys((index, name) for index, names in to_measure.items() for name in names)
+                for index, names in to_measure.items():
+                    for name, outcome in runner.run_case(*self.points[index], names, screen):
+                        del left[index, name]
+                        yield index, name, outcome | where
+                to_measure, screen = self._to_retake(), False
         except faults.StickyCudaError as error:
             self._stopped_by_gpu_fault = True
             warnings.warn(f"{error} {faults.RESTART_ADVICE}", RuntimeWarning, stacklevel=2)

@@ -1,6 +1,7 @@
 """One function on one case: run or time its forward and backward pass."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -122,17 +123,14 @@ def named_results(op: Op, fn: Function, args: Sequence[Any], like: Function | No
 
 
 def time_passes(
-    fn: Function, args: Sequence[Any], op: Op, cache: Cache, device: torch.device
+    fn: Function, args: Sequence[Any], op: Op, cache: Cache, device: torch.device, budget_s: float = 1.0
 ) -> dict[str, Timing]:
+    timed = functools.partial(measure, cache=cache, device=device, budget_s=budget_s)
     with prepared(fn, args, op) as passes:
         on_gpu = any(output.is_cuda for output in passes.outputs.values())
-        timings = {
-            "forward": measure(passes.forward, setup=passes.prepare_forward, cache=cache, device=device)
-        }
+        timings = {"forward": timed(passes.forward, setup=passes.prepare_forward)}
         if passes.upstream:
-            timings["backward"] = measure(
-                passes.backward, setup=passes.prepare_backward, cache=cache, device=device
-            )
+            timings["backward"] = timed(passes.backward, setup=passes.prepare_backward)
     if on_gpu:
         # A pass that launches nothing, such as a sum's backward, takes the GPU no time, whatever it takes the host.
         idle: dict[str, Any] = {"samples": (0.0,), "method": "cupti", "cache": cache, "peak_bytes": 0}

@@ -23,7 +23,7 @@ from perfkit.results import Results
 from perfkit.results.recording import NotRecordedError, recorded_rows
 from perfkit.sweep import no_gpu
 from perfkit.sweep.checkpoint import claimed, unfinished_folder
-from perfkit.sweep.engine import Known, Sweep
+from perfkit.sweep.engine import Known, Retakes, Sweep
 from perfkit.sweep.job import Job
 from perfkit.sweep.settings import Settings
 from perfkit.sweep.workers.pickling import PickledOp
@@ -75,6 +75,13 @@ def sweep(
         executor=executor,
         check=check,
     )
+    return finish_resumably(run, progress, checkpoint, "pk.sweep")
+
+
+def finish_resumably(
+    run: Sweep, progress: bool, checkpoint: str | os.PathLike[str] | None, call: str
+) -> Results:
+    """Finish `run`, starting from any checkpoint. If it is interrupted, say how to resume with `call`."""
     with contextlib.ExitStack() as stack:
         if checkpoint is not None and run.recorded is None:
             path = Path(checkpoint).expanduser().absolute()
@@ -89,7 +96,7 @@ def sweep(
                 )
                 interrupt.add_note(
                     f"{len(run.rows):,} of {len(run):,} rows are kept. See them with pk.load({str(path)!r}), "
-                    f"or resume by calling pk.sweep again with checkpoint={str(path)!r}."
+                    f"or resume by calling {call} again with checkpoint={str(path)!r}."
                 )
             raise
         except OSError as error:
@@ -124,13 +131,14 @@ def plan(
     stand_ins: bool = True,
     replay: bool = True,
     timed: bool = True,
+    retakes: Retakes | None = None,
 ) -> Sweep:
     """Validate a request for `sweep`. Sweeps that share `known` measure no row twice.
 
     A worker process is sent `op`, or else calls `rebuild` for it. Where the emulator is chosen for lack of a GPU,
     a case that is too large for it gets a small stand-in, or without `stand_ins` is skipped. Without `replay`, an Op
     that has a recording is checked in the emulator too. Without `timed`, the rows are checked and not timed, and
-    none comes from a recording.
+    none comes from a recording. With `retakes`, the variants are only screened until it chooses them.
     """
     if not isinstance(op, Op):
         raise TypeError(f"A sweep takes a pk.Op, not a {type(op).__name__}.")
@@ -182,7 +190,19 @@ def plan(
     device_name = str(torch.device(device)) if device else None
     job = Job(PickledOp(op, rebuild), cache, device_name, timeout_s, settings, check, timed)
     known = {} if known is None else known
-    return Sweep(op, points, names, place, job, recorded, executor, known, notes=notes, too_large=too_large)
+    return Sweep(
+        op,
+        points,
+        names,
+        place,
+        job,
+        recorded,
+        executor,
+        known,
+        notes=notes,
+        too_large=too_large,
+        retakes=retakes,
+    )
 
 
 def _names_a_kernel(op: Op, names: Sequence[str]) -> bool:

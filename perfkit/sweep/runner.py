@@ -4,9 +4,12 @@ import contextlib
 import functools
 import gc
 import hashlib
+import os
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +17,7 @@ import torch
 
 from perfkit.cases import Case, dtype_name
 from perfkit.checking.primitives import is_float8
-from perfkit.checking.settings import recording, seeded
+from perfkit.checking.settings import poisoned_memory, recording, seeded
 from perfkit.device import Environment, Limits, describe
 from perfkit.kernel import KernelError, NoGPUError, emulate, emulating
 from perfkit.op import Function
@@ -25,12 +28,16 @@ from perfkit.sweep.job import Job
 from perfkit.sweep.limit import case_limit
 from perfkit.sweep.modules import placed
 from perfkit.sweep.outcome import Outcome, crashed, not_set_up, unchecked
-from perfkit.sweep.passes import named_results, tensors_in, time_passes
+from perfkit.sweep.passes import named_results, tensors_in, time_passes, weights_of
 from perfkit.sweep.size import SizeGuard, require_room_to_run
 from perfkit.timing import TimingWarning, limits
 
 # The profiler, the random generators and the TF32 switches belong to the process, so its threads take turns.
 PROCESS_LOCK = threading.RLock()
+_MOST_THREADS = 16  # that compile at once. Each holds a copy of the inputs
+# A screened row is timed for as long as this many of its case's quickest check take. So a fast function gets
+# several samples, and a much slower one gets a single sample.
+_SCREEN_CHECKS = 6
 
 
 @dataclass(frozen=True)
@@ -69,6 +76,7 @@ class Runner:
     def __init__(self, job: Job, device: torch.device, before_call: Callable[[], None]) -> None:
         self._job, self._op, self._device, self._before_call = job, job.op_pickle.open(), device, before_call
         self._point: _Point | None = None
+        self._screen_s = 1.0
         self.has_sticky_error = False
         if error := faults.sticky_error(device):
             raise faults.StickyCudaError(
@@ -83,12 +91,14 @@ class Runner:
                 notice = f"No share of the limit is shown. {error}"
         self.machine = Machine(describe(device), gpu_id(device), gpu_limits, notice)
 
-    def run_case(self, case: Case, dtype: str, names: Sequence[str]) -> Iterator[tuple[str, Outcome]]:
+    def run_case(
+        self, case: Case, dtype: str, names: Sequence[str], screen: bool = False
+    ) -> Iterator[tuple[str, Outcome]]:
         """Yield the outcome of each named function. After a row that causes a sticky CUDA error, raise that."""
         try:
             failure = self.prepare(case, dtype)
             for name in names:
-                outcome = failure or self.run_row(name)
+                outcome = failure or self.run_row(name, screen)
                 yield name, outcome
                 if self.has_sticky_error and (not failure or name == names[-1]):
                     culprit = "The inputs or the reference" if failure else name
@@ -99,13 +109,8 @@ class Runner:
     def prepare(self, case: Case, dtype: str) -> Outcome:
         """Make a case's inputs and float64 results. If that fails, return the outcome for all of its rows."""
         self.release()
-        op, device = self._op, self._device
-        make_inputs = self._cancellable(op.make)
-
-        def make(case: Case) -> Sequence[Any]:
-            with seeded(device, 0), SizeGuard():
-                args = make_inputs(case, dtype, device)
-            return tuple(pytree.tree_map_only(torch.nn.Module, lambda arg: placed(arg, dtype, device), args))
+        op, device, self._screen_s = self._op, self._device, 1.0
+        make = functools.partial(self._make, dtype=dtype)
 
         def set_up(_: Outcome) -> None:
             args, reference = make(case), self._cancellable(placed(op.reference, dtype, device))
@@ -127,11 +132,62 @@ class Runner:
         failure = self._attempt(set_up)
         return failure and not_set_up(failure)
 
-    def run_row(self, name: str) -> Outcome:
-        """Check and time one function on the point that is prepared, and then check it again."""
+    def compile_in_parallel(self, case: Case, dtype: str, names: Sequence[str]) -> None:
+        """Call each function once, from several threads, so that its row finds its kernels compiled.
+
+        Results and errors are dropped, since the rows will see them again.
+        """
+
+        def call(fn: Function, args: Sequence[Any]) -> None:
+            # Autograd has one thread for each GPU, which would compile the backward kernels one by one.
+            own_thread = torch.autograd.set_multithreading_enabled(False)
+            with contextlib.suppress(Exception, SystemExit), self._on_device(), own_thread:
+                if not weights_of(fn, args):  # a call swaps a module's buffers, so threads cannot share one
+                    named_results(self._op, self._cancellable(fn), args)
+
+        def call_all(_: Outcome) -> None:
+            args = self._make(case, dtype)
+            first, *others = (self._op.functions[name] for name in names)
+            call(first, args)  # alone, since a first call imports modules and sets up the compiler
+            with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+                list(pool.map(functools.partial(call, args=args), others))
+
+        self.release()
+        self._attempt(call_all)
+
+    def run_row(self, name: str, screen: bool = False) -> Outcome:
+        """Check and time one function on the point that is prepared, and then check it again.
+
+        With `screen`, a variant that can be timed is only checked in one call, and timed briefly.
+        """
         assert self._point is not None
         point = self._point
-        return point.limit | self._attempt(functools.partial(self._check_and_time, point, name))
+        step = self._screen if screen and name in self._op.variants else self._check_and_time
+        return point.limit | self._attempt(functools.partial(step, point, name))
+
+    def _make(self, case: Case, dtype: str) -> Sequence[Any]:
+        device = self._device
+        with seeded(device, 0), SizeGuard():
+            args = self._cancellable(self._op.make)(case, dtype, device)
+        return tuple(pytree.tree_map_only(torch.nn.Module, lambda arg: placed(arg, dtype, device), args))
+
+    def _screen(self, point: _Point, name: str, outcome: Outcome) -> None:
+        op, checker, started = self._op, point.checker, time.perf_counter()
+        fn = self._cancellable(placed(op.functions[name], point.dtype, self._device))
+        # The output's memory may still hold the last variant's result, which would hide unwritten elements.
+        with contextlib.suppress(NoGPUError), poisoned_memory():
+            outcome |= {} if emulating() else checker.check_whole(fn, conventions=False) or {}
+        if outcome.get("status") == "ok":
+            self._screen_s = min(self._screen_s, _SCREEN_CHECKS * (time.perf_counter() - started))
+        elif outcome.get("status") != "wrong":
+            outcome.clear()
+            return self._check_and_time(point, name, outcome)
+        elif (explained := checker.check(fn, conventions=True))["status"] == "wrong":
+            outcome |= explained
+        timed = functools.partial(
+            time_passes, fn, point.args, op, self._job.cache, self._device, self._screen_s
+        )
+        outcome |= {"timings": checker.with_room(timed), "screened": outcome["status"] == "ok"}
 
     def _check_and_time(self, point: _Point, name: str, outcome: Outcome) -> None:
         op, job, checker, args = self._op, self._job, point.checker, point.args
@@ -204,14 +260,14 @@ class Runner:
 
         return watched
 
+    def _on_device(self) -> contextlib.AbstractContextManager[object]:
+        return torch.cuda.device(self._device) if self._device.type == "cuda" else contextlib.nullcontext()
+
     @contextlib.contextmanager
     def _same_state(self) -> Iterator[None]:
         """Give every step the same random numbers, and restore the caller's afterwards."""
-        on_device = (
-            torch.cuda.device(self._device) if self._device.type == "cuda" else contextlib.nullcontext()
-        )
         emulator = self._job.settings.emulated()
-        with recording(), seeded(self._device, 0), on_device, emulator, warnings.catch_warnings():
+        with recording(), seeded(self._device, 0), self._on_device(), emulator, warnings.catch_warnings():
             warnings.simplefilter("ignore", TimingWarning)  # the rows carry these
             yield
 

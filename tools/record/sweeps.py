@@ -58,7 +58,7 @@ class ResultsFile:
         return [(cases, variants) for variants, cases in by_variants.items()]
 
     def add(self, results: pk.Results) -> None:
-        """Take a sweep's rows. Of rows with one key the first timed one stays, with any label from a later one."""
+        """Take a sweep's rows. Of rows with one key the first that was timed in full stays, with any later label."""
         if self._heading is None or not self._heading.limits:
             self._heading = results
         for row in results.rows:
@@ -66,7 +66,8 @@ class ResultsFile:
             planned_label = self._needed.get(self._key(row), {}).get("label", "")
             update = {"calls": None, "label": first.label or row.label or planned_label}
             if row.variant in self.op.functions:
-                self.rows[self._key(row)] = (first if first.timings else row).model_copy(update=update)
+                stays = first.measurements or (first.timings and not row.timings)
+                self.rows[self._key(row)] = (first if stays else row).model_copy(update=update)
 
     def shortfall(self) -> list[str]:
         """Return the reasons why these rows may not replace the recording."""

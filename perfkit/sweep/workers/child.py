@@ -79,9 +79,14 @@ def prepare(case: Case, dtype: str) -> tuple[Outcome, bool]:
     return _runner.prepare(case, dtype), not _runner.has_sticky_error
 
 
-def run_row(name: str) -> tuple[Outcome, bool]:
+def compile_in_parallel(case: Case, dtype: str, names: list[str]) -> tuple[Outcome, bool]:
+    _runner.compile_in_parallel(case, dtype, names)
+    return {}, not _runner.has_sticky_error
+
+
+def run_row(name: str, screen: bool) -> tuple[Outcome, bool]:
     before = torch.cuda.memory_allocated()
-    outcome = _runner.run_row(name)
+    outcome = _runner.run_row(name, screen)
     leaked = outcome["status"] == "crashed" and torch.cuda.memory_allocated() - before > _MOST_LEAKED_BYTES
     return outcome, not (_runner.has_sticky_error or leaked)
 

@@ -50,13 +50,23 @@ class IsolatedRunner:
 
     def __init__(self, job: Job, device: torch.device) -> None:
         self._job, self._device = job, device
+        self._crashed: set[str] = set()
         self._lock = _worker_locks.setdefault(device, threading.RLock())
         job.op_pickle.pack()  # so that an Op which cannot be sent is refused before a process is started
         with self._lock:
             self.machine: Machine = self._ready().machine
 
-    def run_case(self, case: Case, dtype: str, names: Sequence[str]) -> Iterator[tuple[str, Outcome]]:
+    def run_case(
+        self, case: Case, dtype: str, names: Sequence[str], screen: bool = False
+    ) -> Iterator[tuple[str, Outcome]]:
+        """With `screen`, the variants are first compiled in parallel. If that ends the worker, no row is blamed."""
         point, failure = object(), Outcome()
+        variants = self._job.op_pickle.open().variants if screen else {}
+        if len(safe := [name for name in names if name in variants and name not in self._crashed]) > 1:
+            with self._lock:
+                worker = self._ready()
+                worker.point = None
+                self._step(worker, child.compile_in_parallel, case, dtype, safe)
         try:
             for name in names:
                 if not failure:
@@ -66,7 +76,9 @@ class IsolatedRunner:
                             worker.point = None
                             failure = self._step(worker, child.prepare, case, dtype)
                             worker.point = point
-                        outcome = failure or self._step(worker, child.run_row, name)
+                        outcome = failure or self._step(worker, child.run_row, name, screen)
+                if outcome["status"] == "crashed" and not worker.alive:
+                    self._crashed.add(name)
                 yield name, outcome
         finally:
             with self._lock:
