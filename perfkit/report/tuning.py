@@ -34,7 +34,7 @@ def plot_tuning(tuning: Tuning, case: int | None = None) -> Plot:
         raise ValueError(f"case is a position in best, from 0 to {len(tuning.cases) - 1}, not {case!r}.")
     cases, caption = tuning.cases if case is None else [tuning.cases[case]], tuning.sweep.provenance
     if tuning.is_unsettled or not (times := ranked(cases)):
-        advice = " plot(0) draws the first case." if case is None and any(map(ranked, zip(cases))) else ""
+        advice = " plot(0) draws the first case." if case is None and ranked(cases[:1]) else ""
         return Plot(f"{tuning.sweep.op}: no times to show\n{tuning.headline}{advice}", 1.5, caption)
     failed = {name: row.status for rows in cases for name, row in rows.items() if row.status != "ok"}
     (best, least_us), most_us = next(iter(times.items())), max(times.values())
@@ -93,15 +93,16 @@ def _panels(
     shift = dict(zip(tuning.settings, shifts, strict=True))
     for axes, knob in zip(map(tidy, panels.flat), knobs, strict=False):
         labels, places = _places(tuning, knob)
-        fastest = sorted({places[name]: time_us for name, time_us in reversed(times.items())}.items())
+        fastest = dict.fromkeys(range(len(labels)), math.nan)
+        fastest |= {places[name]: time_us for name, time_us in reversed(times.items())}
         axes.scatter([places[n] + shift[n] for n in times], list(times.values()), 10, GREY, label="a setting")
-        axes.plot(*zip(*fastest, strict=True), "o-", color=BLUE, ms=4, label="the fastest with this value")
+        axes.plot(list(fastest.values()), "o-", color=BLUE, ms=4, label="the fastest with this value")
         axes.scatter(
             places[best], least_us, 160, ORANGE, marker="*", edgecolors=INK, zorder=3, label="the best"
         )
         if failed:
             top, xs = axes.get_xaxis_transform(), [places[name] + shift[name] for name in failed]
-            axes.plot(xs, [0.97] * len(xs), "x", color=RED, ms=5, transform=top, label="wrong or crashed")
+            axes.plot(xs, [0.97] * len(xs), "x", color=RED, ms=5, transform=top, label="failed (no time)")
         step = math.ceil(len(labels) * across / 24)
         is_crowded = len(labels[::step]) * max(map(len, labels)) * across > 70
         axes.set_xticks(range(0, len(labels), step), labels[::step], rotation=45 if is_crowded else 0)

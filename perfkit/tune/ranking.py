@@ -37,27 +37,32 @@ def ranked(
     return dict(sorted(totals.items(), key=lambda item: item[1]))
 
 
-def within_drift_us(row: Row, drifts: int = 1) -> float:
-    """Return the longest time that the timer's drift from run to run could give for this row."""
+def drift_us(row: Row) -> float:
+    """Return how far the timer's figure for this row may move from one run to the next."""
     share, least_us = max(DRIFT[timing.method] for timing in row.timings.values())
-    return row.total_us + drifts * max(share * row.total_us, least_us)
+    return max(share * row.total_us, least_us)
+
+
+def contests(cases: Sequence[CaseRows]) -> list[Sequence[CaseRows]]:
+    """Return the groups of cases that each get a winner: every case alone, and last all of them."""
+    return [*([case] for case in cases), cases]
 
 
 def finalists(rows: Sequence[Row]) -> list[Row]:
     """Return the rows that need another full measurement, since they could win on their case or on all cases."""
-    cases, chosen = by_case(rows), {}
-    for group in [*([case] for case in cases), cases]:
-        slowest = ranked(group, lambda row: within_drift_us(row, 2) * (1 + _MARGIN))
-        cutoff_us = next(iter(slowest.values()), 0.0)
+    chosen = {}
+    for group in contests(by_case(rows)):
+        cutoffs_us = ranked(group, lambda row: (1 + _MARGIN) * row.total_us + 2 * drift_us(row)).values()
         for name, hopeful_us in list(ranked(group, _hopeful_us).items())[:_FINALISTS]:
-            if hopeful_us <= cutoff_us:
+            if hopeful_us <= min(cutoffs_us):
                 chosen |= {id(case[name]): case[name] for case in group}
     return [row for row in chosen.values() if len(row.measurements) < MEASUREMENTS]
 
 
 def _hopeful_us(row: Row) -> float:
-    """Return the best time that a row has shown, until it is settled. Noise only adds, so bad luck drops none."""
+    """Return the row's time, or less if it is not settled and was once much faster, so that bad luck drops none."""
     if len(row.measurements) >= MEASUREMENTS:
         return row.total_us
     quickest_us = sum(min(timing.samples) for timing in row.timings.values())
-    return min(map(summed_us, row.measurements), default=quickest_us)
+    least_us = min(map(summed_us, row.measurements), default=quickest_us)
+    return min(row.total_us, least_us * (1 + drift_us(row) / (row.total_us or 1)))

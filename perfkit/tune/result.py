@@ -14,7 +14,7 @@ from perfkit.plumbing.display import Figure, Table, Verdict, View, call_report
 from perfkit.plumbing.words import clipped, first_few, plural, ratio
 from perfkit.results import Results, Row
 from perfkit.results.verdict import caveats
-from perfkit.tune.ranking import CaseRows, by_case, is_right, ranked, within_drift_us
+from perfkit.tune.ranking import CaseRows, by_case, contests, drift_us, is_right, ranked
 from perfkit.tune.space import Setting, Space
 
 _MOST_FAILURES = 8  # that are printed
@@ -37,15 +37,15 @@ class Tuning(Verdict):
     @property
     def is_unsettled(self) -> bool:
         """Whether the search stopped early, or a setting that leads has not been checked in full."""
-        groups = [*([case] for case in self.cases), self.cases]
+        groups = contests(self.cases)
         leading = (case[name] for group in groups for name in list(ranked(group))[:1] for case in group)
         return self.sweep.unfinished or any(row.screened for row in leading)
 
     @cached_property
     def _leaders(self) -> list[str | None]:
         """The name of the winner on each case, and last on all of them."""
-        groups, is_unsettled = [*([case] for case in self.cases), self.cases], self.is_unsettled
-        return [None if is_unsettled else next(iter(ranked(group)), None) for group in groups]
+        is_unsettled = self.is_unsettled
+        return [None if is_unsettled else next(iter(ranked(group)), None) for group in contests(self.cases)]
 
     @property
     def passed(self) -> bool:
@@ -104,7 +104,10 @@ class Tuning(Verdict):
             line: dict[str, object] = {"case": row.label or describe(row.case), "dtype": row.dtype}
             line |= {"best": name or "none", "right_settings": sum(map(is_right, case.values()))}
             if best := case.get(name or ""):
-                ties = sum(case[other].total_us <= within_drift_us(best) for other in ranked([case])) - 1
+                ties = (
+                    sum(case[other].total_us - best.total_us <= drift_us(best) for other in ranked([case]))
+                    - 1
+                )
                 line |= {"total_us": best.total_us, "within_noise": ties}
                 if self.winner and len(self.cases) > 1:
                     line["share_lost_by_winner"] = _over(case[self._leaders[-1] or ""], best) - 1
