@@ -36,7 +36,9 @@ def plot_tuning(tuning: Tuning, case: int | None = None) -> Plot:
     if tuning.is_unsettled or not (times := ranked(cases)):
         advice = " plot(0) draws the first case." if case is None and ranked(cases[:1]) else ""
         return Plot(f"{tuning.sweep.op}: no times to show\n{tuning.headline}{advice}", 1.5, caption)
-    failed = {name: row.status for rows in cases for name, row in rows.items() if row.status != "ok"}
+    failed: dict[str, str] = {
+        name: row.status for rows in cases for name, row in rows.items() if row.status != "ok"
+    }
     (best, least_us), most_us = next(iter(times.items())), max(times.values())
     title = f"{tuning.sweep.op}: {best} is the fastest of {plural(len(tuning.settings), 'setting')}"
     if len(times) > 1 and least_us:

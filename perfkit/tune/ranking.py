@@ -50,7 +50,7 @@ def contests(cases: Sequence[CaseRows]) -> list[Sequence[CaseRows]]:
 
 def finalists(rows: Sequence[Row]) -> list[Row]:
     """Return the rows that need another full measurement, since they could win on their case or on all cases."""
-    chosen = {}
+    chosen: dict[int, Row] = {}
     for group in contests(by_case(rows)):
         cutoffs_us = ranked(group, lambda row: (1 + _MARGIN) * row.total_us + 2 * drift_us(row)).values()
         for name, hopeful_us in list(ranked(group, _hopeful_us).items())[:_FINALISTS]:

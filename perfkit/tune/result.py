@@ -11,7 +11,7 @@ import pandas as pd
 
 from perfkit.cases import describe
 from perfkit.plumbing.display import Figure, Table, Verdict, View, call_report
-from perfkit.plumbing.words import clipped, first_few, plural, ratio
+from perfkit.plumbing.words import clipped, first_few, first_sentences, plural, ratio
 from perfkit.results import Results, Row
 from perfkit.results.verdict import caveats
 from perfkit.tune.ranking import CaseRows, by_case, contests, drift_us, is_right, ranked
@@ -170,7 +170,7 @@ class Tuning(Verdict):
         return call_report("export_tuning", self, folder)
 
     def _view(self) -> View:
-        failures = [clipped(failure, 300) for failure in self.failures]
+        failures = [first_sentences(failure, "`failures`") for failure in self.failures]
         if more := len(failures[_MOST_FAILURES:]):
             failures[_MOST_FAILURES:] = [f"{more:,} more are in `failures`."]
         provenance = f"{self.sweep.op}, {self.variant}. {self.sweep.provenance}"

@@ -60,6 +60,8 @@ def tune(
         run = plan(swept, cases, timeout_s=timeout_s, replay=replay, retakes=finalists, **options)
         if not run.points:
             raise ValueError(f"{op.name} has no case to tune on. Give the Op some, or pass cases.")
+        if run.recorded is not None and tried.keys() - {row.variant for row in run.recorded.rows}:
+            return search(replay=False)
         if not replay:
             run.notes.append("The recording is of another search, so its times are not shown.")
         results = finish_resumably(run, progress, checkpoint, "pk.tune")

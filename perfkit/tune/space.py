@@ -51,9 +51,13 @@ def settings(space: Space, constraints: Constraints) -> dict[str, Setting]:
         raise ValueError(
             f"The space has {size:,} combinations, and tune takes {_MOST_COMBINATIONS:,} at most."
         )
-    rules = [
+    rules: list[tuple[Any, list[str]]] = [
         (rule, _knobs_of(rule, space))
-        for rule in (constraints if isinstance(constraints, list | tuple) else [constraints])
+        for rule in (
+            constraints
+            if isinstance(constraints, Sequence) and not isinstance(constraints, str)
+            else [constraints]
+        )
     ]
     found = {}
     for values in itertools.product(*space.values()):

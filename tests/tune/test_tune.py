@@ -1,6 +1,7 @@
 """`pk.tune` on plain functions, which are timed on the CPU. Their speeds differ by far more than any noise."""
 
 import dataclasses
+import functools
 import os
 import re
 import threading
@@ -233,6 +234,14 @@ def test_the_recorder_keeps_a_search_which_then_stands_in(tmp_path, monkeypatch)
     assert (part.results.emulated, part.winner) == (True, None)
     edited = dataclasses.replace(op, variants={"mine": lambda x, pause: -x})
     assert tune(edited, space, device=None).headline.startswith("Checked, not timed: 4 of 4")
+
+
+def test_a_sweep_of_the_same_code_under_other_names_does_not_stand_in(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    op = negation(paced, recorded=tmp_path / "pauses.json")
+    by_hand = dataclasses.replace(op, variants={"no pause": functools.partial(paced, pause=0)})
+    pk.sweep(by_hand, device="cpu", progress=False).save(op.recorded)
+    assert tune(op, {"pause": [0]}, device=None).headline.startswith("Checked, not timed")
 
 
 @pytest.mark.parametrize("knobs", [1, 2, 5])
