@@ -8,6 +8,10 @@ class KernelError(RuntimeError):
 class CompileError(KernelError):
     """The compiler refused the source. The message gives file and line."""
 
+    def _render_traceback_(self) -> list[str]:
+        """Show only the message in a notebook, since the Python stack says nothing about the CUDA C."""
+        return [str(self)]
+
 
 class EmulatorCompileError(CompileError):
     """The C++ compiler refused the source, which may yet be good CUDA C that the emulator does not know."""

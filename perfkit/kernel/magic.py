@@ -13,20 +13,12 @@ from perfkit.kernel.launch import Kernel
 from perfkit.kernel.options import normalized
 from perfkit.kernel.signature import find, kernel_names
 
-# The name has no execution count, since it is part of the code hash. The emulator finds a fault's line by the suffix.
+# The name has no execution count, since it is part of the code hash.
 _FILE = "cell.cu"
 _RESERVED = {*keyword.kwlist, "perfkit", "pk", "torch"}
 _UNDEFINED = re.compile(r'identifier "(\w+)" is undefined')
 _WRONG_FOR_ANY_ARGUMENTS = re.compile(rf"{re.escape(_FILE)}:\d+: error: (expected |{_UNDEFINED.pattern})")
 _EMPTY = "pk_empty_kernel"
-
-
-class CellCompileError(CompileError):
-    """The compiler refused a cell."""
-
-    def _render_traceback_(self) -> list[str]:
-        """Show only the compiler's message, since the Python stack says nothing about the cell."""
-        return [str(self)]
 
 
 def run_cell(line: str, cell: str, namespace: dict[str, Any]) -> None:
@@ -73,7 +65,7 @@ def _check(source: str, options: Sequence[str]) -> None:
             advice = f"If it is a macro, launch with defines={{{undefined[1]!r}: ...}}. Other errors will show then."
             print(first_error, advice, sep="\n", file=sys.stderr)
         else:
-            raise CellCompileError(message) from None
+            raise CompileError(message) from None
     except KernelError:
         pass  # There is no CUDA compiler, but the emulator can still run the kernels.
 

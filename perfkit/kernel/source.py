@@ -11,7 +11,7 @@ from pathlib import Path
 
 INCLUDE_FOLDER = Path(__file__).parent / "include"
 PRELUDE_FOLDER = Path(__file__).parent / "prelude"
-_PROBE_FILE = "the launch"  # as compile errors name the lines that follow the user's
+PROBE_FILE = "the launch"  # as compile errors name the lines that follow the user's
 _COMPUTED_INCLUDE = re.compile(r"^[ \t]*#\s*include\s+\w", re.MULTILINE)
 _INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 
@@ -44,7 +44,7 @@ class Source:
             *(f"#define {name} {value}" for name, value in macros.items()),
             f"#line 1 {json.dumps(self.filename, ensure_ascii=False)}",
             self.text,
-            f'\n#line 1 "{_PROBE_FILE}"',
+            f'\n#line 1 "{PROBE_FILE}"',
             f"__device__ auto pk_signature = pk::signature::of<{types}>;",
             "#ifndef __CUDACC_RTC__",
             f"__device__ void* pk_symbols[] = {{(void*)&{instance}{addresses}}};",

@@ -69,9 +69,7 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     limit_us: dict[str, float] = {}  # likewise
     traffic: dict[str, Traffic] = {}  # likewise: the bytes and FLOPs behind that limit
     screened: bool = False  # it was only checked in one call and timed briefly, as `tune` does at first
-    other_timings: list[
-        dict[str, Timing]
-    ] = []  # if it was measured several times. `timings` is the median one
+    other_timings: list[dict[str, Timing]] = []  # of several measurements, `timings` is the median one
 
     def key(self, defaults: Case | None = None) -> RowKey:
         """Return the row's key. With an Op's `defaults`, a case that spells one out equals a case that omits it."""

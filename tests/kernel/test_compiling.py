@@ -121,6 +121,7 @@ def test_a_missing_nvcc_names_the_command_that_installs_it(no_nvcc):
             '\n#include "absent.h"\n__global__ void k() {}',
             "mine.cu:2:10: fatal error: absent.h: No such file",
         ),
+        ("\n__global__ void k(int* x) {\n  *x = 1;", "mine.cu:2: error: this bracket is never closed"),
         ('#include "broken.cuh"\n__global__ void k() {}', "broken.cuh:2: error: "),
         (
             "struct P {};\n__global__ void k(P* x) {\n  pk::warp_sum(*x);\n}",

@@ -38,9 +38,16 @@ def is_stale(look_up, *args):
     return False
 
 
+def as_python(cell):
+    if cell.startswith("%%cuda\n"):
+        cuda = cell.removeprefix("%%cuda\n") + "\n"
+        return f"from perfkit.kernel.magic import run_cell\nrun_cell('', {cuda!r}, globals())"
+    return cell.replace("%load_ext", "#")
+
+
 def run_cells(name, folder):
     sources = [
-        cell.source.replace("%load_ext", "#")
+        as_python(cell.source)
         for cell in nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4).cells
         if cell.source.startswith(CELLS[name]) or "op" in cell.metadata.get("tags", ())
     ]

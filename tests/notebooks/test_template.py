@@ -17,7 +17,16 @@ from tools.notebooks import NOTEBOOKS, environment
 pytestmark = pytest.mark.slow
 
 CELLS = nbformat.read(NOTEBOOKS / "template.ipynb", as_version=4).cells
-SOURCE = "\n\n".join(cell.source for cell in CELLS if "op" in cell.metadata.get("tags", ()))
+
+
+def as_python(cell):
+    if (cuda := cell.removeprefix("%%cuda")) == cell:
+        return cell
+    kernels = (f"{name} = pk.Kernel(CUDA, {name!r})" for name in ("softmax_forward", "softmax_backward"))
+    return "\n".join([f'CUDA = """{cuda}"""', *kernels])
+
+
+SOURCE = "\n\n".join(as_python(cell.source) for cell in CELLS if "op" in cell.metadata.get("tags", ()))
 
 
 def defined(folder, source=SOURCE, name="softmax.py"):

@@ -3,6 +3,7 @@
 import re
 
 from perfkit.kernel.errors import CompileError
+from perfkit.kernel.source import PROBE_FILE
 
 _ERROR = re.compile(r"^(.+?):(\d+):(?:\d+:)? (?:\w+ )?error\b.*", re.MULTILINE)
 _INSTALLED = re.compile(
@@ -31,6 +32,8 @@ def from_first_error(log: str) -> str:
     notes = _ERROR.split(log[first.end() :], maxsplit=1)[0]
     places = [f"{file}:{line}" for line, file in re.findall(r"at line (\d+) of (.+)", notes)]
     places += re.findall(r"(?:included from| {4}from) (.+?:\d+)(?::\d+)?[,:]$", before, re.MULTILINE)
+    if first[1] == PROBE_FILE and (opened := re.search(r"^(.+:\d+): note.*to match this", log, re.MULTILINE)):
+        return f"{opened[1]}: error: this bracket is never closed."
     users = [place for place in places if not _INSTALLED.search(place)]
     if users and _INSTALLED.search(first[1]):
         return f"{users[0]}: error: this line leads to the error below.\n{rest}"

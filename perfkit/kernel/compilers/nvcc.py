@@ -15,7 +15,7 @@ from perfkit.kernel.compiled import Compiled
 from perfkit.kernel.compilers.log import RefusedError
 from perfkit.kernel.options import with_standard
 
-_TORCH_HEADER_MISSING = re.compile(r"(?:(?:torch|ATen|c10|pybind11)/\S+|Python\.h): No such file")
+_TORCH_MISSING = re.compile(r"(?:(?:torch|ATen|c10|pybind11)/\S+|Python\.h): No such file|\btorch::Tensor\b")
 _SYMBOLS = re.compile(r"^.*\bpk_symbols\b[^=\n]*=(.*);$", re.MULTILINE)
 
 
@@ -33,7 +33,7 @@ def how_to_install() -> str:
     if not path() and cuda.startswith("12."):  # whose wheel has no nvcc in it
         return f"Install the CUDA toolkit, as with: conda install -c conda-forge cuda-nvcc={cuda}"
     if not path():
-        return f'Install it with: pip install "cuda-toolkit[nvcc,cccl]=={cuda}.*"'
+        return f'Install it with: pip install "cuda-toolkit[nvcc,cccl,profiler]=={cuda}.*"'
     if not (shutil.which("gcc") or shutil.which("x86_64-conda-linux-gnu-c++")):
         return "It needs a host compiler. Install one, as with: apt install g++"
     return ""
@@ -43,7 +43,7 @@ def build(unit: str, instance: str, target: str, flags: Sequence[str]) -> Compil
     try:
         return _build(unit, instance, target, with_standard(flags, "c++17"))
     except RefusedError as refusal:
-        if not _TORCH_HEADER_MISSING.search(str(refusal)):
+        if not _TORCH_MISSING.search(str(refusal)):
             raise
     return _build(unit, instance, target, [*with_standard(flags, "c++20"), *_extension_flags()])
 
@@ -78,4 +78,5 @@ def _extension_flags() -> list[str]:
     folders = [headers, headers / "torch/csrc/api/include", sysconfig.get_path("include")]
     libraries = map(pathfinder.find_nvidia_header_directory, ("cublas", "cusparse", "cusolver"))
     flags = [f"-I{folder}" for folder in dict.fromkeys([*folders, *filter(None, libraries)])]
-    return [*flags, "-DTORCH_EXTENSION_NAME=extension"]
+    # A source that was written for `load_inline` takes that header for granted.
+    return [*flags, "--pre-include=torch/types.h", "-DTORCH_EXTENSION_NAME=extension"]
