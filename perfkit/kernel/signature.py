@@ -4,8 +4,8 @@ The text gives only names. The parameters' types come from the compiler, in `arg
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ class Signature:
     name: str  # with its namespace
     template: dict[str, str]  # parameter -> default, or ""
     parameters: tuple[str, ...]  # the declarations, or none if a macro hides them
+    overloaded: bool = False  # another function, often its launcher, has the same name
 
     def instantiate(self, args: Sequence[Any], defines: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
         """Return the kernel as C++ names it, such as `scale<float>`, and the defines that are macros."""
@@ -37,6 +38,9 @@ class Signature:
                     )
                 given[pointee[1]] = given.get(pointee[1]) or spell(arg.dtype)
 
+        if self.overloaded and not self.template:
+            types = re.sub(r"__grid_constant__|=[^,]*", "", ", ".join(self.parameters))
+            return f"(*static_cast<void (*)({types})>({self.name}))", macros
         names = list(self.template)
         while names and names[-1] not in given and self.template[names[-1]]:
             names.pop()  # the compiler fills in the last defaults
@@ -72,7 +76,9 @@ def find(texts: Sequence[str], name: str, filename: str) -> Signature:
                 f"{filename} has several kernels named {name!r}. Choose one: {', '.join(found)}."
             )
         kernel = kernels[found[0]]
-        return Signature(f"{kernel.name}<{arguments}", {}, kernel.parameters) if bracket else kernel
+        if bracket:
+            return Signature(f"{kernel.name}<{arguments}", {}, kernel.parameters)
+        return kernel
     if unqualified := kernels.get(bare.rpartition("::")[2]):  # a macro may have opened its namespace
         return Signature(name, {} if bracket else unqualified.template, unqualified.parameters)
     if any(map(_FROM_MACRO.search, texts)):
@@ -81,22 +87,27 @@ def find(texts: Sequence[str], name: str, filename: str) -> Signature:
     raise ValueError(f"{filename} has no __global__ function named {name!r}. {defined}")
 
 
-def _kernels(text: str) -> Iterator[Signature]:
+def _kernels(text: str) -> list[Signature]:
     if "__global__" not in text:
-        return
+        return []
     code = _DIRECTIVE.sub("", _COMMENT_OR_LITERAL.sub(" ", text))
     scopes: list[str] = []  # for each open brace, the name of its namespace or ""
+    kernels, others = [], set()
     for head, end in re.findall(r"([^;{}]*)([;{}]|\Z)", code):
         if end == "{":
-            if re.search(r"\b__global__\b", head) and (kernel := _declared(head, list(filter(None, scopes)))):
-                yield kernel
+            if function := _declared(head, list(filter(None, scopes))):
+                if re.search(r"\b__global__\b", head):
+                    kernels.append(function)
+                else:
+                    others.add(function.name)
             scopes.append(namespace[1] if (namespace := _NAMESPACE.search(head)) else "")
         elif end == "}":
             scopes = scopes[:-1]
+    return [replace(kernel, overloaded=kernel.name in others) for kernel in kernels]
 
 
 def _declared(head: str, namespaces: list[str]) -> Signature | None:
-    """Read what stands before a kernel's body. Its parameters are in the last parentheses."""
+    """Read what stands before a function's body. Its parameters are in the last parentheses."""
     outline = _outline(head, "(", ")")
     if not (call := re.search(r"([\w:]+)\s*\((\s*)\)[\w\s]*$", outline)):
         return None
@@ -105,7 +116,7 @@ def _declared(head: str, namespaces: list[str]) -> Signature | None:
     if listed := re.search(r"\btemplate\s*<([^>]*)>", _outline(outline, "<", ">")):
         for declaration in _split(head[slice(*listed.span(1))]):
             declared, _, default = declaration.partition("=")
-            template[re.findall(r"\w+", declared)[-1]] = default.strip()
+            template[re.findall(r"\w+", f"_ {declared}")[-1]] = default.strip()
     return Signature(
         "::".join([*namespaces, call[1]]), template, () if parameters == ("void",) else parameters
     )

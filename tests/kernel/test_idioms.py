@@ -27,6 +27,14 @@ def test_a_static_kernel_in_a_namespace_is_found(device, host, name):
     assert x.item() == 6
 
 
+def test_a_launcher_may_have_its_kernels_name(device):
+    source = """
+    __global__ void fill(float* __restrict__ x, const float value) { *x = value; }
+    void fill(float* x, float value, int block) { fill<<<1, block>>>(x, value); }"""
+    pk.Kernel(source, "fill")(x := torch.zeros(1, device=device), 3, grid=1, block=1)
+    assert x.item() == 3
+
+
 def test_a_kernel_that_a_macro_defines_is_checked_like_any_other(device):
     source = "#define FILL(T) __global__ void fill_##T(T* x, T value) { *x = value; }\nFILL(int) FILL(float)"
     kernel, x = pk.Kernel(source, "fill_int"), torch.zeros(1, dtype=torch.int32, device=device)

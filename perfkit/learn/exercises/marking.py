@@ -18,6 +18,7 @@ from perfkit.checking.settings import seeded
 from perfkit.kernel import CompileError, Kernel, KernelError
 from perfkit.kernel.emulator import watch
 from perfkit.kernel.errors import EmulatorCompileError, NoCompilerError
+from perfkit.kernel.signature import find
 from perfkit.learn.exercises import faults
 from perfkit.learn.exercises.exercise import YOURS, Exercise
 from perfkit.learn.exercises.faults import Fault
@@ -71,6 +72,9 @@ def _emulated(exercise: Exercise, source: str) -> Feedback:
     def launch(*args: Any, grid: Any, block: int, **more: Any) -> None:
         launches.append(Launch(dict(zip(names, args, strict=True)), pytree.tree_leaves(grid), block))
         try:
+            # A missing parameter would otherwise show as an undefined name in the body.
+            if (count := len(find([source], exercise.kernel_name, "Your answer").parameters)) != len(args):
+                raise TypeError(f"It has {count} parameters, and is launched with {len(args)} arguments.")
             Kernel(f"{source}\n", exercise.kernel_name)(*args, grid=grid, block=block, **more)
         except (TypeError, ValueError) as error:
             raise _DeclarationError(error) from None
