@@ -35,7 +35,7 @@ class Source:
 
         After the user's text, it has the compiler note the types and the symbols of `instance` and `constants`.
         """
-        types = ", ".join(f"decltype({name})" for name in (instance, *constants))
+        types = ", ".join(f"decltype({name})" for name in (f"&{instance}", *constants))
         addresses = "".join(f", (void*)&{name}" for name in constants)
         lines = [
             f"// {self.digest}",

@@ -42,7 +42,7 @@ template <int COUNT> struct Types { unsigned long long marker; long long count; 
 // The types of a kernel's parameters, and then of the __constant__ variables that its launch sets.
 template <typename Kernel, typename... Constants> constexpr int of = 0;
 template <typename... Parameters, typename... Constants>
-constexpr Types<sizeof...(Parameters) + sizeof...(Constants)> of<void(Parameters...), Constants...> = {
+constexpr Types<sizeof...(Parameters) + sizeof...(Constants)> of<void (*)(Parameters...), Constants...> = {
     0x9d3c71e5b2a8f647, sizeof...(Parameters) + sizeof...(Constants), {parameter<Parameters>..., constant<Constants>...}};
 
 }  // namespace pk::signature
