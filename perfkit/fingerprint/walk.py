@@ -115,8 +115,12 @@ class _Walk:
     def _describe(self, obj: Any) -> tuple[Any, _Parts]:
         """Return a fact about `obj` itself, and the objects that it leads to."""
         if isinstance(obj, Kernel):
-            # Include folders differ between machines, and the text has the headers that are in them.
-            return (obj.name, obj.text(), *(word for word in obj.options if not word.startswith("-I"))), []
+            # Paths differ between machines, and the text has the headers that they lead to.
+            return (
+                obj.name,
+                obj.text(),
+                *(word for word in obj.options if not word.startswith(("-I", "-include"))),
+            ), []
         if isinstance(obj, torch.Tensor | np.ndarray):
             return self._tensor(obj), []
         if isinstance(obj, dict | types.MappingProxyType):

@@ -133,6 +133,10 @@ class Arguments:
 
     def _code(self, parameter: Parameter, arg: Any) -> str:
         dtype = parameter.dtype
+        if not parameter.bytes:
+            raise TypeError(
+                f"{self._name}: {parameter.label} is a reference. Take it by value or by pointer."
+            )
         if parameter.pointer:
             if arg is None or (isinstance(arg, torch.Tensor) and parameter.takes_tensor(arg)):
                 return "P"

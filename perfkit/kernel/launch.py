@@ -21,7 +21,7 @@ from perfkit.kernel import compilers, cuda, emulator, signature, source
 from perfkit.kernel.arguments import Arguments
 from perfkit.kernel.compiled import Compiled, Resources
 from perfkit.kernel.errors import NoGPUError
-from perfkit.kernel.options import include_folders, normalized
+from perfkit.kernel.options import for_compiler, normalized
 from perfkit.kernel.tma import TensorMap
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -206,7 +206,7 @@ class Kernel:
                 log.append(NotedLaunch(self.name, built.instance, grid, block, shared_bytes, used))
 
     def _read(self) -> None:
-        found = source.read(self._origin, self.name, include_folders(self.options))
+        found = source.read(self._origin, self.name, self.options)
         self._signature = signature.find([found.text, *found.headers], self.name, found.filename)
         self._source = found
         self._built: dict[tuple[Any, ...], _Built] = {}
@@ -215,7 +215,9 @@ class Kernel:
         self._recheck_s = _RECHECK_S if own or len(found.stamps) > _MANY_FILES else 0.0
 
     def _compile(self, unit: str, instance: str, constants: tuple[str, ...], arch: int) -> Compiled:
-        return compilers.compile_cubin(unit, instance, self._source.folder, arch, self.options, constants)
+        return compilers.compile_cubin(
+            unit, instance, self._source.folder, arch, for_compiler(self.options), constants
+        )
 
     def _build(self, args: Sequence[Any], defines: Mapping[str, Any], constants: tuple[str, ...]) -> _Built:
         """Compile for the tensors' GPU or for the emulator, and check the arguments against the result."""
@@ -224,7 +226,9 @@ class Kernel:
         unit, device = self._source.unit(instance, macros, constants), self._device_of(args)
         if device.type == "cpu":
             settings = self._emulator_settings(unit, instance, constants)
-            program = emulator.program(unit, instance, self._source.folder, settings, self.options)
+            program = emulator.program(
+                unit, instance, self._source.folder, settings, for_compiler(self.options)
+            )
             arguments = Arguments(self.name, declarations, program.read_bytes(), args, constants)
             return _Built(unit, instance, constants, device, arguments, None)
         compiled = self._compile(unit, instance, constants, target(device).arch)
@@ -267,7 +271,9 @@ class Kernel:
 
     def _emulate(self, built: _Built, launch: emulator.Launch) -> None:
         settings = self._emulator_settings(built.unit, built.instance, built.constants)
-        emulator.run(built.unit, built.instance, self._source.folder, launch, settings, self.options)
+        emulator.run(
+            built.unit, built.instance, self._source.folder, launch, settings, for_compiler(self.options)
+        )
 
 
 def _dim3(what: str, sizes: int | Sequence[int]) -> tuple[int, ...]:

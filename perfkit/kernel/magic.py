@@ -11,7 +11,7 @@ from IPython.core.error import UsageError
 from perfkit.kernel.errors import CompileError, KernelError
 from perfkit.kernel.launch import Kernel
 from perfkit.kernel.options import normalized
-from perfkit.kernel.signature import find, kernel_names
+from perfkit.kernel.signature import find, kernel_names, may_hide_kernels
 
 # The name has no execution count, since it is part of the code hash.
 _FILE = "cell.cu"
@@ -35,6 +35,8 @@ def run_cell(line: str, cell: str, namespace: dict[str, Any]) -> None:
         namespace[variable] = kernels[name]
         if variable != name.rpartition("::")[2]:
             print(f"The kernel {name} is called {variable} in Python.")
+    if may_hide_kernels(source):
+        print("A kernel that a macro defines gets no Python name. Use pk.Kernel for it.", file=sys.stderr)
     _check(source, options)
     if not kernels:
         raise UsageError(

@@ -12,11 +12,23 @@ _SHORT = {
     "--define-macro": "-D",
     "--undefine-macro": "-U",
     "--std": "-std",
+    "--pre-include": "-include",
 }
 # A cubin is made for one GPU, so these have nothing to choose.
+_PATHS = {"-I": Path.is_dir, "-include": Path.is_file}
 _TARGETS = ("-arch", "--gpu-architecture", "-gencode", "--generate-code", "-code", "--gpu-code")
 _FOR_TOOLS = ("-Xptxas", "--ptxas-options", "-Xcompiler", "--compiler-options", "-ccbin")
-_WITH_VALUE = ("-I", "-D", "-U", "-std", "-maxrregcount", "--maxrregcount", *_SHORT, *_TARGETS, *_FOR_TOOLS)
+_WITH_VALUE = (
+    *_PATHS,
+    "-D",
+    "-U",
+    "-std",
+    "-maxrregcount",
+    "--maxrregcount",
+    *_SHORT,
+    *_TARGETS,
+    *_FOR_TOOLS,
+)
 
 
 def normalized(options: str | Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:
@@ -31,13 +43,28 @@ def normalized(options: str | Iterable[str | os.PathLike[str]]) -> tuple[str, ..
         flag, value = _SHORT.get(parts[1], parts[1]), parts[2]
         if flag in _WITH_VALUE and not (value := value or next(words, "")):
             raise ValueError(f"The compiler option {word} needs a value.")
-        if flag == "-I":
+        if flag in _PATHS:
             value = str(Path(value).expanduser().resolve())
-            if not Path(value).is_dir():
-                raise ValueError(f"The include folder {value} does not exist.")
+            if not _PATHS[flag](Path(value)):
+                raise ValueError(f"{value}, which the option {flag} names, does not exist.")
         if flag not in _TARGETS:
             found.append(flag + value if flag in ("-I", "-D", "-U") or not value else f"{flag}={value}")
     return tuple(found)
+
+
+def macros(options: Iterable[str]) -> dict[str, str]:
+    """Return the -D macros that are for the user's code, and so must not touch the headers that come before it."""
+    found = (re.fullmatch(r"-D(?!NDEBUG|CUDA)([A-Za-z]\w*)=(.*)", word, re.DOTALL) for word in options)
+    return {match[1]: match[2] for match in found if match}
+
+
+def for_compiler(options: Iterable[str]) -> tuple[str, ...]:
+    """Return the options that the translation unit does not already hold as #define and #include lines."""
+    return tuple(word for word in options if not (macros([word]) or word.startswith("-include=")))
+
+
+def first_headers(options: Iterable[str]) -> list[str]:
+    return [word.removeprefix("-include=") for word in options if word.startswith("-include=")]
 
 
 def include_folders(options: Iterable[str]) -> list[Path]:

@@ -132,7 +132,7 @@ class Tuning(Verdict):
         if not (name := self._leaders[-1]):
             return f"Tuned: each of {cases} has its best {of}, but no single setting is right on them all."
         baseline, totals = self.results.baseline, ranked(self.cases)
-        claim = f"Tuned: {name} is the best {of}" + (f" for all {cases}" if len(self.cases) > 1 else "")
+        claim = f"Tuned: {name} is the best {of}" + (f" over {cases}" if len(self.cases) > 1 else "")
         if baseline != name and totals[name]:
             which = "default" if baseline == self.default else "median"
             claim += f", {ratio(totals[baseline] / totals[name])} as fast as the {which} one ({baseline})"

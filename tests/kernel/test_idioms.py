@@ -35,6 +35,86 @@ def test_a_launcher_may_have_its_kernels_name(device):
     assert x.item() == 3
 
 
+@pytest.mark.parametrize(
+    ("source", "name", "defines"),
+    [
+        ("template <typename T, int A = 1 << 2, int B = 1> KERNEL", "k", {"B": 2}),
+        ("template <int A, typename T, int B> KERNEL", "k<4>", {"B": 2}),
+        (
+            "template <typename T, int A = 4, int B = 2> __global__ void k(T*);"
+            "template <typename T, int A, int B> KERNEL",
+            "k",
+            {},
+        ),
+        (
+            "template <typename T, int A, int B> KERNEL\ntemplate <typename T, int A, int B> void k(T*, int) {}",
+            "k",
+            {"A": 4, "B": 2},
+        ),
+        ("template <typename T> KERNEL\ntemplate <> __global__ void k(int*) {}", "k", {"A": 4, "B": 2}),
+        (
+            "#define GLOBAL __global__ void\ntemplate <int A> GLOBAL k(float* x) { *x = A * B; }",
+            "k",
+            {"A": 4, "B": 2},
+        ),
+        ('auto text = R"(\n/* )";\n__global__ auto k(float* x) -> void { *x = 8; } /**/', "k", {}),
+    ],
+    ids=["shift", "some in the name", "prototype", "launcher", "specialization", "macro", "raw string"],
+)
+def test_a_template_is_read_however_it_is_declared(device, source, name, defines):
+    kernel = pk.Kernel(source.replace("KERNEL", "__global__ void k(T* x) { *x = A * B; }"), name)
+    kernel(x := torch.zeros(1, device=device), grid=1, block=1, defines=defines)
+    assert x.item() == 8
+
+
+@pytest.mark.parametrize(
+    ("inactive", "message"),
+    [("int A = 1, int B = 1", "needs its template parameter A"), ("int B, int A", "Name it with")],
+)
+def test_nothing_is_taken_from_a_branch_that_the_compiler_skips(device, inactive, message):
+    source = f"#if 0\ntemplate <{inactive}>\n#else\ntemplate <int A = 4, int B = 1>\n#endif\n"
+    source += "__global__ void k(float* x) { *x = A - B; }"
+    x = torch.zeros(1, device=device)
+    with pytest.raises(TypeError, match=message):
+        pk.Kernel(source, "k")(x, grid=1, block=1, defines={"B": 2})
+    pk.Kernel(source, "k<5, 2>")(x, grid=1, block=1)
+    assert x.item() == 3
+
+
+@BOTH_COMPILERS
+def test_a_macro_that_the_source_replaces_is_an_error(device, host):
+    source, x = host + "#define N 16\n__global__ void k(float* x) { *x = N; }", torch.zeros(1, device=device)
+    for options, defines in [([], {"N": 32}), (["-DN=32"], {})]:
+        with pytest.raises(pk.CompileError, match="Put it under #ifndef N"):
+            pk.Kernel(source, "k", options)(x, grid=1, block=1, defines=defines)
+    pk.Kernel(source.replace("#define N 16", "#ifndef N\n#define N 16\n#endif"), "k", "-DN=32")(
+        x, grid=1, block=1
+    )
+    assert x.item() == 32
+
+
+def test_an_edit_to_a_header_that_an_option_includes_is_picked_up(device, tmp_path):
+    (header := tmp_path / "first.h").write_text("#define VALUE 1")
+    kernel = pk.Kernel("__global__ void k(float* x) { *x = VALUE; }", "k", ["-include", header])
+    kernel(x := torch.zeros(2, device=device), grid=1, block=1)
+    header.write_text("#define VALUE 20")
+    kernel(x[1:], grid=1, block=1)
+    assert x.tolist() == [1, 20]
+
+
+def test_a_reference_is_refused(device):
+    with pytest.raises(TypeError, match="`const int& n`, is a reference"):
+        pk.Kernel("__global__ void k(float* x, const int& n) {}", "k")(
+            torch.ones(1, device=device), 1, grid=1, block=1
+        )
+
+
+def test_a_butterfly_shuffle_reads_earlier_groups_and_not_later_ones(device):
+    source = "__global__ void k(int* x) { x[threadIdx.x] = __shfl_xor_sync(~0u, threadIdx.x, 16, 16); }"
+    pk.Kernel(source, "k")(x := torch.zeros(32, dtype=torch.int32, device=device), grid=1, block=32)
+    assert x.tolist() == 2 * list(range(16))
+
+
 def test_a_kernel_that_a_macro_defines_is_checked_like_any_other(device):
     source = "#define FILL(T) __global__ void fill_##T(T* x, T value) { *x = value; }\nFILL(int) FILL(float)"
     kernel, x = pk.Kernel(source, "fill_int"), torch.zeros(1, dtype=torch.int32, device=device)

@@ -64,7 +64,7 @@ def test_nvrtc_compiles_every_kernel(arch, monkeypatch, both_passes):
         return SimpleNamespace(read_bytes=lambda: made.cubin)
 
     monkeypatch.setattr("perfkit.kernel.emulator.program", for_a_gpu)
-    monkeypatch.setattr("perfkit.kernel.emulator.run", lambda *_: None)
+    monkeypatch.setattr("perfkit.kernel.emulator.run", for_a_gpu)
     with pk.emulate(arch=arch):
         for dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
             for op in (lerp.OP, expand_as.OP):

@@ -24,8 +24,10 @@ _WATCHED = ["-O0", "-fsanitize=thread,undefined", "-fno-sanitize-recover=all", "
 # Fill uninitialized variables with a pattern, so that they are not 0 by luck.
 _WATCHED += ["-fno-threadsafe-statics", "-ftrivial-auto-var-init=pattern"]
 _ENTRY_POINTS = """
-void emulator::run_kernel(void** args) {{ emulator::call({instance}, args); }}
-void* emulator::symbol(int index) {{ return pk_symbols[index]; }}
+#undef call
+#undef symbol
+void emulator::run_kernel(void** pk_args) {{ emulator::call({instance}, pk_args); }}
+void* emulator::symbol(int pk_index) {{ return pk_symbols[pk_index]; }}
 """
 
 

@@ -68,7 +68,7 @@ template <typename A, int BLOCKS, int COUNT> bool declare_shared(const char*, pk
 }
 
 template <typename... A, size_t... I> void call(void (*kernel)(A...), void** args, std::index_sequence<I...>) {
-  kernel(*static_cast<A*>(args[I])...);
+  kernel(*static_cast<std::remove_reference_t<A>*>(args[I])...);
 }
 
 template <typename... A> void call(void (*kernel)(A...), void** args) {

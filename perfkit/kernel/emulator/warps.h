@@ -14,14 +14,14 @@ inline void __nanosleep(unsigned) {}
 
 namespace emulator {
 
-// `source` is a lane within the caller's group of `width` lanes. Outside the group, a lane keeps its own value.
+// `source` counts from the start of the caller's group of `width` lanes. Past its end, a lane keeps its own value.
 template <typename T> T shuffle(unsigned mask, T value, int source, int width) {
   for (size_t start = 0; start < sizeof(T); start += 8) {
     uint64_t bits = 0;
     size_t bytes = sizeof(T) - start < 8 ? sizeof(T) - start : 8;
     memcpy(&bits, (char*)&value + start, bytes);
     const uint64_t* offered = sync_warp(mask, bits);
-    if (source < 0 || source >= width) continue;
+    if (source >= width) continue;
     bits = offered[lane() / width * width + source];
     if (bits == NO_OFFER) take_from_absent_lane();
     memcpy((char*)&value + start, &bits, bytes);
@@ -45,9 +45,9 @@ template <typename T, typename Combine> T reduce_integers(unsigned mask, T value
     return emulator::shuffle(mask, value, source, width);                        \
   }
 PK_SHUFFLE(__shfl_sync, by & (width - 1))
-PK_SHUFFLE(__shfl_up_sync, lane - by)
+PK_SHUFFLE(__shfl_up_sync, lane < by ? lane : lane - by)
 PK_SHUFFLE(__shfl_down_sync, lane + by)
-PK_SHUFFLE(__shfl_xor_sync, lane ^ by)
+PK_SHUFFLE(__shfl_xor_sync, (emulator::lane() ^ by) - (emulator::lane() - lane))  // which may be an earlier group's
 
 #define PK_WARP_REDUCTION(name, result)                                             \
   template <typename T> T __reduce_##name##_sync(unsigned mask, T value) {          \

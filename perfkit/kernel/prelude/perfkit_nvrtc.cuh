@@ -21,6 +21,8 @@ using uint = unsigned;
 #define DBL_MAX 1.7976931348623157e+308
 #define INT_MAX 0x7fffffff
 #define INT_MIN (-INT_MAX - 1)
+#define UINT_MAX 0xffffffffu
+#define LLONG_MAX 0x7fffffffffffffffll
 #define M_E 2.718281828459045
 #define M_LOG2E 1.4426950408889634
 #define M_LN2 0.6931471805599453

@@ -22,7 +22,9 @@ PK_LETTER(__nv_fp8_e4m3, '4') PK_LETTER(__nv_fp8_e5m2, '5')
 #undef PK_LETTER
 #define PK_VECTOR(V) template <> inline constexpr char element<V> = letter<decltype(V::x)>;
 PK_VECTOR(float2) PK_VECTOR(float3) PK_VECTOR(float4) PK_VECTOR(double2) PK_VECTOR(__half2)
-PK_VECTOR(__nv_bfloat162) PK_VECTOR(int2) PK_VECTOR(int3)
+PK_VECTOR(__nv_bfloat162) PK_VECTOR(double3) PK_VECTOR(double4) PK_VECTOR(int2) PK_VECTOR(int3) PK_VECTOR(uint3)
+PK_VECTOR(char2) PK_VECTOR(char4) PK_VECTOR(uchar2) PK_VECTOR(uchar3) PK_VECTOR(uchar4) PK_VECTOR(short2)
+PK_VECTOR(short4) PK_VECTOR(longlong2)
 #undef PK_VECTOR
 
 template <typename T> struct Bare { using type = T; static constexpr bool writable = true; };
@@ -35,6 +37,7 @@ template <typename T, decltype(sizeof 0) N> constexpr char pointee<T[N]> = point
 struct Type { char letter; bool pointer, writable, unused; int bytes; };
 template <typename T> constexpr Type parameter = {letter<T>, false, false, false, sizeof(T)};
 template <typename T> constexpr Type parameter<T*> = {pointee<T>, true, Bare<T>::writable, false, sizeof(T*)};
+template <typename T> constexpr Type parameter<T&> = {'&'};
 template <typename T> constexpr Type constant = {pointee<T>, true, false, false, sizeof(T)};
 
 template <int COUNT> struct Types { unsigned long long marker; long long count; Type types[COUNT + 1]; };
@@ -45,4 +48,9 @@ template <typename... Parameters, typename... Constants>
 constexpr Types<sizeof...(Parameters) + sizeof...(Constants)> of<void (*)(Parameters...), Constants...> = {
     0x9d3c71e5b2a8f647, sizeof...(Parameters) + sizeof...(Constants), {parameter<Parameters>..., constant<Constants>...}};
 
+constexpr bool same(const char* a, const char* b) { return *a == *b && (!*a || same(a + 1, b + 1)); }
+
 }  // namespace pk::signature
+
+#define PK_QUOTED(...) #__VA_ARGS__
+#define PK_TEXT(...) PK_QUOTED(__VA_ARGS__)
