@@ -82,14 +82,19 @@ def corpus(device: str, seeds: int) -> str:
     return verdicts_on(KINDS, cases.CORRECT, device, seeds)
 
 
-def llm_kernels(device: str, seeds: int) -> str:
-    """pk.check on the kernels of language models"""
-    sections = []
-    for name, suite in SUITES.items():
-        if suite.correct is not cases.CORRECT:
-            groups = {"correct, rejected": suite.correct, "bugs passed": suite.bugs}
-            sections.append(f"### {name}\n\n{verdicts_on(groups, suite.correct, device, seeds)}")
-    return "\n\n".join(sections)
+def llm_kernels(name: str, device: str, seeds: int) -> str:
+    correct, bugs = SUITES[f"LLM kernels, {name}"]
+    return verdicts_on({"correct, rejected": correct, "bugs passed": bugs}, correct, device, seeds)
+
+
+def development(device: str, seeds: int) -> str:
+    """pk.check on the kernels of language models that its rule was developed on"""
+    return llm_kernels("development", device, seeds)
+
+
+def held_out(device: str, seeds: int) -> str:
+    """pk.check on the kernels of language models that were written after its rule"""
+    return llm_kernels("held out", device, seeds)
 
 
 def hints(device: str, seeds: int) -> str:
@@ -286,7 +291,7 @@ def memory(device: str, seeds: int) -> str:
 
 
 COSTS = (peak_memory, small_ops_time, deform_conv_time, memory)
-PARTS = {part.__name__: part for part in (*COSTS, torch_ops, corpus, llm_kernels, hints, rivals)}
+PARTS = {part.__name__: part for part in (*COSTS, torch_ops, corpus, development, held_out, hints, rivals)}
 
 
 def run_part(name: str, device: str, seeds: int) -> str:

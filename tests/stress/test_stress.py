@@ -256,7 +256,24 @@ def test_fused_attention_is_not_blamed_where_a_gradient_vanishes():
     def attention(q, k, v):
         return (q @ k.mT / math.sqrt(8)).softmax(-1) @ v
 
-    found = stress(op_of(F.scaled_dot_product_attention, attention, inputs, {}), device="cpu")
+    class Fused(torch.autograd.Function):
+        """Like FlashAttention, its backward starts from a saved logsumexp. It rounds the scores differently."""
+
+        @staticmethod
+        def forward(ctx, q, k, v):
+            scores = q @ k.mT / math.sqrt(8)
+            ctx.save_for_backward(q, k, v, out := scores.softmax(-1) @ v, scores.logsumexp(-1, keepdim=True))
+            return out
+
+        @staticmethod
+        def backward(ctx, grad):
+            q, k, v, out, logsumexp = ctx.saved_tensors
+            weights = (q / math.sqrt(8) @ k.mT - logsumexp).exp()
+            grad_scores = weights * (grad @ v.mT - (grad * out).sum(-1, keepdim=True)) / math.sqrt(8)
+            return grad_scores @ k, grad_scores.mT @ q, weights.mT @ grad
+
+    assert stress(op_of(F.scaled_dot_product_attention, attention, inputs, {}), device="cpu")
+    found = stress(op_of(Fused.apply, attention, inputs, {}), device="cpu")
     assert found
     assert "not judged" in outcomes(found, "large")
 
