@@ -13,6 +13,9 @@ from perfkit.kernel.options import with_standard
 _HOST_HEADERS = [b"cstdint", b"stdint.h", b"cmath", b"math.h", b"cstdio", b"stdio.h", b"cfloat", b"float.h"]
 _HOST_HEADERS += [b"cassert", b"assert.h", b"cstdlib", b"stdlib.h", b"climits", b"limits.h", b"cstddef"]
 _HOST_HEADERS += [b"stddef.h", b"cuda_runtime.h", b"device_launch_parameters.h"]
+# These stand in for cub.cuh, which also has host code. A kernel that needs more of CUB goes to nvcc.
+_CUB_PARTS = [b"warp/warp_reduce", b"warp/warp_scan", b"block/block_reduce", b"block/block_scan"]
+_CUB_PARTS += [b"block/block_load", b"block/block_store", b"block/block_radix_sort"]
 _ONLY_FOR_NVCC = re.compile(r"-O\d|-Xcompiler|--compiler-options|-ccbin|--?expt-|--?extended-lambda")
 
 
@@ -35,9 +38,7 @@ def build(unit: str, instance: str, constants: Sequence[str], target: str, flags
         flags.append("--no-cache")  # an answer from NVRTC's cache lacks ptxas's report
 
     headers = dict.fromkeys(_HOST_HEADERS, b"\n")
-    # The real cub.cuh also has the device-wide algorithms, which are host code.
-    parts = (path for level in ("warp", "block") for path in sorted(cccl.glob(f"cub/cub/{level}/*.cuh")))
-    headers[b"cub/cub.cuh"] = b"".join(b"#include <%s>\n" % bytes(part) for part in parts)
+    headers[b"cub/cub.cuh"] = b"".join(b"#include <cub/%s.cuh>\n" % part for part in _CUB_PARTS)
 
     expressions = [instance, *(f"&{name}" for name in constants)]
     program = nvrtc.createProgram(unit, "perfkit", list(headers.values()), list(headers))
