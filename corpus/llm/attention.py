@@ -181,6 +181,8 @@ INPUTS: dict[str, Function] = {
     "sharp": partial(qkv, sharpness=3, causal=True),
     "decoding": partial(qkv, heads=(4, 1), tokens=(1, 320)),
 }
+# torch cannot compile flex_attention for grouped heads with 65 to 127 queries (pytorch/pytorch 185349).
+FLEX_INPUTS = INPUTS | {"grouped-query": partial(INPUTS["grouped-query"], tokens=(160, 160))}
 CACHE = partial(qkv, heads=(8, 2), tokens=(1, 512), grad=False)
 DTYPES = (F32, *HALVES)
 
@@ -196,7 +198,10 @@ CORRECT = [
     *on_every_input("SDPA flash", partial(sdpa, SDPBackend.FLASH_ATTENTION), HALVES),
     *on_every_input("SDPA efficient", partial(sdpa, SDPBackend.EFFICIENT_ATTENTION), HALVES, needs="gpu"),
     *on_every_input("SDPA cuDNN", partial(sdpa, SDPBackend.CUDNN_ATTENTION), HALVES, needs="gpu"),
-    *(Case(f"flex_attention, {kind}", flex, attention, INPUTS[kind], HALVES, needs="gpu") for kind in INPUTS),
+    *(
+        Case(f"flex_attention, {kind}", flex, attention, make, HALVES, needs="gpu")
+        for kind, make in FLEX_INPUTS.items()
+    ),
 ]
 
 bug = partial(case, reference=attention, inputs=qkv, dtypes=DTYPES)
