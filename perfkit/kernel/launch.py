@@ -104,6 +104,7 @@ class Kernel:
         self, source_or_path: str | os.PathLike[str], name: str, options: str | Iterable[str] = ()
     ) -> None:
         self.name, self.options = name, normalized(options)
+        self._flags = for_compiler(self.options)
         self._origin: str | Path
         if isinstance(source_or_path, str) and re.search(r"[{\n]|__global__", source_or_path):
             self._origin = source_or_path
@@ -215,9 +216,7 @@ class Kernel:
         self._recheck_s = _RECHECK_S if own or len(found.stamps) > _MANY_FILES else 0.0
 
     def _compile(self, unit: str, instance: str, constants: tuple[str, ...], arch: int) -> Compiled:
-        return compilers.compile_cubin(
-            unit, instance, self._source.folder, arch, for_compiler(self.options), constants
-        )
+        return compilers.compile_cubin(unit, instance, self._source.folder, arch, self._flags, constants)
 
     def _build(self, args: Sequence[Any], defines: Mapping[str, Any], constants: tuple[str, ...]) -> _Built:
         """Compile for the tensors' GPU or for the emulator, and check the arguments against the result."""
@@ -226,9 +225,7 @@ class Kernel:
         unit, device = self._source.unit(instance, macros, constants), self._device_of(args)
         if device.type == "cpu":
             settings = self._emulator_settings(unit, instance, constants)
-            program = emulator.program(
-                unit, instance, self._source.folder, settings, for_compiler(self.options)
-            )
+            program = emulator.program(unit, instance, self._source.folder, settings, self._flags)
             arguments = Arguments(self.name, declarations, program.read_bytes(), args, constants)
             return _Built(unit, instance, constants, device, arguments, None)
         compiled = self._compile(unit, instance, constants, target(device).arch)
@@ -271,9 +268,7 @@ class Kernel:
 
     def _emulate(self, built: _Built, launch: emulator.Launch) -> None:
         settings = self._emulator_settings(built.unit, built.instance, built.constants)
-        emulator.run(
-            built.unit, built.instance, self._source.folder, launch, settings, for_compiler(self.options)
-        )
+        emulator.run(built.unit, built.instance, self._source.folder, launch, settings, self._flags)
 
 
 def _dim3(what: str, sizes: int | Sequence[int]) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 import keyword
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -37,7 +37,7 @@ def run_cell(line: str, cell: str, namespace: dict[str, Any]) -> None:
             print(f"The kernel {name} is called {variable} in Python.")
     if may_hide_kernels(source):
         print("A kernel that a macro defines gets no Python name. Use pk.Kernel for it.", file=sys.stderr)
-    _check(source, options)
+    _check(source, options, kernels)
     if not kernels:
         raise UsageError(
             "This cell defines no __global__ function, and other cells cannot see its code. "
@@ -55,10 +55,10 @@ def _variables(names: Sequence[str]) -> dict[str, str]:
     return variables
 
 
-def _check(source: str, options: Sequence[str]) -> None:
+def _check(source: str, options: Sequence[str], kernels: Mapping[str, Kernel]) -> None:
     """Raise the errors that the compiler can find before a launch gives types and macros."""
     try:
-        _compile(source, options)
+        _compile(source, options, kernels)
     except CompileError as error:
         message = str(error).replace(f"{_EMPTY} does not", "The cell does not")
         first_error = message.partition("\n")[0]
@@ -72,18 +72,18 @@ def _check(source: str, options: Sequence[str]) -> None:
         pass  # There is no CUDA compiler, but the emulator can still run the kernels.
 
 
-def _compile(source: str, options: Sequence[str]) -> None:
+def _compile(source: str, options: Sequence[str], kernels: Mapping[str, Kernel]) -> None:
     # One compilation checks all but the templates, even if a mistake has hidden every kernel from kernel_names.
     Kernel(f"__global__ void {_EMPTY}() {{}}\n{source}", _EMPTY, options=options).compile()
 
     # The compiler reads a template's body only when it has arguments for it, so these are made up.
     types = re.findall(r"\b(?:typename|class)\s+(\w+)", source)
-    for name in kernel_names(source):
+    for name, kernel in kernels.items():
         if template := find([source], name, _FILE).template:
             needed = [parameter for parameter, default in template.items() if not default]
             made_up = {parameter: "float" if parameter in types else 1 for parameter in needed}
             try:
-                Kernel(source, name, options=options).compile(made_up)
+                kernel.compile(made_up)
             except CompileError as error:
                 if _WRONG_FOR_ANY_ARGUMENTS.match(str(error)):
                     raise

@@ -14,21 +14,11 @@ _SHORT = {
     "--std": "-std",
     "--pre-include": "-include",
 }
-# A cubin is made for one GPU, so these have nothing to choose.
 _PATHS = {"-I": Path.is_dir, "-include": Path.is_file}
+# A cubin is made for one GPU, so these have nothing to choose.
 _TARGETS = ("-arch", "--gpu-architecture", "-gencode", "--generate-code", "-code", "--gpu-code")
 _FOR_TOOLS = ("-Xptxas", "--ptxas-options", "-Xcompiler", "--compiler-options", "-ccbin")
-_WITH_VALUE = (
-    *_PATHS,
-    "-D",
-    "-U",
-    "-std",
-    "-maxrregcount",
-    "--maxrregcount",
-    *_SHORT,
-    *_TARGETS,
-    *_FOR_TOOLS,
-)
+_WITH_VALUE = (*_PATHS, "-D", "-U", "-std", "-maxrregcount", "--maxrregcount", *_TARGETS, *_FOR_TOOLS)
 
 
 def normalized(options: str | Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """A kernel's text and the headers that it includes, as they were when last read."""
 
+import functools
 import hashlib
 import json
 import os
@@ -104,6 +105,15 @@ def read(origin: str | Path, name: str, words: Sequence[str] = ()) -> Source:
     return Source(
         text, filename, folder, tuple(headers), tuple(stamps.items()), digest, options.macros(words), includes
     )
+
+
+@functools.cache
+def own_digest(*folders: Path) -> str:
+    """Return a digest of perfkit's headers and of its files in `folders`, so that a new perfkit builds again."""
+    paths = sorted(
+        path for folder in (INCLUDE_FOLDER, PRELUDE_FOLDER, *folders) for path in folder.glob("*.*")
+    )
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 def _stamp(path: str) -> tuple[int, int]:

@@ -140,7 +140,8 @@ def export_tuning(tuning: Tuning, folder: str | os.PathLike[str]) -> Path:
     sections = [table("The best setting for each case", list(summary), lines, "settings.csv")]
     if tuning.winner:
         comparison = compare(results)
-        tables, times = Tables(comparison), Tables(comparison).times(gated=True)
+        tables = Tables(comparison)
+        times = tables.times(gated=True)
         sections.append(times and dataclasses.replace(times, title=f"Time of {text(comparison.subject)}"))
         sections += [tables.peer_and_limit(), tables.accuracy(), tables.environment(), tables.kernels()]
     sections.append(bullets("Settings that failed", tuning.failures, "settings.csv"))

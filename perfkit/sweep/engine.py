@@ -49,9 +49,8 @@ class Sweep:
     checkpoint: Path | None = None
     notes: list[str] = field(default_factory=list)
     too_large: set[int] = field(default_factory=set)  # the indices of points that the emulator is not given
-    retakes: Retakes | None = (
-        None  # with it, rows are only screened at first. It is asked until it returns none
-    )
+    # With this, rows are only screened at first. It is asked until it returns none.
+    retakes: Retakes | None = None
     _rows: dict[tuple[int, int], Row] = field(default_factory=dict)  # by the indices of point and name
     _machines: dict[str, tuple[Environment, Limits | None]] = field(default_factory=dict)
     _stopped_by_gpu_fault: bool = False

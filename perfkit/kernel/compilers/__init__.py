@@ -12,9 +12,10 @@ import torch
 from perfkit.kernel.compiled import Compiled
 from perfkit.kernel.compilers import nvcc, nvrtc
 from perfkit.kernel.compilers.log import RefusedError, compile_error
-from perfkit.kernel.source import INCLUDE_FOLDER, PRELUDE_FOLDER
+from perfkit.kernel.source import INCLUDE_FOLDER, PRELUDE_FOLDER, own_digest
 from perfkit.plumbing.files import cache_folder, write_atomically
 
+_HERE = Path(__file__).parent
 _SIGNS_OF_HOST_CODE = re.compile(
     r"open source file|unrecognized option|__host__ function|<<<|\bmain\s*\(|\bstd::"
 )
@@ -30,7 +31,7 @@ def compile_cubin(
     constants: tuple[str, ...] = (),
 ) -> Compiled:
     """Compile `instance` for compute capability `arch`, or take it from the cache folder."""
-    versions = torch.__version__, nvrtc.version(), nvcc.path(), _own_files()
+    versions = torch.__version__, nvrtc.version(), nvcc.path(), own_digest(_HERE, _HERE.parent)
     key = hashlib.sha256(repr((unit, instance, folder, arch, options, versions)).encode()).hexdigest()
     cached = cache_folder() / "cubins" / key[:32]
     with contextlib.suppress(OSError):
@@ -58,16 +59,3 @@ def _by_either(
         return nvcc.build(unit, instance, target, flags)
     except RefusedError as refusal:
         raise compile_error(instance, str(refusal)) from None
-
-
-@functools.cache
-def _own_files() -> list[str]:
-    """Return the text of what decides a cubin besides the unit, so that a new perfkit compiles again."""
-    here = Path(__file__).parent
-    paths = [
-        *INCLUDE_FOLDER.iterdir(),
-        *PRELUDE_FOLDER.iterdir(),
-        *here.glob("*.py"),
-        here.with_name("compiled.py"),
-    ]
-    return [path.read_text(encoding="utf-8") for path in sorted(paths)]

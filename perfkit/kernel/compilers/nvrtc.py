@@ -27,9 +27,8 @@ def build(unit: str, instance: str, constants: Sequence[str], target: str, flags
     from cuda import pathfinder
 
     nvrtc = cupy_cuda().nvrtc
-    cccl = (
-        Path(str(cupy_cuda().__file__)).parents[1] / "_core/include/cupy/_cccl"
-    )  # CUB, Thrust and cuda::std
+    # CuPy brings CUB, Thrust and cuda::std.
+    cccl = Path(str(cupy_cuda().__file__)).parents[1] / "_core/include/cupy/_cccl"
     folders = [*filter(None, map(pathfinder.find_nvidia_header_directory, ("cudart", "nvcc")))]
     folders += [cccl / part for part in ("libcudacxx", "cub", "thrust")]
     flags = with_standard([flag for flag in flags if not _ONLY_FOR_NVCC.match(flag)], "c++17")

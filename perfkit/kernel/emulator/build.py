@@ -1,6 +1,5 @@
 """Build a kernel into a program for the CPU, and keep it in the cache folder."""
 
-import functools
 import hashlib
 import os
 import shutil
@@ -13,7 +12,7 @@ from perfkit.kernel.emulator import messages, qualifiers, reach, stand_ins, toke
 from perfkit.kernel.emulator.settings import Settings, Watched
 from perfkit.kernel.errors import NoCompilerError
 from perfkit.kernel.options import include_folders
-from perfkit.kernel.source import INCLUDE_FOLDER, PRELUDE_FOLDER
+from perfkit.kernel.source import INCLUDE_FOLDER, PRELUDE_FOLDER, own_digest
 from perfkit.plumbing.files import cache_folder
 
 _HERE = Path(__file__).parent
@@ -91,7 +90,9 @@ def _own_object(name: str) -> str:
 
 def _cached(key: object, build: Callable[[Path], None]) -> Path:
     """Return the file for `key`. If it is new, `build` writes it, in a folder that it may also use for scratch."""
-    built = cache_folder() / "emulator" / hashlib.sha256(repr((key, _own_digest())).encode()).hexdigest()[:32]
+    built = (
+        cache_folder() / "emulator" / hashlib.sha256(repr((key, own_digest(_HERE))).encode()).hexdigest()[:32]
+    )
     if not built.exists():
         built.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=built.parent) as scratch:
@@ -122,10 +123,3 @@ def _compile(
     if result.returncode:
         raise messages.compile_error(what, result.stderr, refusals or {})
     return result.stdout
-
-
-@functools.cache
-def _own_digest() -> str:
-    """Return a digest of every file of perfkit's that decides what is built."""
-    paths = sorted(path for place in (_HERE, INCLUDE_FOLDER, PRELUDE_FOLDER) for path in place.glob("*.*"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
