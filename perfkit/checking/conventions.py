@@ -277,8 +277,8 @@ class Conventions:
 
 def _stride_failure(wrong: list[str], what: str) -> str:
     return (
-        f"{', '.join(wrong)}: wrong when {what} is strided, so that is read as if contiguous. "
-        "Use its strides, call .contiguous(), or raise an error."
+        f"{', '.join(wrong)}: wrong when {what} is strided. "
+        "Check how its strides are used, call .contiguous(), or raise an error."
         + ("" if "upstream" in what else " If it is never given such an input, declare contiguous_only=True.")
     )
 

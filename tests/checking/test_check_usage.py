@@ -175,6 +175,15 @@ def test_insisting_on_contiguous_rows_does_not_hide_ignoring_the_row_stride():
     assert "x is strided" in check(forward, double, (torch.randn(4, 6),)).failures[0]
 
 
+def test_a_wrong_use_of_strides_is_not_said_to_ignore_them():
+    def forward(x):
+        return 2 * x.as_strided(x.shape, sorted(x.stride(), reverse=True))
+
+    (failure,) = check(forward, double, (torch.randn(4, 4),)).failures
+    assert "wrong when x is strided" in failure
+    assert "as if contiguous" not in failure
+
+
 def test_the_callers_layout_is_used_and_blamed():
     result = check(lambda x: 2 * as_if_contiguous(x), double, (torch.randn(4, 6).T,))
     assert "right for a contiguous x" in result.failures[0]
