@@ -207,9 +207,13 @@ class Conventions:
             return [], [] if strided else [_REFUSES_UPSTREAM]
         ones = self._run_or_refuse(fn, replicas(tensors), {n: _expanded_one(t) for n, t in upstream.items()})
         if ones and (wrong := self._far_from(ones, self._for_ones)):
+            dense = self._run(fn, upstream=replicas(self._for_ones.reference.upstream))
+            if wrong[0] in self._far_from(dense, self._for_ones):
+                evidence = ". It is wrong for contiguous ones too."
+            else:
+                evidence = " with stride 0. It is right for contiguous ones, so it ignores that stride."
             return [
-                f"{wrong[0]}: wrong for out.sum().backward(), whose upstream gradient is ones with stride 0. "
-                "It ignores that stride, or adds in low precision."
+                f"{wrong[0]}: wrong for out.sum().backward(), whose upstream gradient is ones{evidence}"
             ], []
         return [], [] if strided and ones else [_REFUSES_UPSTREAM]
 

@@ -191,7 +191,16 @@ def test_the_callers_layout_is_used_and_blamed():
 
 def test_a_stride_0_upstream_gradient_is_tried():
     fn = doubling(backward=lambda g: 2 * (as_if_contiguous(g) if 0 in g.stride() else g))
-    assert "out.sum().backward()" in check(fn, double, (leaf(4, 6),)).failures[0]
+    (failure,) = check(fn, double, (leaf(4, 6),)).failures
+    assert "out.sum().backward()" in failure
+    assert "ignores that stride" in failure
+
+
+def test_a_backward_that_is_wrong_for_any_ones_is_not_said_to_ignore_a_stride():
+    fn = doubling(backward=lambda g: 3 * g if (g == 1).all() else 2 * g)
+    (failure,) = check(fn, double, (leaf(4, 6),)).failures
+    assert "wrong for contiguous ones too" in failure
+    assert "stride" not in failure
 
 
 def test_unwritten_memory_fails_even_when_it_usually_holds_the_right_values():
