@@ -155,11 +155,11 @@ def ring_buffer(device: torch.device, small: bool) -> Pair:
 
 
 def spills(device: torch.device, small: bool) -> Pair:
-    rows, columns, rounds = 40, 256 if small else 2**20, 32
+    rows, columns, rounds = 40, 256 if small else 2**20, 6
     x, (a, b) = normal(device, rows, columns), outputs(device, rows, columns)
     return (
         launch("mix_bounded<8>", a, x, a, columns, rounds, grid=columns // 256),
-        launch("mix_bounded<4>", b, x, b, columns, rounds, grid=columns // 256),
+        launch("mix_bounded<3>", b, x, b, columns, rounds, grid=columns // 256),
     )
 
 
