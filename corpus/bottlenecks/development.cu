@@ -184,10 +184,13 @@ __global__ void filter_columns(const float* __restrict__ x, float* __restrict__ 
   float ring[32] = {};
 #pragma unroll 1
   for (int first = 0; first < rows / UNROLL; ++first) {
+    float fresh[UNROLL];  // loaded together, so that their latencies overlap
+#pragma unroll
+    for (int k = 0; k < UNROLL; ++k) fresh[k] = x[(first * UNROLL + k) * columns + column];
 #pragma unroll
     for (int k = 0; k < UNROLL; ++k) {
       unsigned row = first * UNROLL + k;
-      ring[row % 32] = x[row * columns + column];
+      ring[row % 32] = fresh[k];
       float sum = 0;
 #pragma unroll
       for (int age = 0; age < 32; ++age) sum += ring[(row - age) % 32] * (1.f / (1 + age));
