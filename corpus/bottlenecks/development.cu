@@ -179,12 +179,12 @@ __global__ void epilogue_by_all(const float4* __restrict__ x, float* __restrict_
 
 // Planted if UNROLL is 1: the filter's ring buffer is indexed by the row, which the compiler then does not know.
 template <int UNROLL>
-__global__ void filter_columns(const float* __restrict__ x, float* __restrict__ out, int rows, int columns) {
+__global__ void filter_columns(const float* x, float* out, int rows, int columns) {
   int column = pk::thread_index();
   float ring[32] = {};
 #pragma unroll 1
   for (int first = 0; first < rows / UNROLL; ++first) {
-    float fresh[UNROLL];  // loaded together, so that their latencies overlap
+    float fresh[UNROLL];  // loaded together; with __restrict__, the compiler would move them between the stores
 #pragma unroll
     for (int k = 0; k < UNROLL; ++k) fresh[k] = x[(first * UNROLL + k) * columns + column];
 #pragma unroll
