@@ -1,17 +1,20 @@
 """Compile CUDA C and launch it on torch tensors, on a GPU or in the emulator."""
 
-from perfkit.kernel.emulator import emulate, emulated_launches, emulating
+from perfkit.kernel.emulator import CountedLaunch, LineCounts, counting, emulate, emulated_launches, emulating
 from perfkit.kernel.errors import CompileError, KernelError, NoGPUError
 from perfkit.kernel.launch import Kernel, NotedLaunch, Target, noting_launches, target
 from perfkit.kernel.tma import tensor_map
 
 __all__ = [
     "CompileError",
+    "CountedLaunch",
     "Kernel",
     "KernelError",
+    "LineCounts",
     "NoGPUError",
     "NotedLaunch",
     "Target",
+    "counting",
     "emulate",
     "emulated_launches",
     "emulating",

@@ -189,10 +189,10 @@ class Kernel:
             if built.function is None:
                 writable = [parameter.writable for parameter in arguments.parameters]
                 on_cpu = [tensor.cpu() for tensor in data]
-                self._emulate(
-                    built,
-                    emulator.Launch(values, arguments.codes, writable, grid, block, shared_bytes, on_cpu),
+                launch = emulator.Launch(
+                    self.name, values, arguments.codes, writable, grid, block, shared_bytes, on_cpu
                 )
+                self._emulate(built, launch)
             else:
                 raw = [x.data_ptr() if isinstance(x, torch.Tensor) else 0 if x is None else x for x in values]
                 built.function(raw, grid, block, shared_bytes, data)

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from perfkit.kernel.emulator import messages, qualifiers, reach, stand_ins, tokens
-from perfkit.kernel.emulator.settings import Settings, Watched
-from perfkit.kernel.errors import NoCompilerError
+from perfkit.kernel.emulator.settings import Counted, Settings, Watched
+from perfkit.kernel.errors import EmulatorCompileError, NoCompilerError
 from perfkit.kernel.options import include_folders
 from perfkit.kernel.source import INCLUDE_FOLDER, PRELUDE_FOLDER, own_digest
 from perfkit.plumbing.files import cache_folder
@@ -22,6 +22,7 @@ _SANITIZED = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
 _WATCHED = ["-O0", "-fsanitize=thread,undefined", "-fno-sanitize-recover=all", "-fsanitize-coverage=trace-pc"]
 # Fill uninitialized variables with a pattern, so that they are not 0 by luck.
 _WATCHED += ["-fno-threadsafe-statics", "-ftrivial-auto-var-init=pattern"]
+_COUNTED = [*_WATCHED, "-DPK_COUNTING"]
 _ENTRY_POINTS = """
 #undef call
 #undef symbol
@@ -32,21 +33,26 @@ void* emulator::symbol(int pk_index) {{ return pk_symbols[pk_index]; }}
 
 def program(unit: str, instance: str, folder: Path, settings: Settings, options: Sequence[str] = ()) -> Path:
     """Return the executable that runs one launch of `instance`, and build it if it is not in the cache."""
-    watched = isinstance(settings, Watched)
-    flags = _WATCHED if watched else _SANITIZED if settings.sanitize else ["-O1"]
+    watched, counted = isinstance(settings, Watched | Counted), isinstance(settings, Counted)
+    flags = _COUNTED if counted else _WATCHED if watched else _SANITIZED if settings.sanitize else ["-O1"]
     # The emulator's own headers need C++17, so an older standard is left out.
     flags = [*flags, *(option for option in options if option.startswith(("-I", "-std=c++2")))]
     macros = [option for option in options if option.startswith(("-D", "-U"))]
 
-    def build(output: Path) -> None:
+    def build(output: Path, inlined: bool = watched) -> None:
         tree = _preprocess(unit, instance, folder, flags, macros, output.parent)
         refusals = reach.prune(tree)
-        qualifiers.translate(tree, watched)
+        qualifiers.translate(tree, inlined, counted)
         text = tokens.render(tree)
         linked = [_own_object("threads.cpp"), _own_object("rounding.cpp")]
         compiled = [*flags, "-x", "c++-cpp-output", "-"]
         if watched:
-            _compile([*compiled, "-c", "-o", "kernel.o"], text, instance, output.parent, refusals)
+            try:
+                _compile([*compiled, "-c", "-o", "kernel.o"], text, instance, output.parent, refusals)
+            except EmulatorCompileError:
+                if counted and inlined:  # A recursive function, for one, cannot be inlined.
+                    return build(output, inlined=False)
+                raise
             # The address sanitizer's library is there to turn addresses of code into lines.
             compiled = [*_SANITIZED, "kernel.o", _own_object("watch.cpp")]
         _compile([*linked, *compiled, "-o", output.name], text, instance, output.parent, refusals)

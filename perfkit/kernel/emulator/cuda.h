@@ -37,9 +37,21 @@
 #define CUDA_VERSION 12080
 #define CUDART_VERSION 12080
 
+// g++ shows the watcher no load of a struct that goes straight into a call, and no store of one that comes straight out
+// of a call. So a build for counting inlines the functions that take or return one. Nor does it show a call of memcpy.
+#ifdef PK_COUNTING
+#define PK_INLINED __attribute__((always_inline))
+#ifndef __clang__
+extern "C" void* memcpy(void*, const void*, size_t) noexcept __asm__("__tsan_memcpy");
+extern "C" void* memset(void*, int, size_t) noexcept __asm__("__tsan_memset");
+#endif
+#else
+#define PK_INLINED
+#endif
+
 // Makes a function a template, so that a source's own function of the same name and types takes its place. People
 // define such functions for old GPUs, and an undefined __CUDA_ARCH__ counts as the oldest.
-#define PK_BUILT_IN template <int = 0>
+#define PK_BUILT_IN template <int = 0> PK_INLINED
 
 using uint = unsigned;
 using ushort = unsigned short;

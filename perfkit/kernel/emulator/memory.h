@@ -1,8 +1,9 @@
 // Loads and stores with cache hints, atomics and fences.
 #pragma once
 
-#define PK_LOAD(name) template <typename T> T name(const T* address) { return *address; }
-#define PK_STORE(name) template <typename T> void name(T* address, std::common_type_t<T> value) { *address = value; }
+#define PK_LOAD(name) template <typename T> PK_INLINED T name(const T* address) { return *address; }
+#define PK_STORE(name) \
+  template <typename T> PK_INLINED void name(T* address, std::common_type_t<T> value) { *address = value; }
 PK_LOAD(__ldg) PK_LOAD(__ldca) PK_LOAD(__ldcg) PK_LOAD(__ldcs) PK_LOAD(__ldlu) PK_LOAD(__ldcv)
 PK_STORE(__stwb) PK_STORE(__stcg) PK_STORE(__stcs) PK_STORE(__stwt)
 
@@ -22,8 +23,9 @@ template <typename T> T sum(const T& a, const T& b) {
 
 // One thread runs at a time, so every update is atomic and every write is seen at once.
 #define PK_ATOMIC_IN_SCOPE(name, result)                                        \
-  template <typename T> T name(T* address, std::common_type_t<T> value) {       \
-    emulator::Atomic whole;                                                     \
+  template <typename T>                                                         \
+  PK_INLINED T name(T* address, std::common_type_t<T> value) {                  \
+    emulator::Atomic whole(address);                                            \
     T old = *address;                                                           \
     *address = result;                                                          \
     return old;                                                                 \
@@ -41,7 +43,7 @@ PK_ATOMIC(atomicXor, old ^ value)
 PK_ATOMIC(atomicInc, old >= value ? 0 : old + 1)
 PK_ATOMIC(atomicDec, old == 0 || old > value ? value : old - 1)
 template <typename T> T atomicCAS(T* address, std::common_type_t<T> expected, std::common_type_t<T> value) {
-  return emulator::Atomic(), atomicExch(address, *address == expected ? value : *address);
+  return emulator::Atomic{address}, atomicExch(address, *address == expected ? value : *address);
 }
 
 inline void __threadfence() { emulator::fenced = true; }

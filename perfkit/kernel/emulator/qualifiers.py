@@ -1,5 +1,6 @@
 """Turn CUDA's qualifiers, such as `__device__` and `__shared__`, into plain C++."""
 
+import json
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -7,13 +8,13 @@ from perfkit.kernel.emulator.declarations import ATTRIBUTES, declarators, outlin
 from perfkit.kernel.emulator.tokens import Token, erase, levels, texts, walk
 
 
-def translate(tokens: Sequence[Token], watched: bool) -> None:
+def translate(tokens: Sequence[Token], inlined: bool, counted: bool) -> None:
     for level in levels(tokens):
         for position, token in enumerate(level):
             if token.text == "__shared__":
-                _share(_statement(level, position))
+                _share(_statement(level, position), counted)
     # g++ shows the watcher no load of a struct that goes straight into a call, so it inlines the kernel's functions.
-    device = "__attribute__((always_inline))" if watched else ""
+    device = "__attribute__((always_inline))" if inlined else ""
     plain = {"__global__": "", "__constant__": "", "__shared__": "", "__device__": device}
     for token in walk(tokens):
         token.text = plain.get(token.text, token.text)
@@ -28,8 +29,11 @@ def _statement(level: Sequence[Token], position: int) -> Sequence[Token]:
     return level[start : words.index(";", position) + 1] if ";" in words[position:] else []
 
 
-def _share(statement: Sequence[Token]) -> None:
-    """Make a `__shared__` declaration static, or a view of the dynamic shared memory if it is `extern`."""
+def _share(statement: Sequence[Token], counted: bool) -> None:
+    """Make a `__shared__` declaration static, or a view of the dynamic shared memory if it is `extern`.
+
+    For counting, a static variable gets memory of its own from the watcher, which then sees any access beyond it.
+    """
     if not statement:
         return
     dynamic, variables = "extern" in texts(statement), list(declarators(outline(statement)))
@@ -41,13 +45,18 @@ def _share(statement: Sequence[Token]) -> None:
             attributes += " ".join(texts(walk([token, arguments])))
             erase([token, arguments])
     erase(token for token in statement if token.text in ("__shared__", "__device__", "static", "extern"))
-    statement[0].text = f"{'typedef' if dynamic else f'{attributes} static'} {statement[0].text}"
+    statement[0].text = f"{'typedef' if dynamic or counted else f'{attributes} static'} {statement[0].text}"
+    added = ""
     for variable in variables:
         name = variable.text
-        if dynamic:
+        if dynamic or counted:
             variable.text = f"pk_type_{name}"
-            statement[-1].text += f" static auto& {name} = *(pk_type_{name}*)::emulator::dynamic_shared();"
-        else:
-            statement[
-                -1
-            ].text += f' static bool pk_known_{name} = ::emulator::declare_shared("{name}", {name});'
+            memory = "dynamic_shared()" if dynamic else f"allocate_shared(sizeof(pk_type_{name}))"
+            added += f" static auto& {name} = *(pk_type_{name}*)::emulator::{memory};"
+        if not dynamic:
+            added += f' static bool pk_known_{name} = ::emulator::declare_shared("{name}", {name});'
+    if counted:
+        # Only the first thread runs these initializers, which must not look like divergence on the user's line.
+        file, _, line = statement[-1].place.rpartition(":")
+        added = f'\n# 1 "<stdin>"\n{added}\n# {line} {json.dumps(file, ensure_ascii=False)}\n'
+    statement[-1].text += added

@@ -14,8 +14,9 @@ import torch
 
 from perfkit.kernel.emulator.activity import Activity
 from perfkit.kernel.emulator.build import program
+from perfkit.kernel.emulator.counts import CountedLaunch, read_lines
 from perfkit.kernel.emulator.messages import FRAME_FORMAT, launch_error
-from perfkit.kernel.emulator.settings import Settings, Watched
+from perfkit.kernel.emulator.settings import Counted, Settings, Watched
 from perfkit.kernel.errors import KernelError
 
 # Wide red zones around each allocation catch an access that is a whole block past the end.
@@ -24,11 +25,14 @@ _SANITIZER_OPTIONS = {
     f":malloc_context_size=0:stack_trace_format='{FRAME_FORMAT}'",
     "UBSAN_OPTIONS": f"print_stacktrace=1:stack_trace_format='{FRAME_FORMAT}'",
 }
+# It has the watcher count, and names the folder whose headers are not the user's.
+_COUNTING = {"PERFKIT_COUNTING": f"{Path(__file__).parents[1]}/"}
 _launches = 0
 
 
 @dataclass(frozen=True)
 class Launch:
+    name: str
     args: Sequence[Any]
     codes: Sequence[str]  # the `struct` code of each argument
     writable: Sequence[bool]
@@ -62,6 +66,7 @@ def run(
                 timeout=settings.timeout_s,
                 env=os.environ
                 | _SANITIZER_OPTIONS
+                | (_COUNTING if isinstance(settings, Counted) else {})
                 | {"PERFKIT_SHARED_BYTES": str(launch.shared_bytes), "PERFKIT_REPORT": str(report)},
             )
         except subprocess.TimeoutExpired:
@@ -74,6 +79,12 @@ def run(
             settings.seen.append(Activity.model_validate_json(report.read_bytes()))
         if result.returncode or not after.exists():
             raise launch_error(instance, result.stderr, result.returncode)
+        if isinstance(settings, Counted):
+            lines = read_lines(report.read_text(encoding="utf-8", errors="replace"), unit)
+            grid, block = tuple(launch.grid), tuple(launch.block)
+            settings.launches.append(
+                CountedLaunch(name=launch.name, instance=instance, grid=grid, block=block, lines=lines)
+            )
         with after.open("rb") as file:
             for storage in written:
                 file.readinto(_memory(storage.data_ptr(), storage.nbytes()))

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from perfkit.kernel.emulator.activity import Activity
+from perfkit.kernel.emulator.counts import CountedLaunch
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,11 @@ class Settings:
 @dataclass(frozen=True)
 class Watched(Settings):
     seen: list[Activity] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Counted(Settings):
+    launches: list[CountedLaunch] = field(default_factory=list)
 
 
 # A plain list rather than a ContextVar, so that torch.compile can trace `emulating`.
@@ -47,7 +53,9 @@ def emulate(
         nvrtc: also compile each kernel for `arch` with NVRTC, which needs CuPy but no GPU.
         timeout_s: how long one launch may take.
     """
-    _stack.append(Settings(reverse, sanitize, arch, multiprocessors, nvrtc, timeout_s))
+    chosen = (reverse, sanitize, arch, multiprocessors, nvrtc, timeout_s)
+    outer = current()
+    _stack.append(Counted(*chosen, outer.launches) if isinstance(outer, Counted) else Settings(*chosen))
     try:
         yield
     finally:
@@ -67,8 +75,23 @@ def watch(*, nvrtc: bool = False, timeout_s: float = Settings.timeout_s) -> Iter
         _stack.pop()
 
 
+@contextmanager
+def counting() -> Iterator[list[CountedLaunch]]:
+    """Emulate, and yield a list of each launch's sectors, bank conflicts, atomics and divergence by source line.
+
+    It keeps the GPU and the timeout of an enclosing `emulate`. An out-of-range access is a fault, but a race is not.
+    """
+    outer = current() or Settings()
+    settings = Counted(arch=outer.arch, multiprocessors=outer.multiprocessors, timeout_s=outer.timeout_s)
+    _stack.append(settings)
+    try:
+        yield settings.launches
+    finally:
+        _stack.pop()
+
+
 def emulating() -> bool:
-    """Return whether the caller is inside `emulate` or `watch`."""
+    """Return whether the caller is inside `emulate`, `watch` or `counting`."""
     return len(_stack) > 0
 
 

@@ -116,6 +116,7 @@ int next_thread() {
 
 void run_thread() {
   run_kernel(args.data());
+  watcher().end_thread();
   threads[running].state = DONE;
 }
 
@@ -189,6 +190,8 @@ void* dynamic_shared() {
   return memory;
 }
 
+void* allocate_shared(size_t bytes) { return watcher().allocate(bytes, true); }
+
 bool declare_shared(const char* name, void* data, size_t bytes, size_t item_bytes) {
   shared_arrays().emplace_back(memset(data, 0xff, bytes), bytes);
   watcher().declare_shared(name, static_cast<char*>(data), bytes, item_bytes);
@@ -208,6 +211,12 @@ unsigned active_lanes(int line) {
   threads[running].offer = line;
   pause(AT_ACTIVE_MASK);
   return threads[running].mask;
+}
+
+void let_lanes_catch_up() { active_lanes(0); }  // which is before any line that calls __activemask
+
+void open_atomic(const void* address) {
+  if (!atomics_open++) watcher().begin_atomic(address);
 }
 
 void take_from_absent_lane() { watcher().take_from_absent_lane(); }

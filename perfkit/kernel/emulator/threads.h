@@ -18,20 +18,25 @@ extern bool reversed;  // threads and blocks run from the last to the first
 extern int atomics_open;
 extern bool fenced;  // a thread has called __threadfence, so blocks may be talking to each other on purpose
 
+void open_atomic(const void* address);
+
 // What is read and written while one of these lives is one atomic update.
 struct Atomic {
-  Atomic() { atomics_open++; }
+  Atomic(const volatile void* address) { open_atomic(const_cast<const void*>(address)); }
   ~Atomic() { atomics_open--; }
 };
 
 constexpr uint64_t NO_OFFER = ~0ull;  // NaN in every float type
 
 void* dynamic_shared();
+void* allocate_shared(size_t bytes);
 bool declare_shared(const char* name, void* data, size_t bytes, size_t item_bytes);
 int lane();
 int sync_block(bool vote = false);  // returns how many threads voted
 // The lanes of this warp that come to the same line before any other lane can go on.
 unsigned active_lanes(int line);
+// Goes on once the other lanes of this warp have called it too, or have come to some other wait.
+void let_lanes_catch_up();
 // Waits for the lanes of `mask`, and returns what each lane of the warp offered.
 const uint64_t* sync_warp(unsigned mask, uint64_t offer);
 void take_from_absent_lane();

@@ -6,9 +6,9 @@
   struct alignas(2 * sizeof(T)) name##2 { T x, y; };                            \
   struct name##3 { T x, y, z; };                                                \
   struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) name##4 { T x, y, z, w; }; \
-  inline name##2 make_##name##2(T x, T y) { return {x, y}; }                    \
-  inline name##3 make_##name##3(T x, T y, T z) { return {x, y, z}; }            \
-  inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
+  PK_INLINED inline name##2 make_##name##2(T x, T y) { return {x, y}; }         \
+  PK_INLINED inline name##3 make_##name##3(T x, T y, T z) { return {x, y, z}; } \
+  PK_INLINED inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
 PK_VECTORS(float, float)
 PK_VECTORS(double, double)
 PK_VECTORS(char, signed char)

@@ -40,7 +40,8 @@ template <typename T, typename Combine> T reduce_integers(unsigned mask, T value
 }  // namespace emulator
 
 #define PK_SHUFFLE(name, source)                                                 \
-  template <typename T> T name(unsigned mask, T value, int by, int width = 32) { \
+  template <typename T>                                                          \
+  PK_INLINED T name(unsigned mask, T value, int by, int width = 32) {            \
     [[maybe_unused]] int lane = emulator::lane() % width;                        \
     return emulator::shuffle(mask, value, source, width);                        \
   }

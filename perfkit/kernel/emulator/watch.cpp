@@ -1,4 +1,5 @@
-// Sees every access that a kernel makes, and writes the report that activity.py reads.
+// Sees every access that a kernel makes, and writes the report that activity.py reads. Under `counting`, it looks
+// for no races and sets no limits, and hands what it sees to counts.h.
 //
 // The kernel is built with -fsanitize=thread, which puts a call before each load and store. Those calls end here and
 // not in the thread sanitizer, which knows nothing of blocks, warps and barriers.
@@ -10,19 +11,19 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <string>
 #include <tuple>
 #include <vector>
 
+#include "counts.h"
+#include "sites.h"
 #include "threads.h"
 #include "watcher.h"
-
-extern "C" void __sanitizer_symbolize_pc(void* pc, const char* format, char* text, size_t size);
 
 namespace emulator {
 namespace {
 
-constexpr long SECTOR = 32;
 constexpr int COUNTED_VISITS = 64;  // the turns of a loop whose sectors are counted
 constexpr long MARGIN = 1l << 35;  // unmapped on each side of a tensor, so that any 32-bit index is known as its own
 constexpr long MOST_STEPS = 500'000, MOST_WAITS = 300, MOST_CALLS = 100;  // by one thread, before it is endless
@@ -40,7 +41,7 @@ struct Array {
   char* data;
   long bytes, item_bytes, margin;
   bool shared;
-  std::vector<Byte> history = std::vector<Byte>(bytes);
+  std::vector<Byte> history;  // empty when counting
   long read_bytes = 0, written_bytes = 0, wide_bytes = 0, atomics = 0, sectors = 0, fewest_sectors = 0;
   long most_by_thread = 0, most_by_block = 0, by_this_block = 0;  // accesses
   long worst_waste = 0;
@@ -56,35 +57,40 @@ struct Thread {
 };
 
 // What a warp's lanes ask for when each comes to one instruction for the nth time.
-struct Request { std::vector<long> offsets; long bytes; };
+struct Visit { std::vector<long> offsets; long bytes; };
 
 struct Watch : Watcher {
   std::vector<Array> arrays;
   std::vector<Thread> threads;
-  std::vector<std::pair<int, void*>> sites{{0, nullptr}};  // each an address of code, and the site that called it
-  std::map<std::pair<int, void*>, int> site_numbers;
-  std::map<std::tuple<int, int, int, int>, Request> requests;  // by array, warp, site and visit
+  Sites sites;
+  std::optional<Counts> counts;
+  std::map<std::tuple<int, int, int, int>, Visit> requests;    // by array, warp, site and visit
   std::map<std::string, std::string> doubts;                   // the first of each kind
   long block = 0, most_barriers = 0, most_warp_waits = 0;
   int running = -1, barriers = 0, at_barrier = 0;
   Touch first_at_barrier;
   struct { int array = -1; long offset; std::string value; Touch earlier, later; } overwrite;
 
+  Watch() {
+    if (const char* own_folder = getenv("PERFKIT_COUNTING")) counts.emplace(sites, own_folder);
+  }
+
   char* allocate(size_t bytes, bool shared) override {
     void* span = mmap(nullptr, 2 * MARGIN + bytes, PROT_NONE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0);
     char* data = static_cast<char*>(span) + MARGIN;
     if (span == MAP_FAILED || mprotect(data, bytes, PROT_READ | PROT_WRITE)) fail("out of address space");
-    arrays.push_back({"", data, long(bytes), 1, MARGIN, shared});
+    arrays.push_back({"", data, long(bytes), 1, MARGIN, shared, std::vector<Byte>(counts ? 0 : bytes)});
     return data;
   }
 
   void declare_shared(const char* name, char* data, size_t bytes, size_t item_bytes) override {
-    arrays.push_back({name, data, long(bytes), long(item_bytes), 0, true});
+    if (!counts) arrays.push_back({name, data, long(bytes), long(item_bytes), 0, true, std::vector<Byte>(bytes)});
   }
 
   void begin_block(uint64_t index, int count) override {
     block = index, barriers = 0, first_at_barrier = {};
     threads.assign(count, {});
+    if (counts) return counts->begin_block(count);
     for (Array& array : arrays) {
       array.by_this_block = 0;
       if (array.shared) array.history.assign(array.bytes, {});
@@ -93,7 +99,18 @@ struct Watch : Watcher {
 
   void enter(int thread) override { running = thread; }
 
+  void end_thread() override {
+    if (counts) counts->stop(running, true);
+  }
+
+  void begin_atomic(const void* address) override {
+    if (!counts) return;
+    int number = array_at(address);
+    counts->atomic(threads[running].site, address, number >= 0 && arrays[number].shared);
+  }
+
   void reach_barrier() override {
+    if (counts) return counts->stop(running, false);
     Touch here = touch(threads[running].site);
     if (barriers > MOST_WAITS) stop("endless", -1, 0, here);
     at_barrier++;
@@ -102,6 +119,7 @@ struct Watch : Watcher {
   }
 
   void pass_barrier() override {
+    if (counts) return counts->pass_barrier();
     if (at_barrier < int(threads.size())) stop("skipped barrier", -1, at_barrier, first_at_barrier);
     at_barrier = 0;
     most_barriers = std::max<long>(most_barriers, ++barriers);
@@ -110,6 +128,7 @@ struct Watch : Watcher {
   }
 
   void join_warp() override {
+    if (counts) return;
     Thread& thread = threads[running];
     thread.warp_waits++;
     most_warp_waits = std::max(most_warp_waits, ++thread.warp_waits_in_all);
@@ -134,14 +153,24 @@ struct Watch : Watcher {
     running = -1;
   }
 
-  void end_launch() override { report("null"); }
+  void end_launch() override {
+    if (!counts) return report("null");
+    FILE* file = fopen(getenv("PERFKIT_REPORT"), "w");
+    counts->report(file);
+    fclose(file);
+  }
 
   // ---- What the kernel does
 
-  int site(int caller, void* pc) {
-    auto [found, added] = site_numbers.try_emplace(std::pair(caller, pc), sites.size());
-    if (added) sites.emplace_back(caller, pc);
-    return found->second;
+  int site_here(void* pc) { return sites.number(threads[running].site, pc); }
+
+  // The array that an address is in or is near, or -1.
+  int array_at(const void* address) const {
+    for (const Array& array : arrays) {
+      long offset = static_cast<const char*>(address) - array.data;
+      if (offset >= -array.margin && offset < array.bytes + array.margin) return &array - arrays.data();
+    }
+    return -1;
   }
 
   Touch touch(int site, bool write = false) {
@@ -151,33 +180,37 @@ struct Watch : Watcher {
   void step(void* pc) {
     Thread& thread = threads[running];
     thread.last_step = pc;
+    if (counts) return counts->step(running, site_here(pc));
     if (++thread.steps > MOST_STEPS) stop_here("endless");
   }
 
   void call(void* from) {
     settle_overwrite();
     Thread& thread = threads[running];
-    thread.site = site(thread.site, from);
-    if (++thread.calls > MOST_CALLS) stop("endless", -1, 0, touch(thread.site));
+    thread.site = site_here(from);
+    if (++thread.calls > MOST_CALLS && !counts) stop("endless", -1, 0, touch(thread.site));
   }
 
   void leave() {
     settle_overwrite();
     Thread& thread = threads[running];
-    thread.site = sites[thread.site].first, thread.calls--;
+    thread.site = sites.caller(thread.site), thread.calls--;
   }
 
-  void access(const void* address, long bytes, bool write, void* pc) {
+  void access(const void* address, long bytes, bool write, bool whole, void* pc) {
     if (write) settle_overwrite();
-    for (int number = 0; number < int(arrays.size()); number++) {
-      Array& array = arrays[number];
-      long offset = static_cast<const char*>(address) - array.data;
-      if (offset < -array.margin || offset >= array.bytes + array.margin) continue;
-      Touch now = touch(site(threads[running].site, pc), write);
-      if (offset < 0 || offset + bytes > array.bytes)
-        stop("out of range", number, offset < 0 ? offset : std::max(offset, array.bytes), now);
+    int number = array_at(address);
+    if (number < 0) return;
+    Array& array = arrays[number];
+    long offset = static_cast<const char*>(address) - array.data;
+    Touch now = touch(site_here(pc), write);
+    if (offset < 0 || offset + bytes > array.bytes)
+      stop("out of range", number, offset < 0 ? offset : std::max(offset, array.bytes), now);
+    if (!counts) {
       look_for_races(number, offset, bytes, now);
-      return count(number, offset, bytes, now);
+      count(number, offset, bytes, now);
+    } else if (!now.atomic) {
+      counts->access(running, now.site, address, bytes, array.shared, whole);
     }
   }
 
@@ -228,7 +261,7 @@ struct Watch : Watcher {
     array.most_by_block = std::max(array.most_by_block, ++array.by_this_block);
     int visit = thread.visits[now.site]++;
     if (array.shared || visit >= COUNTED_VISITS) return;
-    Request& request = requests[{number, running / 32, now.site, visit}];
+    Visit& request = requests[{number, running / 32, now.site, visit}];
     request.offsets.push_back(offset), request.bytes = bytes;
   }
 
@@ -237,12 +270,8 @@ struct Watch : Watcher {
   // The innermost line of the chain that is in the kernel's own source and not in a header, or 0. A source that is no
   // file is in the folder that messages.py calls NO_FOLDER.
   int line(int site) {
-    for (; site; site = sites[site].first) {
-      char frames[8192] = "";  // several where calls were inlined, each ended by a zero
-      __sanitizer_symbolize_pc(sites[site].second, "%l %s", frames, sizeof frames - 1);
-      for (char* frame = frames; size_t length = strlen(frame); frame += length + 1)
-        if (strstr(frame, " /perfkit-source/") || (length > 3 && !strcmp(frame + length - 3, ".cu"))) return atoi(frame);
-    }
+    for (auto& [file, line] : sites.frames(site))
+      if (file.find("/perfkit-source/") == 0 || (file.size() > 3 && file.substr(file.size() - 3) == ".cu")) return line;
     return 0;
   }
 
@@ -288,16 +317,18 @@ struct Watch : Watcher {
 
   // Harmless if the value is never used, so the launch goes on.
   void doubt(const char* kind, int array, long offset, const Touch& by) {
-    if (!doubts.count(kind)) doubts[kind] = json(kind, array, offset, by, {});
+    if (!counts && !doubts.count(kind)) doubts[kind] = json(kind, array, offset, by, {});
   }
 
   [[noreturn]] void stop(const char* kind, int array, long offset, const Touch& by, const Touch& other = {}) {
-    report(json(kind, array, offset, by, other));
-    fail(kind);
+    if (!counts) report(json(kind, array, offset, by, other)), fail(kind);
+    // No exercise will put the report into words, so this says where, in the form that messages.py reads.
+    for (const Frame& frame : sites.frames(by.site)) fprintf(stderr, "frame %s:%d\n", frame.file.c_str(), frame.line);
+    fail(array < 0 ? "an access is far out of range" : by.write ? "a write is out of range" : "a read is out of range");
   }
 
   [[noreturn]] void stop_here(const char* kind) {
-    stop(kind, -1, 0, touch(site(threads[running].site, threads[running].last_step)));
+    stop(kind, -1, 0, touch(site_here(threads[running].last_step)));
   }
 };
 
@@ -324,30 +355,34 @@ Watcher& watcher() { return watch(); }
 
 // What the compiler calls. Code outside the kernel's threads, such as a static initializer, is not watched.
 #define PK_WATCH(call) if (emulator::watch().running >= 0) emulator::watch().call
-#define PK_ACCESS(address, bytes, write) PK_WATCH(access(address, bytes, write, __builtin_return_address(0)))
-#define PK_ACCESSES(kind, bytes)                                                    \
-  void __tsan_##kind##read##bytes(void* address) { PK_ACCESS(address, bytes, false); } \
-  void __tsan_##kind##write##bytes(void* address) { PK_ACCESS(address, bytes, true); }
-#define PK_SIZES(kind) PK_ACCESSES(kind, 2) PK_ACCESSES(kind, 4) PK_ACCESSES(kind, 8) PK_ACCESSES(kind, 16)
+#define PK_ACCESS(address, bytes, write, whole) \
+  PK_WATCH(access(address, bytes, write, whole, __builtin_return_address(0)))
+#define PK_ACCESSES(kind, bytes, whole)                                                       \
+  void __tsan_##kind##read##bytes(void* address) { PK_ACCESS(address, bytes, false, whole); } \
+  void __tsan_##kind##write##bytes(void* address) { PK_ACCESS(address, bytes, true, whole); }
+#define PK_SIZES(kind, whole) \
+  PK_ACCESSES(kind, 2, whole) PK_ACCESSES(kind, 4, whole) PK_ACCESSES(kind, 8, whole) PK_ACCESSES(kind, 16, whole)
 
 extern "C" {
-PK_ACCESSES(, 1) PK_SIZES() PK_SIZES(unaligned_)
-void __tsan_read_range(void* address, size_t bytes) { PK_ACCESS(address, bytes, false); }
-void __tsan_write_range(void* address, size_t bytes) { PK_ACCESS(address, bytes, true); }
+PK_ACCESSES(, 1, true) PK_SIZES(, true) PK_SIZES(unaligned_, false)
+void __tsan_read_range(void* address, size_t bytes) { PK_ACCESS(address, bytes, false, false); }
+void __tsan_write_range(void* address, size_t bytes) { PK_ACCESS(address, bytes, true, false); }
 void* __tsan_memmove(void* to, const void* from, size_t bytes) {
-  PK_ACCESS(from, bytes, false);
-  PK_ACCESS(to, bytes, true);
+  PK_ACCESS(from, bytes, false, false);
+  PK_ACCESS(to, bytes, true, false);
   return memmove(to, from, bytes);
 }
 void* __tsan_memcpy(void* to, const void* from, size_t bytes) {
-  PK_ACCESS(from, bytes, false);
-  PK_ACCESS(to, bytes, true);
+  PK_ACCESS(from, bytes, false, false);
+  PK_ACCESS(to, bytes, true, false);
   return memcpy(to, from, bytes);
 }
 void* __tsan_memset(void* to, int value, size_t bytes) {
-  PK_ACCESS(to, bytes, true);
+  PK_ACCESS(to, bytes, true, false);
   return memset(to, value, bytes);
 }
+void __tsan_vptr_update(void*, void*) {}
+void __tsan_vptr_read(void*) {}
 void __tsan_init() {}
 void __tsan_func_entry(void* from) { PK_WATCH(call(from)); }
 void __tsan_func_exit() { PK_WATCH(leave()); }

@@ -6,10 +6,12 @@
 namespace emulator {
 
 struct Watcher {
-  virtual char* allocate(size_t bytes, bool shared);  // for a tensor, or for dynamic shared memory
+  virtual char* allocate(size_t bytes, bool shared);  // for a tensor, or for shared memory
   virtual void declare_shared(const char* name, char* data, size_t bytes, size_t item_bytes) {}
   virtual void begin_block(uint64_t block, int threads) {}
   virtual void enter(int thread) {}
+  virtual void end_thread() {}
+  virtual void begin_atomic(const void* address) {}
   virtual void reach_barrier() {}
   virtual void pass_barrier() {}  // once, when the whole block has reached it
   virtual void join_warp() {}     // a shuffle, a vote or __syncwarp
