@@ -42,6 +42,9 @@ class Op:
         contiguous_only, overwrites_upstream, ignore: declare the kernel's contract, as in `check`.
         backward_reads: takes the arguments, and returns those that any backward pass must read.
             They count towards its limit, beside the upstream gradient and the gradients written.
+            By default, they are worked out from what the reference's backward pass reads.
+        work: takes the arguments, and returns a dict that replaces what is counted for the limit: any of
+            "read_bytes", "written_bytes", "flops" and the products' "dtype", and a dict of the same as "backward".
         small_cases: stand in for `cases` in the emulator, and wherever else those would be too slow.
         sources: files and folders that the variants depend on, and that perfkit cannot find by following their code,
             such as an extension's C++. An edit to one counts as an edit to every variant.
@@ -67,6 +70,7 @@ class Op:
     overwrites_upstream: bool = False
     ignore: Ignore | None = None
     backward_reads: Callable[..., Sequence[Any]] | None = None
+    work: Callable[..., Mapping[str, Any]] | None = None
     small_cases: Sequence[Case] = ()
     sources: Sequence[str | Path] = ()
     recorded: str | Path | None = None
@@ -83,6 +87,11 @@ class Op:
                 raise TypeError(f"{self.name}: {name} must be a function, not a {type(fn).__name__}.")
         if missing := [str(source) for source in self.sources if not Path(source).exists()]:
             raise ValueError(f"{self.name}: sources lists {missing[0]}, which does not exist.")
+        if self.work is not None and not callable(self.work):
+            raise TypeError(
+                f"{self.name}: work must be a function of the arguments, not a {type(self.work).__name__}. "
+                'Write work=lambda x: {"read_bytes": x.nbytes}.'
+            )
         describe_override(self.budget)
         self.contract.describe()
         self.points(self.cases)
@@ -213,6 +222,8 @@ class Op:
         )
         if declared := self.contract.describe():
             shared = digest(shared, declared, code_hash(self.ignore, portable=portable))
+        if self.work is not None:
+            shared = digest(shared, code_hash(self.work, portable=portable))
         sources = digest(self.source_bytes())
         return {
             name: digest(shared, code_hash(fn, portable=portable), sources if name in self.variants else None)

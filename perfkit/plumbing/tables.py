@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _HEADINGS = {"speedup": "vs baseline", "vs_best_peer": "vs best peer", "share_of_limit": "share of limit"}
+_HEADINGS |= {"gb_per_s": "GB/s", "tflop_per_s": "TFLOP/s", "peak_mib": "peak MiB"}
 
 
 def readable(table: "pd.DataFrame") -> "pd.DataFrame":

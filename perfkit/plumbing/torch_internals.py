@@ -3,8 +3,8 @@
 import inspect
 import sys
 import types
-from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -147,11 +147,11 @@ def dim_of_running_softmax_backward() -> int | None:
     return (node._saved_dim + 2**63) % 2**64 - 2**63  # a negative one comes back unsigned
 
 
-@contextmanager
-def counting_flops() -> Iterator[Any]:
-    """Count FLOPs without tracking modules, whose hooks make `autograd.grad` fail where a module is given a leaf."""
-    from torch.utils.flop_counter import FlopCounterMode  # late, since only a sweep needs it
+def float8_product(a: torch.Tensor, b: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """cuBLAS's fastest product of float8 matrices, in bfloat16. `b` is column-major, and `scale` is for both."""
+    return torch._scaled_mm(a, b, scale, scale, out_dtype=torch.bfloat16, use_fast_accum=True)
 
-    with FlopCounterMode(display=False) as counter:
-        counter.mod_tracker.__exit__()
-        yield counter
+
+def int8_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """The product of int8 matrices, in int32."""
+    return torch._int_mm(a, b)

@@ -14,6 +14,7 @@ from perfkit.device import Environment, Limits
 from perfkit.plumbing.display import Figure, Verdict, View, call_report
 from perfkit.plumbing.files import write_atomically
 from perfkit.results.display import results_view
+from perfkit.results.limit import limit_caveats
 from perfkit.results.rows import POINT, Row, kernel_table, last_variant, long_table
 from perfkit.results.verdict import caveats, verdict
 from perfkit.results.weighted import weighted_table
@@ -136,8 +137,7 @@ class Results(Verdict, BaseModel, frozen=True):
             which = "some" if any(row.status in ("ok", "wrong") for row in self.rows) else "these"
             sentences.append(f"UNCHECKED: {which} times are of code that may be wrong.")
         sentences += caveats(self.rows)
-        if any(row.traffic and not row.limit_us for row in self.rows):
-            sentences.append("No limit is shown for matrix products in a dtype whose rate was not measured.")
+        sentences += limit_caveats(self.rows, self.limits is not None)
         if self.declared:
             sentences.append(f"The Op declares that {', and that '.join(self.declared)}.")
         if self.budget_override:

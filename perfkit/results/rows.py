@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import pandas as pd
@@ -11,13 +11,15 @@ from pydantic import BaseModel, Field
 from perfkit.cases import describe
 from perfkit.cases.case import Case, identity
 from perfkit.device import Traffic
+from perfkit.device.limits import beats_limit
 from perfkit.timing import Timing
 
 POINT = ["case", "dtype"]
 _COLUMNS = [*POINT, "label", "variant", "role", "status", "phase", "device_us", "wall_us", "host_us", "noise"]
 _COLUMNS += ["peak_bytes", "method", "limit_us", "error_over_budget", "message", "gpu", "gpu_id"]
+_COLUMNS += ["moved_bytes", "flops", "no_limit"]
 _TIMES = ["device_us", "wall_us", "host_us"]
-_NUMBERS = [*_TIMES, "noise", "peak_bytes", "limit_us", "error_over_budget"]
+_NUMBERS = [*_TIMES, "noise", "peak_bytes", "limit_us", "error_over_budget", "moved_bytes", "flops"]
 
 # Why a row is not "ok", or why it proves nothing. With "setup" and "too large", no variant was reached.
 Cause = Literal[
@@ -68,6 +70,7 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     timings: dict[str, Timing] = {}  # "forward", and "backward" where there are gradients
     limit_us: dict[str, float] = {}  # likewise
     traffic: dict[str, Traffic] = {}  # likewise: the bytes and FLOPs behind that limit
+    limit_notes: list[str] = []  # sentences on where that count is a guess
     screened: bool = False  # it was only checked in one call and timed briefly, as `tune` does at first
     other_timings: list[dict[str, Timing]] = []  # of several measurements, `timings` is the median one
 
@@ -96,6 +99,12 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
         return summed_us(self.timings) if self.timings else math.nan
 
     @property
+    def beaten_phases(self) -> list[str]:
+        """The passes in which it was right, and faster than the limit by more than noise."""
+        limited = [phase for phase in self.timings if phase in self.limit_us and self.status == "ok"]
+        return [phase for phase in limited if _beats(self.timings[phase], self.limit_us[phase])]
+
+    @property
     def measurements(self) -> list[dict[str, Timing]]:
         """The timings from each time that it was measured in full."""
         return [self.timings, *self.other_timings] if self.timings and not self.screened else []
@@ -112,6 +121,11 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     def tested(self) -> bool:
         """Whether it ran, and its result is evidence for or against it."""
         return self.status in ("ok", "wrong", "crashed") and self.cause != "nothing tested"
+
+
+def _beats(timing: Timing, limit_us: float) -> bool:
+    us = timing.device_us
+    return beats_limit(us, limit_us) and limit_us - us > timing.noise * us
 
 
 def summed_us(timings: dict[str, Timing]) -> float:
@@ -135,7 +149,9 @@ def last_variant(rows: Sequence[Row]) -> str:
 def long_table(rows: Sequence[Row], baseline: str) -> pd.DataFrame:
     """Return a line for each row and phase, with its speed-ups and its share of the limit."""
     columns = _COLUMNS + [name for name in ("calls", "caveat") if any(getattr(row, name) for row in rows)]
-    table = pd.DataFrame([line for row in rows for line in _lines(row)], columns=columns)
+    beaten = beaten_limits(rows)
+    lines = [line for row in rows for line in _lines(row, beaten.get(row.key().point, ()) if beaten else ())]
+    table = pd.DataFrame(lines, columns=columns)
     table = table.astype(dict.fromkeys(_NUMBERS, float))
     groups = [table[column] for column in (*POINT, "phase")]
 
@@ -146,8 +162,26 @@ def long_table(rows: Sequence[Row], baseline: str) -> pd.DataFrame:
     credited_us = table.device_us.where((table.status == "ok") & (table.device_us > 0))
     table["speedup"] = best_us(table.variant == baseline) / credited_us
     table["vs_best_peer"] = best_us(table.role == "peer") / credited_us
-    table["share_of_limit"] = table.limit_us / credited_us
-    return table
+    table["share_of_limit"] = table.limit_us.where(table.limit_us > 0) / credited_us
+    return with_rates(table, table.device_us)
+
+
+def with_rates(table: pd.DataFrame, us: pd.Series) -> pd.DataFrame:
+    """Add GB/s and TFLOP/s of the least work. A wrong variant may not have done that work, and gets none."""
+    us = us.where(table.status.isin(["ok", "unchecked"]) & (us > 0))
+    return table.assign(
+        gb_per_s=table.moved_bytes.where(table.moved_bytes > 0) / us / 1e3,
+        tflop_per_s=table.flops.where(table.flops > 0) / us / 1e6,
+    )
+
+
+def beaten_limits(rows: Sequence[Row]) -> dict[tuple[str, str], set[str]]:
+    """Return the phases of each point whose limit a right variant or peer beat. Such a limit holds for no row."""
+    beaten = defaultdict(set)
+    for row in rows:
+        for phase in row.beaten_phases:
+            beaten[row.key().point].add(phase)
+    return dict(beaten)
 
 
 def status_labels(lines: pd.DataFrame) -> pd.Series:
@@ -177,13 +211,28 @@ def kernel_table(rows: Sequence[Row]) -> pd.DataFrame:
     return pd.DataFrame(lines, columns=[*POINT, "variant", "phase", "name", "kind", "calls", "device_us"])
 
 
-def _lines(row: Row) -> Iterator[dict[str, Any]]:
+def _lines(row: Row, beaten: Collection[str]) -> Iterator[dict[str, Any]]:
     shared = row.model_dump(exclude={"timings", "other_timings", "limit_us", "errors", "traffic"})
     shared |= {"case": describe(row.case), "caveat": row.caveat}
     for phase, timing in row.timings.items():
         measured = {name: getattr(timing, name) for name in (*_TIMES, "noise", "peak_bytes", "method")}
-        yield shared | measured | {"phase": phase, "limit_us": row.limit_us.get(phase)}
-    yield shared | (_total(row) if row.timings else {}) | {"phase": "total"}
+        yield shared | measured | {"phase": phase} | _limit(row, [phase], beaten)
+    total = _total(row) | _limit(row, list(row.timings), beaten) if row.timings else {"no_limit": ""}
+    yield shared | total | {"phase": "total"}
+
+
+def _limit(row: Row, phases: Sequence[str], beaten: Collection[str]) -> dict[str, Any]:
+    """Return the limit of these passes and the work behind it, or in `no_limit` why there is none to show."""
+    if any(phase in beaten for phase in phases):
+        return {"no_limit": "beaten"}
+    work = [row.traffic[phase] for phase in phases if phase in row.traffic]
+    limits_us = [row.limit_us[phase] for phase in phases if phase in row.limit_us]
+    return {
+        "moved_bytes": sum(counts.read_bytes + counts.written_bytes for counts in work) if work else None,
+        "flops": sum(counts.flops for counts in work) if work else None,
+        "limit_us": sum(limits_us) if limits_us else None,
+        "no_limit": "" if any(limits_us) else "zero" if limits_us else "unknown",
+    }
 
 
 def _total(row: Row) -> dict[str, Any]:
@@ -195,5 +244,4 @@ def _total(row: Row) -> dict[str, Any]:
         "noise": noise_us / (times["device_us"] or 1),
         "peak_bytes": max(peaks, default=None),
         "method": " and ".join(dict.fromkeys(timing.method for timing in timings)),
-        "limit_us": sum(row.limit_us.values()) if row.limit_us else None,
     }

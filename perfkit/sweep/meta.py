@@ -16,6 +16,8 @@ from perfkit.fingerprint import reachable
 from perfkit.op import Function
 from perfkit.plumbing.torch_internals import TorchDispatchMode, pytree
 from perfkit.sweep.passes import weights_of
+from perfkit.work.calls import Call, own_values
+from perfkit.work.known import KnownValues
 
 
 class MetaRun(TorchDispatchMode):
@@ -25,7 +27,12 @@ class MetaRun(TorchDispatchMode):
         super().__init__()
         self.fn, self.args = fn, pytree.tree_map_only(Tensor, _on_meta, args)
         self.peak_bytes = self.peak_elements = 0
+        self.known: KnownValues | None = None
         self._live: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+
+    def values(self, x: Tensor) -> Tensor | None:
+        """Return what `x` would hold with data, if that is known."""
+        return self.known.values(x) if self.known else own_values(x)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = args, kwargs or {}
@@ -34,6 +41,8 @@ class MetaRun(TorchDispatchMode):
         ):  # the others are constants of the function
             given = pytree.tree_map_only(Tensor, lambda x: x if x.is_meta else x.to("meta"), given)
         result = func(*given[0], **given[1])
+        if self.known:
+            self.known.follow(Call(func, args, kwargs or {}, result))
         for x in pytree.tree_leaves(result):
             if isinstance(x, Tensor):
                 self._live.setdefault(x.untyped_storage(), x.element_size() // (2 if x.is_complex() else 1))
@@ -44,18 +53,20 @@ class MetaRun(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def on_meta(fn: Function, args: Sequence[Any]) -> Iterator[MetaRun]:
-    """Yield `fn` and `args` on the meta device. If `fn` needs their data, the block ends there without an error."""
+def on_meta(fn: Function, args: Sequence[Any], keep_values: bool = False) -> Iterator[MetaRun]:
+    """Yield `fn` and `args` on the meta device. If `fn` needs their data, the block ends there without an error.
+
+    With `keep_values`, masks and indices are also computed for real, and the run's `values` returns them.
+    """
     slots = weights_of(fn, args)
     weights = {
         name: nn.Parameter(_on_meta(slot.tensor), slot.tensor.requires_grad) for name, slot in slots.items()
     }
-    with (
-        contextlib.suppress(Exception),
-        substituted(slots, dict(weights), {}),
-        _NoPointers(),
-        MetaRun(fn, args) as run,
-    ):
+    run = MetaRun(fn, args)
+    if keep_values:
+        originals = args, [slot.tensor for slot in slots.values()]
+        run.known = KnownValues(originals, (run.args, list(weights.values())))
+    with contextlib.suppress(Exception), substituted(slots, dict(weights), {}), _NoPointers(), run:
         if any(map(_is_extension, reachable(fn))):
             run.fn = _refuse
         yield run

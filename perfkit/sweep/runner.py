@@ -31,6 +31,7 @@ from perfkit.sweep.outcome import Outcome, crashed, not_set_up, unchecked
 from perfkit.sweep.passes import named_results, tensors_in, time_passes, weights_of
 from perfkit.sweep.size import SizeGuard, require_room_to_run
 from perfkit.timing import TimingWarning, limits
+from perfkit.work.stated import stated_work
 
 # The profiler, the random generators and the TF32 switches belong to the process, so its threads take turns.
 PROCESS_LOCK = threading.RLock()
@@ -119,6 +120,7 @@ class Runner:
             if self._job.check and (judge := checker.judge()):
                 _require_dtype(args, dtype, [want.dtype for want in judge.expected.values()])
             limit = {}
+            stated_work(op.work, args)  # so that a mistake in it shows with no GPU, and with no check
             if gpu_limits := self.machine.limits:
                 try:
                     limit = case_limit(op, reference, args, dtype, gpu_limits)

@@ -1,10 +1,12 @@
 """Measure this GPU's limits, once, and keep them in the cache folder."""
 
+import contextlib
 import functools
 import hashlib
 import itertools
 import math
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import pydantic
@@ -16,6 +18,7 @@ from perfkit.device.tf32 import float32_as
 from perfkit.kernel import Kernel, NoGPUError, target
 from perfkit.plumbing.files import cache_folder, write_atomically
 from perfkit.plumbing.progress import progress_bar
+from perfkit.plumbing.torch_internals import float8_product, int8_product
 from perfkit.timing.bench import Bench
 from perfkit.timing.result import Cache, TimingWarning
 from perfkit.timing.timer import measure
@@ -26,6 +29,7 @@ _SIZES = [3 * 2**power for power in (9, 13, 15, 17)]
 _SIZES += [int(3 * 2**18 * 2 ** (step / 2)) // 1536 * 1536 for step in range(21)]
 # No one launch is best at every size: threads in a block, vectors per thread, and blocks per SM.
 _LAUNCHES = ((128, 1, None), (256, 2, None), (256, 4, None), (512, 1, None), (512, 4, 2))
+_EIGHT_BIT = {"float8": 89, "int8": 75}  # the first architecture whose tensor cores have each
 
 _known: dict[tuple[torch.device, Cache], Limits] = {}
 
@@ -51,7 +55,8 @@ def limits(
             torch.version.cuda,
             cache,
         )
-        key = hashlib.sha256(repr((identity, _SIZES, _LAUNCHES)).encode() + _SOURCE.read_bytes()).hexdigest()
+        method = repr((identity, _SIZES, _LAUNCHES, _EIGHT_BIT))
+        key = hashlib.sha256(method.encode() + _SOURCE.read_bytes()).hexdigest()
         path = cache_folder() / "limits" / f"{key[:16]}.json"
         _known[device, cache] = (None if refresh else _read_saved(path)) or _calibrate(device, cache, path)
     return _known[device, cache]
@@ -135,6 +140,23 @@ def _matrix_rates(device: torch.device, generator: torch.Generator) -> dict[str,
         # Random values, because zeros draw less power and so run faster than real data.
         a, b = torch.randn(2, side, side, dtype=dtype, device=device, generator=generator)
         with torch.autocast("cuda", enabled=False), float32_as("tf32" if name == "tf32" else "ieee"):
-            timing = measure(functools.partial(torch.mm, a, b.T), device=device, budget_s=0.05)
-        rates[name] = 2 * side**3 / min(timing.samples) / 1e6
+            rates[name] = _tflops(torch.mm, a, b)
+    for name, arch in _EIGHT_BIT.items():
+        if target(device).arch >= arch:
+            # torch may lack the kernel for this GPU, or have changed its private API. The rate is then unknown.
+            with contextlib.suppress(RuntimeError, TypeError, ValueError, AttributeError):
+                rates[name] = _eight_bit_rate(name, device, generator)
     return rates
+
+
+def _eight_bit_rate(name: str, device: torch.device, generator: torch.Generator) -> float:
+    values = torch.randn(2, 8192, 8192, dtype=torch.float16, device=device, generator=generator)
+    if name == "int8":
+        return _tflops(int8_product, *values.mul_(16).to(torch.int8))
+    product = functools.partial(float8_product, scale=torch.ones((), dtype=torch.float32, device=device))
+    return _tflops(product, *values.to(torch.float8_e4m3fn))
+
+
+def _tflops(product: Callable[..., torch.Tensor], a: torch.Tensor, b: torch.Tensor) -> float:
+    timing = measure(functools.partial(product, a, b.T), device=a.device, budget_s=0.05)
+    return 2 * len(a) ** 3 / min(timing.samples) / 1e6

@@ -164,8 +164,10 @@ def test_the_running_backward_of_a_softmax_is_noticed(dim):
     assert seen == [None, dim]
 
 
-def test_flops_are_counted_through_the_gradient_of_a_modules_input():
-    x = torch.ones(3, 8, requires_grad=True)
-    with internals.counting_flops() as counter:
-        torch.autograd.grad(nn.Linear(8, 4, bias=False)(x).sum(), x)
-    assert counter.get_total_flops() == 2 * (2 * 3 * 8 * 4)
+def test_products_of_8_bit_matrices_have_wide_results():
+    twos, scale = torch.full((32, 32), 2), torch.ones(())
+    whole = internals.int8_product(twos.to(torch.int8), twos.to(torch.int8).T)
+    small = twos.to(torch.float8_e4m3fn)
+    floating = internals.float8_product(small, small.T, scale)
+    assert (whole.dtype, floating.dtype) == (torch.int32, torch.bfloat16)
+    assert whole.unique().tolist() == floating.unique().tolist() == [128]

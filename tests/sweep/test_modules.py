@@ -97,10 +97,8 @@ def test_parameters_count_in_the_traffic_with_data_or_without():
     found = [traffic(op, args)]
     with on_meta(op.reference, args) as meta:
         found.append(traffic(op, meta.args, meta.fn))
-    assert (
-        found
-        == [{"forward": Traffic(x + weights, y, flops), "backward": Traffic(y, x + weights, 2 * flops)}] * 2
-    )
+    backward = Traffic(y + x + op.reference.weight.nbytes, x + weights, 2 * flops)
+    assert found == [{"forward": Traffic(x + weights, y, flops), "backward": backward}] * 2
     assert op.reference.weight.is_cpu
 
 
