@@ -1,8 +1,4 @@
 // Counts by source line what a GPU's warps would do, and writes the report that counts.py reads.
-//
-// The emulator runs one lane at a time, so each lane queues what it does, and the warp then replays its queues in
-// lockstep. The lanes that are earliest in the code go first, and those that jump back wait for the end of their loop.
-// So lanes part at a branch and rejoin after it, and a request holds only lanes in the same turn of every loop.
 #pragma once
 #include <stdio.h>
 
@@ -11,8 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "requests.h"
-#include "sites.h"
+#include "lockstep.h"
 #include "threads.h"
 
 namespace emulator {
@@ -20,43 +15,40 @@ namespace emulator {
 class Counts {
  public:
   // Code in `own_folder` is perfkit's, and counts towards the line that calls it.
-  Counts(const Sites& sites, const char* own_folder) : sites(sites), own_folder(own_folder) {}
+  Counts(const Sites& sites, const char* own_folder) : sites(sites), own_folder(own_folder), warps(sites) {}
 
   void begin_block(int threads) {
-    lanes.resize(threads);
-    for (Lane& lane : lanes) lane.stopped = lane.done = false, lane.last_site = 0;
+    warps.begin_block(threads);
     for (auto& [place, line] : lines) line.on_shared_address.clear();
   }
 
-  // A thread enters a basic block. The branches in a header stand for single instructions, so they are left out.
+  // The branches in a library's header stand for single instructions, so their steps are left out.
   void step(int thread, int site) {
-    if (known(site).in_users_code) add(thread, {0, site, 0, STEP, false});
+    if (!known(site).in_users_code) return;
+    if (warps.jumps_back(thread, site) && warps.ends_batch(thread)) replay(thread), let_lanes_catch_up();
+    add_step(thread, site);
   }
 
-  void access(int thread, int site, const void* address, long bytes, bool shared, bool whole) {
-    // The compiler does not say how a struct is aligned, unless that lets one instruction move it `whole`.
-    long width = whole ? bytes : bytes > 16 && bytes % 16 == 0 ? 16 : 4;
-    while ((bytes | uintptr_t(address)) & (width - 1)) width /= 2;
-    for (long at = 0; at < bytes; at += width)
-      add(thread, {uintptr_t(address) + at, site, uint8_t(width), shared ? SHARED : GLOBAL, false}, at > 0);
+  // Unless one instruction can move the bytes `whole`, the compiler does not say how they are aligned.
+  void access(int thread, Event event, long bytes, bool whole) {
+    event.bytes = whole ? bytes : bytes > 16 && bytes % 16 == 0 ? 16 : 4;
+    while ((bytes | event.address) & (event.bytes - 1)) event.bytes /= 2;
+    if (!whole) event.vector_bytes = 0;
+    event.jumped_back = warps.jumps_back(thread, event.site);
+    for (; bytes > 0; bytes -= event.bytes, event.address += event.bytes, event.jumped_back = false)
+      warps.add(thread, event);
   }
 
-  void atomic(int site, const void* address, bool shared) {
+  void atomic(int thread, int site, const void* address, bool shared) {
+    add_step(thread, site);
     Line& line = *known(site).line;
     long here = ++(shared ? line.on_shared_address : line.on_global_address)[address];
     line.atomics++, line.shared_atomics += shared;
     line.most_on_one_address = std::max(line.most_on_one_address, here);
   }
 
-  // A thread has come to a barrier, or is `done`.
-  void stop(int thread, bool done) {
-    lanes[thread].stopped = true, lanes[thread].done = done;
-    replay(thread);
-  }
-
-  void pass_barrier() {
-    for (Lane& lane : lanes) lane.stopped = lane.done;
-  }
+  void stop(int thread, bool done) { warps.stop(thread, done), replay(thread); }
+  void pass_barrier() { warps.pass_barrier(); }
 
   // A row for each line: the line's number, its counts in the order of `LineCounts`, and its file.
   void report(FILE* file) const {
@@ -71,9 +63,6 @@ class Counts {
   }
 
  private:
-  // A lane lets the others catch up after each BATCH of events. At MOST_QUEUED, it is replayed without them.
-  static constexpr size_t BATCH = 1 << 11, MOST_QUEUED = 1 << 18;
-
   struct Traffic {
     long requests = 0, paid = 0, fewest = 0;
     void add(Cost cost) { requests++, paid += cost.paid, fewest += cost.fewest; }
@@ -89,25 +78,17 @@ class Counts {
   struct Known {
     Line* line = nullptr;  // the innermost of the user's
     bool in_users_code = false;
-    int loop_end = 0;  // the last site that has jumped back to this one
   };
 
-  enum Kind : uint8_t { STEP, GLOBAL, SHARED };
-  struct Event { uintptr_t address; int site; uint8_t bytes; Kind kind; bool jumped_back; };
-
-  struct Lane {
-    std::vector<Event> queue;
-    size_t replayed = 0, added = 0;
-    int last_site = 0;
-    bool stopped = false, done = false;
-    const Event* next() const { return replayed < queue.size() ? &queue[replayed] : nullptr; }
-  };
+  // The members of one vector that a run of code without branches loads, or stores. A GPU moves them together.
+  struct Members { Event first; Request vector; unsigned used_bytes; };
 
   const Sites& sites;
   std::string own_folder;
-  std::vector<Lane> lanes;
+  Lockstep warps;
   std::vector<Known> by_site;
   std::map<std::pair<std::string, int>, Line> lines;
+  std::vector<Members> gathered;
 
   bool is_users(const Frame& frame) const {
     const char* probe = "/perfkit-source/the launch";  // source.py's name for the lines after the user's
@@ -131,63 +112,57 @@ class Counts {
       by_site[site] = {&lines[{users->file, users->line}], users == frames.begin()};
   }
 
-  void add(int thread, Event event, bool same_instruction = false) {
-    Lane& lane = lanes[thread];
-    int& loop_end = known(event.site).loop_end;
-    event.jumped_back = !same_instruction && !sites.before(lane.last_site, event.site);
-    if (event.jumped_back && sites.before(loop_end, lane.last_site)) loop_end = lane.last_site;
-    lane.last_site = event.site;
-    if (event.jumped_back && lane.added >= BATCH) {
-      lane.added = 0;
-      replay(thread, lane.queue.size() >= MOST_QUEUED);
-      let_lanes_catch_up();
-    }
-    lane.queue.push_back(event), lane.added++;
+  void add_step(int thread, int site) {
+    warps.add(thread, {0, site, Event::STEP, 0, 0, false, warps.jumps_back(thread, site)});
   }
 
-  bool goes_first(const Event& a, const Event& b) const {
-    int at = a.jumped_back ? by_site[a.site].loop_end : a.site;
-    int other_at = b.jumped_back ? by_site[b.site].loop_end : b.site;
-    return at == other_at ? a.jumped_back < b.jumped_back : sites.before(at, other_at);
+  void replay(int thread) {
+    const Line* last_line = nullptr;
+    unsigned last_lanes = 0;
+    warps.replay(thread, [&](const Event& event, const Request& request) {
+      bool straight_on = request.lanes == last_lanes && !event.jumped_back;
+      if (!straight_on) count_gathered();
+      last_lanes = request.lanes;
+      if (event.kind != Event::STEP) gather(event, request);
+      // A warp takes a step when it comes to another line, or its lanes change, or it jumps back. Counting each basic
+      // block would also count those that come of the sanitizer's checks and of inlined calls.
+      Line& line = *known(event.site).line;
+      if (straight_on && &line == last_line) return;
+      last_line = &line;
+      line.warp_steps++, line.lane_steps += __builtin_popcount(request.lanes);
+      line.possible_lane_steps += warps.lanes_beside(thread);
+    });
+    count_gathered();
   }
 
-  // Replays this thread's warp for as long as it is known what each lane does next, or to the end if `forced`.
-  void replay(int thread, bool forced = false) {
-    int first = thread / 32 * 32, count = std::min<int>(32, lanes.size() - first);
-    Lane* warp = &lanes[first];
-    while (const Event* event = earliest(warp, count, forced)) run_together(warp, count, *event);
-    for (Lane* lane = warp; lane < warp + count; lane++) {
-      if (!lane->replayed) continue;
-      lane->queue.erase(lane->queue.begin(), lane->queue.begin() + lane->replayed);
-      lane->replayed = 0;
-    }
+  void count(const Event& event, const Request& request) {
+    Line& line = *known(event.site).line;
+    event.kind == Event::SHARED ? line.shared.add(request.wavefronts()) : line.global.add(request.sectors());
   }
 
-  const Event* earliest(const Lane* warp, int count, bool forced) const {
-    const Event* found = nullptr;
-    for (int lane = count - 1; lane >= 0; lane--) {
-      const Event* event = warp[lane].next();
-      if (!event && !warp[lane].stopped && !forced) return nullptr;
-      if (event && (!found || goes_first(*event, *found))) found = event;
-    }
-    return found;
+  void gather(const Event& event, const Request& request) {
+    if (event.bytes >= event.vector_bytes) return count(event, request);
+    int offset = event.address % event.vector_bytes;
+    Request vector = request.moved(-offset, event.vector_bytes);
+    if (!vector.is_aligned()) return count(event, request);
+    auto same = [&](const Members& members) { return members.first.write == event.write && members.vector == vector; };
+    auto found = std::find_if(gathered.begin(), gathered.end(), same);
+    if (found == gathered.end()) found = gathered.insert(found, {event, vector, 0});
+    found->used_bytes |= ((1u << event.bytes) - 1) << offset;
   }
 
-  void run_together(Lane* warp, int count, Event event) {
-    Request request;
-    request.bytes = event.bytes;
-    for (int lane = 0; lane < count; lane++) {
-      const Event* own = warp[lane].next();
-      if (!own || own->site != event.site || own->jumped_back != event.jumped_back) continue;
-      if (own->kind != event.kind || own->bytes != event.bytes) continue;
-      request.lanes |= 1u << lane, request.addresses[lane] = own->address;
-      warp[lane].replayed++;
-    }
-    Line& line = *by_site[event.site].line;
-    if (event.kind == GLOBAL) line.global.add(request.sectors());
-    if (event.kind == SHARED) line.shared.add(request.wavefronts());
-    if (event.kind != STEP) return;
-    line.warp_steps++, line.lane_steps += __builtin_popcount(request.lanes), line.possible_lane_steps += count;
+  void count_gathered() {
+    for (auto& [first, vector, used_bytes] : gathered) count_used(first, vector, used_bytes);
+    gathered.clear();
+  }
+
+  // Counts the widest aligned pieces of a vector that are used in full.
+  void count_used(const Event& event, const Request& piece, unsigned used_bytes) {
+    unsigned all = (1u << piece.bytes) - 1, half = piece.bytes / 2;
+    if ((used_bytes & all) == all) return count(event, piece);
+    if (!(used_bytes & all)) return;
+    count_used(event, piece.moved(0, half), used_bytes);
+    count_used(event, piece.moved(half, half), used_bytes >> half);
   }
 };
 

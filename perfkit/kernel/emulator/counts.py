@@ -25,7 +25,7 @@ class LineCounts(BaseModel, frozen=True):
     atomics: int = 0  # by threads
     most_on_one_address: int = 0  # over the launch, or over a block for shared memory
     shared_atomics: int = 0  # those of `atomics` that were on shared memory
-    warp_steps: int = 0  # how often a warp ran a basic block that starts on this line
+    warp_steps: int = 0  # how often a warp came to this line, if it starts a basic block or accesses memory
     lane_steps: int = 0  # the lanes that were active in those steps
     possible_lane_steps: int = 0  # the lanes that those warps have
 

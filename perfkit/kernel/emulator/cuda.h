@@ -79,6 +79,12 @@ template <typename A, int BLOCKS, int COUNT> bool declare_shared(const char*, pk
   return false;
 }
 
+// For counting, qualifiers.py puts this around the `x[i]` of `x[i].y`, so that the watcher learns its alignment.
+template <typename T> PK_INLINED constexpr T&& with_members(T&& item) {
+  if (!__builtin_is_constant_evaluated()) take_member((const void*)__builtin_addressof(item), alignof(T));
+  return static_cast<T&&>(item);
+}
+
 template <typename... A, size_t... I> void call(void (*kernel)(A...), void** args, std::index_sequence<I...>) {
   kernel(*static_cast<std::remove_reference_t<A>*>(args[I])...);
 }

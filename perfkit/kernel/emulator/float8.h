@@ -46,16 +46,18 @@ inline __half2_raw __nv_cvt_fp8x2_to_halfraw2(__nv_fp8x2_storage_t bits, __nv_fp
         return emulator::to_integer<Number>(x, emulator::rz);                                                  \
       return x;                                                                                                \
     }                                                                                                          \
-    explicit operator __half() const { return float(*this); }                                                  \
-    explicit operator __nv_bfloat16() const { return float(*this); }                                           \
+    PK_INLINED explicit operator __half() const { return float(*this); }                                       \
+    PK_INLINED explicit operator __nv_bfloat16() const { return float(*this); }                                \
   };                                                                                                           \
   struct __nv_fp8x2_##name {                                                                                   \
     __nv_fp8x2_storage_t __x;                                                                                  \
     __nv_fp8x2_##name() = default;                                                                             \
     template <typename Pair, typename = decltype(Pair::y)> explicit __nv_fp8x2_##name(const Pair& pair)        \
         : __x(__nv_cvt_double2_to_fp8x2({pair.x, pair.y}, __NV_SATFINITE, KIND)) {}                            \
-    explicit operator __half2() const { return __nv_cvt_fp8x2_to_halfraw2(__x, KIND); }                        \
-    explicit operator float2() const { return __half22float2(__nv_cvt_fp8x2_to_halfraw2(__x, KIND)); }         \
+    PK_INLINED explicit operator __half2() const { return __nv_cvt_fp8x2_to_halfraw2(__x, KIND); }             \
+    PK_INLINED explicit operator float2() const {                                                              \
+      return __half22float2(__nv_cvt_fp8x2_to_halfraw2(__x, KIND));                                            \
+    }                                                                                                          \
   };                                                                                                           \
   struct __nv_fp8x4_##name {                                                                                   \
     __nv_fp8x4_storage_t __x;                                                                                  \
@@ -63,7 +65,7 @@ inline __half2_raw __nv_cvt_fp8x2_to_halfraw2(__nv_fp8x2_storage_t bits, __nv_fp
     template <typename Pair> __nv_fp8x4_##name(const Pair& low, const Pair& high)                              \
         : __x(__nv_fp8x2_##name(low).__x | unsigned(__nv_fp8x2_##name(high).__x) << 16) {}                     \
     explicit __nv_fp8x4_##name(const float4& x) : __nv_fp8x4_##name(float2{x.x, x.y}, float2{x.z, x.w}) {}     \
-    explicit operator float4() const {                                                                         \
+    PK_INLINED explicit operator float4() const {                                                              \
       __half2 low = __nv_cvt_fp8x2_to_halfraw2(__x, KIND), high = __nv_cvt_fp8x2_to_halfraw2(__x >> 16, KIND); \
       return {low.x, low.y, high.x, high.y};                                                                   \
     }                                                                                                          \

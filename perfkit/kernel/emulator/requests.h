@@ -13,7 +13,7 @@ struct Cost { long paid = 0, fewest = 0; };
 struct Request {
   unsigned lanes = 0;  // a bit for each one that takes part
   int bytes = 0;       // for each lane: 1, 2, 4, 8 or 16
-  uintptr_t addresses[32];
+  uintptr_t addresses[32] = {};  // 0 for the other lanes
 
   Cost sectors() const {
     uintptr_t found[32];
@@ -37,9 +37,24 @@ struct Request {
     return cost;
   }
 
-  bool has(int lane) const { return lanes >> lane & 1; }
+  Request moved(long offset, int new_bytes) const {
+    Request request = {lanes, new_bytes, {}};
+    for (int lane = 0; lane < 32; lane++)
+      if (has(lane)) request.addresses[lane] = addresses[lane] + offset;
+    return request;
+  }
+
+  bool is_aligned() const {
+    return std::all_of(addresses, addresses + 32, [&](uintptr_t address) { return address % bytes == 0; });
+  }
+
+  bool operator==(const Request& other) const {
+    return bytes == other.bytes && std::equal(addresses, addresses + 32, other.addresses);
+  }
 
  private:
+  bool has(int lane) const { return lanes >> lane & 1; }
+
   // Lists the aligned pieces of `size` bytes that these lanes touch, and returns how many there are.
   int distinct(int first, int end, long size, uintptr_t* pieces) const {
     int count = 0, shift = __builtin_ctzl(size);

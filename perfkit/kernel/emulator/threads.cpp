@@ -219,6 +219,8 @@ void open_atomic(const void* address) {
   if (!atomics_open++) watcher().begin_atomic(address);
 }
 
+void take_member(const void* item, size_t alignment) { watcher().take_member(item, alignment); }
+
 void take_from_absent_lane() { watcher().take_from_absent_lane(); }
 
 const uint64_t* sync_warp(unsigned mask, uint64_t offer) {

@@ -39,6 +39,7 @@ unsigned active_lanes(int line);
 void let_lanes_catch_up();
 // Waits for the lanes of `mask`, and returns what each lane of the warp offered.
 const uint64_t* sync_warp(unsigned mask, uint64_t offer);
+void take_member(const void* item, size_t alignment);
 void take_from_absent_lane();
 [[noreturn]] void fail(const char* why);
 // Ends the launch, at something that the emulator cannot run.

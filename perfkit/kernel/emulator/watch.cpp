@@ -44,6 +44,7 @@ struct Array {
   std::vector<Byte> history;  // empty when counting
   long read_bytes = 0, written_bytes = 0, wide_bytes = 0, atomics = 0, sectors = 0, fewest_sectors = 0;
   long most_by_thread = 0, most_by_block = 0, by_this_block = 0;  // accesses
+  uint8_t vector_bytes = 0;  // where the kernel takes members of it, as in `x[i].y`
   long worst_waste = 0;
   int worst_site = 0;
   std::vector<long> worst_offsets;
@@ -106,7 +107,11 @@ struct Watch : Watcher {
   void begin_atomic(const void* address) override {
     if (!counts) return;
     int number = array_at(address);
-    counts->atomic(threads[running].site, address, number >= 0 && arrays[number].shared);
+    counts->atomic(running, threads[running].site, address, number >= 0 && arrays[number].shared);
+  }
+
+  void take_member(const void* item, size_t alignment) override {
+    if (int number = array_at(item); number >= 0) arrays[number].vector_bytes = std::min<size_t>(alignment, 16);
   }
 
   void reach_barrier() override {
@@ -210,7 +215,8 @@ struct Watch : Watcher {
       look_for_races(number, offset, bytes, now);
       count(number, offset, bytes, now);
     } else if (!now.atomic) {
-      counts->access(running, now.site, address, bytes, array.shared, whole);
+      Event::Kind kind = array.shared ? Event::SHARED : Event::GLOBAL;
+      counts->access(running, {uintptr_t(address), now.site, kind, 0, array.vector_bytes, write, false}, bytes, whole);
     }
   }
 

@@ -12,6 +12,7 @@ struct Watcher {
   virtual void enter(int thread) {}
   virtual void end_thread() {}
   virtual void begin_atomic(const void* address) {}
+  virtual void take_member(const void* item, size_t alignment) {}
   virtual void reach_barrier() {}
   virtual void pass_barrier() {}  // once, when the whole block has reached it
   virtual void join_warp() {}     // a shuffle, a vote or __syncwarp
