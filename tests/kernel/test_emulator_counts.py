@@ -259,6 +259,11 @@ def test_an_access_out_of_range_names_its_line(case, message):
         counted(source, torch.empty(31), case)
 
 
+def test_what_cannot_be_emulated_is_refused_and_not_counted_as_nothing():
+    with pytest.raises(pk.CompileError, match="cannot run tensor cores"):
+        counted("__global__ void k(float* x) { nvcuda::wmma::fill_fragment(x, 0); }", torch.empty(1))
+
+
 def test_a_users_header_has_its_own_lines(tmp_path):
     (tmp_path / "get.cuh").write_text(
         "#pragma once\n__device__ float get(const float* x) {\n  return __ldg(x);\n}"

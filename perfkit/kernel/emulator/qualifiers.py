@@ -90,7 +90,8 @@ def _end_apart(rest: Sequence[Token]) -> None:
     """Give a kernel a last statement. Without one, g++ puts the return of all lanes on the last line of a branch."""
     body = next((token for token in rest if token.text in ("{", ";")), None)
     if body and body.inner:
-        body.inner[-1].text = _on_no_line('asm("");', body.inner[-1]) + "}"
+        end = body.inner[-1]
+        end.text = _on_no_line('asm("");', end) + end.text
 
 
 def _on_no_line(code: str, beside: Token) -> str:
