@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from perfkit.cases import read_cases
     from perfkit.checking import Check, check, gradcheck, tolerance
     from perfkit.compare import Comparison, compare
+    from perfkit.explain import Explanation, explain
     from perfkit.explore import explore
     from perfkit.kernel import CompileError, Kernel, KernelError, emulate
     from perfkit.models import diverge
@@ -32,6 +33,7 @@ __all__ = [
     "Check",
     "Comparison",
     "CompileError",
+    "Explanation",
     "Kernel",
     "KernelError",
     "Op",
@@ -47,6 +49,7 @@ __all__ = [
     "compare",
     "diverge",
     "emulate",
+    "explain",
     "explore",
     "gradcheck",
     "limits",
@@ -65,6 +68,7 @@ _HOMES = {
     "cases": ["read_cases"],
     "checking": ["Check", "check", "gradcheck", "tolerance"],
     "compare": ["Comparison", "compare"],
+    "explain": ["Explanation", "explain"],
     "explore": ["explore"],
     "kernel": ["CompileError", "Kernel", "KernelError", "emulate"],
     "models": ["diverge"],

@@ -20,6 +20,11 @@ _OTHER_STREAM_US = 40.0
 
 def cupti(fn: Callable[[], object], bench: Bench, repeats: int) -> list[list[Record]]:
     """What the GPU ran in each repeat, whatever the stream or the thread that launched it."""
+    return samples_in(profiled(fn, bench, repeats), repeats)
+
+
+def profiled(fn: Callable[[], object], bench: Bench, repeats: int) -> profile:
+    """Return a finished profile of the repeats, each between two marker kernels."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*Profiler clears events")
         with profile(activities=[ProfilerActivity.CUDA]) as profiler:
@@ -34,7 +39,10 @@ def cupti(fn: Callable[[], object], bench: Bench, repeats: int) -> list[list[Rec
                 bench.synchronize()
                 bench.mark()
             bench.synchronize()
+    return profiler
 
+
+def samples_in(profiler: profile, repeats: int) -> list[list[Record]]:
     records, launches = [], []
     # The raw events, since building torch's event tree takes longer than the measurement.
     for event in torch_internals.raw_events(profiler):

@@ -4,9 +4,9 @@ import contextlib
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from perfkit.timing.result import KernelTime
+from perfkit.timing.result import KernelTime, Kind
 
 _TRIES = 3
 _Result = TypeVar("_Result")
@@ -89,7 +89,7 @@ def kernel_list(samples: Sequence[Sequence[Record]]) -> tuple[KernelTime, ...]:
     return tuple(
         KernelTime(
             name,
-            _kind(name),
+            kind_of(name),
             calls=sum(map(len, by_repeat.values())) / len(samples),
             device_us=statistics.median(map(sum, by_repeat.values())) / 1000,
         )
@@ -101,5 +101,5 @@ def _launch_count(sample: Sequence[Record]) -> int:
     return len({record.launch for record in sample})
 
 
-def _kind(name: str) -> Literal["kernel", "copy", "memset"]:
+def kind_of(name: str) -> Kind:
     return "copy" if name.startswith("Memcpy") else "memset" if name.startswith("Memset") else "kernel"

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 Method = Literal["cupti", "events", "wall"]
 Cache = Literal["cold", "warm"]
+Kind = Literal["kernel", "copy", "memset"]
 _LABELS = {"cupti": "GPU busy (CUPTI)", "events": "between CUDA events", "wall": "wall time on the CPU"}
 # The timer's warnings about the GPU's state start with these. Saved results hold them, so they must not change.
 THROTTLED, BUSY = "The GPU is throttled by", "The GPU is busy with other work"
@@ -28,17 +29,14 @@ class KernelTime:
     """One kernel, copy or memset, over one call of the timed function."""
 
     name: str
-    kind: Literal["kernel", "copy", "memset"]
+    kind: Kind
     calls: float
     device_us: float  # of all of those calls
 
     @property
     def short_name(self) -> str:
         """The name without its namespaces, template arguments and parameters."""
-        if self.kind != "kernel":
-            return self.name
-        plain = self.name.removeprefix("void ").replace("(anonymous namespace)", "")
-        return re.split(r"[<(]", plain)[0].rpartition("::")[2]
+        return short_name(self.name, self.kind)
 
 
 @dataclass(frozen=True, repr=False)
@@ -99,6 +97,13 @@ class Timing(Result):
             )
         notes += [f"Warning: {warning}" for warning in self.warnings]
         return View(headline, notes, [Table(self.df)] if self.kernels else [])
+
+
+def short_name(name: str, kind: Kind) -> str:
+    if kind != "kernel":
+        return name
+    plain = name.removeprefix("void ").replace("(anonymous namespace)", "")
+    return re.split(r"[<(]", plain)[0].rpartition("::")[2]
 
 
 def require_cache(cache: str) -> None:
