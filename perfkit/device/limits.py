@@ -22,6 +22,11 @@ MIXES = {
 }
 
 
+def rate_key(dtype: str) -> str:
+    """Return the key of `Limits.tflops` for a dtype's name. The float8 formats share one rate."""
+    return "float8" if dtype.startswith("float8") else "int8" if dtype == "uint8" else dtype
+
+
 def beats_limit(us: float, limit_us: float) -> bool:
     """Say whether a time is too short for its limit to be true. The limit is measured too, so it has noise."""
     return limit_us - us > max(0.05 * us, 0.2)
@@ -70,7 +75,7 @@ class Limits(Result, BaseModel, frozen=True):
 
     def rate(self, dtype: str) -> float | None:
         """Return the best TFLOP/s for a matmul in `dtype`, or None if it was not measured."""
-        dtype = "float8" if dtype.startswith("float8") else "int8" if dtype == "uint8" else dtype
+        dtype = rate_key(dtype)
         usable = [dtype]
         if dtype == "tf32":  # a GPU without it runs float32
             usable += ["float32", "float64"]

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 _HEADINGS = {"speedup": "vs baseline", "vs_best_peer": "vs best peer", "share_of_limit": "share of limit"}
 _HEADINGS |= {"gb_per_s": "GB/s", "tflop_per_s": "TFLOP/s", "peak_mib": "peak MiB"}
+_HEADINGS |= {"earlier_peak_mib": "peak MiB before"}
+_WIDEST = 120  # characters
 
 
 def readable(table: "pd.DataFrame") -> "pd.DataFrame":
@@ -32,23 +34,39 @@ def with_literal_headings(table: "pd.DataFrame") -> "pd.DataFrame":
     return table
 
 
+def with_wrapped_headings(table: "pd.DataFrame") -> "pd.DataFrame":
+    """Mark `table`, so that as plain text its headings take two lines if it would be too wide with one."""
+    table.attrs["wrapped headings"] = True
+    return table
+
+
 def table_text(table: "pd.DataFrame", style: str = "simple") -> str:
     """With words to the left and numbers to the right. The `style` "pipe" is Markdown."""
     text = readable(table)
-    is_numbers = [all(re.fullmatch(r"|[-+]?(\d\S*|inf)", value) for value in text[name]) for name in text]
+    is_numbers = [all(re.fullmatch(r"|[-+<]?(\d\S*|inf)", value) for value in text[name]) for name in text]
     align = ["right" if column else "left" for column in is_numbers]
-    return str(text.to_markdown(index=False, tablefmt=style, disable_numparse=True, colalign=align))
+    options = {"index": False, "tablefmt": style, "disable_numparse": True, "colalign": align}
+    drawn = str(text.to_markdown(**options))
+    if table.attrs.get("wrapped headings") and max(map(len, drawn.splitlines())) > _WIDEST:
+        return str(text.rename(columns=_on_two_lines).to_markdown(**options))
+    return drawn
 
 
 def table_html(table: "pd.DataFrame") -> str:
     return str(readable(table).to_html(index=False, border=0))
 
 
+def _on_two_lines(heading: str) -> str:
+    if ", " in heading:
+        return heading.replace(", ", ",\n", 1)
+    return "\n".join(heading.rsplit(" ", 1))
+
+
 def _cell(column: str, value: Any) -> str:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         return str(value)
     value = float(value) if not isinstance(value, numbers.Integral) else int(value)
-    if column.startswith("share"):
+    if re.match(r"share(_|\b)", column):
         return f"{value:.0%}"
     if column.endswith("over_budget"):
         return budgets(value)
@@ -56,6 +74,8 @@ def _cell(column: str, value: Any) -> str:
         return f"{value:.0f}" if value % 1 == 0 else f"{value:g}"
     if column == "speedup" or column.startswith("vs_") or column.endswith("gain"):
         return ratio(value)
+    if column.endswith("_mib"):
+        return number(value) if value >= 0.1 else "<0.1" if value else "0"
     return number(value) if column.endswith(("_us", "ms")) else cell(value)
 
 

@@ -1,5 +1,6 @@
 """Write a comparison as the description of a pull request, which an export saves as report.md."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,7 +16,8 @@ from perfkit.compare.pairs import float16_change
 from perfkit.plumbing.words import budgets, number, plural
 from perfkit.report.markdown import Line, Section, bullets, code, page, table, text
 from perfkit.report.rerun import rerun
-from perfkit.results import Row
+from perfkit.results import Results, Row
+from perfkit.results.limit import for_reading, limit_caveats
 from perfkit.results.rows import RowKey, status_labels
 
 _BAR_WIDTH = 10
@@ -36,6 +38,7 @@ def description(comparison: Comparison) -> str:
         tables.times(gated=True),
         tables.peer_and_limit(),
         tables.accuracy(),
+        tables.throughput(),
         tables.float16(),
         tables.environment(),
         tables.kernels(),
@@ -53,6 +56,10 @@ class Tables:
         self.pairs = [pair for pair in comparison.pairs if pair.gated]
         self.ran = [pair for pair in self.pairs if ran(pair.after)]
         self.several_variants = len({comparison.variant_of(pair) for pair in self.pairs}) > 1
+
+    @functools.cached_property
+    def _after_lines(self) -> dict[tuple[RowKey, str], Any]:
+        return _lines_by_phase(self.after)
 
     def _name(self, row: Row, *, dtype: bool = True, variant: bool = True) -> str:
         parts = [
@@ -72,7 +79,7 @@ class Tables:
             row.model_copy(update={"timings": old_rows[key].timings if key in old_rows else {}})
             for key, row in by_key(self.after).items()
         ]
-        sums = self.after.weighted
+        sums = for_reading(self.after.weighted, self.after.limits is not None)
         sums["before_us"] = self.after.model_copy(update={"rows": reweighted}).weighted.total_us
         sums["vs_before"] = sums.before_us / sums.total_us.where((sums.status == "ok") & (sums.total_us > 0))
         peers = sums[sums.role == "peer"].dropna(subset="total_us").sort_values("total_us")
@@ -129,8 +136,9 @@ class Tables:
 
         def lines(row: Row) -> Iterator[Line]:
             summary = summaries[row.key()]
-            peer, share = rows.get(row.key()._replace(variant=summary.best_peer)), summary.share_of_limit
-            if row.timings and (peer or summary.limit_us > 0):
+            peer = rows.get(row.key()._replace(variant=summary.best_peer))
+            share = _share_cell(self._after_lines[row.key(), "total"].share_of_limit)
+            if row.timings and (peer or share or summary.limit_us > 0):
                 yield [
                     self._name(row),
                     _with_status(number(row.total_us), row),
@@ -138,17 +146,43 @@ class Tables:
                     summary.peer_us,
                     summary.vs_best_peer,
                     summary.limit_us,
-                    f"{_bar(share, '░')}&nbsp;{share:.0%}" if share > 0 else "",
+                    share,
                 ]
 
         note = "The limit is the least time in which this GPU was measured to move the bytes and do the arithmetic."
+        caveats = limit_caveats(self.after.rows, self.after.limits is not None)
         return table(
             "Against the best peer and the limit",
             ["case", "total_us", "best_peer", "its_us", "gain", "limit_us", "share_of_limit"],
             (lines(pair.row) for pair in self.ran),
             "results.csv",
-            note if self.after.limits else "No limit was measured.",
+            " ".join(
+                [
+                    note if self.after.limits else "No limit was measured.",
+                    *(text(words, 400) for words in caveats),
+                ]
+            ),
         )
+
+    def throughput(self) -> Section | None:
+        before_lines = self._after_lines if self.before is self.after else _lines_by_phase(self.before)
+
+        def lines(pair: Pair) -> Iterator[Line]:
+            case = self._name(pair.row)
+            for phase in pair.row.timings:
+                new = self._after_lines[pair.row.key(), phase]
+                old = before_lines.get((pair.before.key(), phase)) if pair.before else None
+                cells = [new.gb_per_s, new.tflop_per_s, old.peak_mib if old else None, new.peak_mib]
+                if any(cell and cell > 0 for cell in cells):
+                    yield [case, text(phase, 30), *cells]
+                    case = ""
+
+        note = (
+            "The rates are of the least work that the op needs, and not of all that a kernel does. "
+            "Peak memory is the most that a pass added to torch's GPU memory."
+        )
+        columns = ["case", "pass", "gb_per_s", "tflop_per_s", "earlier_peak_mib", "peak_mib"]
+        return table("Throughput and memory", columns, map(lines, self.ran), "results.csv", note)
 
     def accuracy(self) -> Section | None:
         def lines(pair: Pair) -> Iterator[Line]:
@@ -237,6 +271,17 @@ class Tables:
 
         names = dict.fromkeys([*differing, *conditions(self.after)])
         return table(title, ["what", *sides], map(lines, names), "results.json", folded=True)
+
+
+def _lines_by_phase(results: Results) -> dict[tuple[RowKey, str], Any]:
+    keys = [(row.key(), phase) for row in results.rows for phase in (*row.timings, "total")]
+    return dict(zip(keys, for_reading(results.df, results.limits is not None).itertuples(), strict=True))
+
+
+def _share_cell(share: float | str) -> str:
+    if isinstance(share, str):  # the reason that there is none
+        return share
+    return f"{_bar(share, '░')}&nbsp;{share:.0%}" if share > 0 else ""
 
 
 def _bold_unless_ok(status: str) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from perfkit.device import Limits, Traffic
+from perfkit.device.limits import rate_key
 from perfkit.plumbing.words import number
 from perfkit.report.chart import HEIGHT_INCHES, WRONG, Chart, legend
 from perfkit.report.scales import round_ticks
@@ -21,13 +22,10 @@ def plot_roofline(chart: Chart) -> Plot:
         [traffic for phase, traffic in row.traffic.items() if chart.phase in (phase, "total")]
         for row in chart.results.rows
     ]
-    # The GPU's rate of arithmetic is not measured for every dtype, and such a row has no roof.
-    work = [passes if row.limit_us else [] for passes, row in zip(work, chart.results.rows, strict=True)]
-    table = chart.table.assign(
-        work=pd.Series(work, dtype=object),
-        moved=[_moved(passes) for passes in work],
-        flops=[float(sum(traffic.flops for traffic in passes)) for passes in work],
-    ).query("device_us > 0 and moved > 0")
+    table = chart.table.assign(work=pd.Series(work, dtype=object), moved=chart.table.moved_bytes)
+    table = table.query(
+        "device_us > 0 and moved > 0 and limit_us > 0"
+    )  # a beaten or unknown limit is no roof
     if limits is None or table.empty:
         needs = (
             "rows that have a limit, and the bytes and FLOPs behind it"
@@ -59,7 +57,8 @@ def plot_roofline(chart: Chart) -> Plot:
         low, high = table.x.min() / 4, table.x.max() * 4
         if arithmetic:
             # A float32 row's limit may have been computed with the TF32 rate, which is higher.
-            peak = max(limits.tflops.get(dtype, 0), (lines.flops / lines.limit_us).max() / 1e6)
+            rates = [_peak_tflops(limits, traffic, dtype) for passes in lines.work for traffic in passes]
+            peak = max(*rates, (lines.flops / lines.limit_us).max() / 1e6)
             ridge = peak / peak_tb_per_s
             xs = np.array([min(low, ridge / 4), ridge, max(high, ridge * 4)])
             roof = np.minimum(peak, xs * peak_tb_per_s)
@@ -80,6 +79,11 @@ def plot_roofline(chart: Chart) -> Plot:
     axes.grid(color=GRID)
     legend(axes, entries)
     return figure
+
+
+def _peak_tflops(limits: Limits, traffic: Traffic, dtype: str) -> float:
+    """Return the rate of its products, which for 8-bit factors is not that of the case's dtype."""
+    return max(limits.tflops.get(rate_key(name), 0) for name in traffic.flops_by_dtype or [dtype])
 
 
 def _moved(passes: Sequence[Traffic]) -> int:

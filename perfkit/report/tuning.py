@@ -143,7 +143,8 @@ def export_tuning(tuning: Tuning, folder: str | os.PathLike[str]) -> Path:
         tables = Tables(comparison)
         times = tables.times(gated=True)
         sections.append(times and dataclasses.replace(times, title=f"Time of {text(comparison.subject)}"))
-        sections += [tables.peer_and_limit(), tables.accuracy(), tables.environment(), tables.kernels()]
+        sections += [tables.peer_and_limit(), tables.accuracy(), tables.throughput()]
+        sections += [tables.environment(), tables.kernels()]
     sections.append(bullets("Settings that failed", tuning.failures, "settings.csv"))
     report = page("\n\n".join(opening), filter(None, sections), f"### To run it again\n\n{_rerun(tuning)}")
     files = {"report.md": report.encode(), "results.json": results.as_json().encode()}

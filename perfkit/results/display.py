@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from perfkit.plumbing.display import Table, View
+from perfkit.plumbing.tables import with_wrapped_headings
 from perfkit.plumbing.words import plural
+from perfkit.results.limit import for_reading
 from perfkit.results.rows import POINT, Row, status_labels
 from perfkit.results.verdict import caveats
 
@@ -24,6 +26,9 @@ _SHOWN = [
     "speedup",
     "vs_best_peer",
     "share_of_limit",
+    "gb_per_s",
+    "tflop_per_s",
+    "peak_mib",
 ]
 _MOST_PRINTED = 24
 
@@ -81,14 +86,15 @@ def _sections(results: Results) -> list[Table]:
         heading = f"{label + ': ' if label else ''}{case} {dtype}" + (
             f", {plural(calls, 'call')}" if calls > 0 else ""
         )
-        sections.append(Table(_by_variant(table), heading, notes))
+        sections.append(Table(_by_variant(table, results), heading, notes))
     return sections
 
 
-def _by_variant(lines: pd.DataFrame) -> pd.DataFrame:
+def _by_variant(lines: pd.DataFrame, results: Results) -> pd.DataFrame:
     """A line for each variant, with the best peer's name in its column's heading."""
-    lines = lines.assign(check=status_labels(lines)).reindex(columns=[*_SHOWN, "role"])
-    table = lines[_SHOWN].dropna(axis="columns", how="all")
+    lines = for_reading(lines, results.limits is not None).assign(check=status_labels(lines))
+    lines = lines.reindex(columns=[*_SHOWN, "role"])
+    table = with_wrapped_headings(lines[_SHOWN].dropna(axis="columns", how="all"))
     peers = lines[lines.role == "peer"].dropna(subset="total_us").sort_values("total_us")
     if peers.empty:
         return table
@@ -104,7 +110,7 @@ def _weighted_sections(results: Results) -> list[Table]:
         notes = [f"{untimed}: no sum, since not every case has a time."] if untimed else []
         sections.append(
             Table(
-                _by_variant(lines),
+                _by_variant(lines, results),
                 f"Weighted by calls: the time of {plural(lines.calls.max(), 'call')} in {dtype}",
                 notes,
             )

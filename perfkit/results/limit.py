@@ -1,9 +1,21 @@
-"""Sentences on where a sweep's limit is not shown, or is in doubt."""
+"""How tables and sentences say that a limit is not shown, or is in doubt."""
 
 from collections.abc import Sequence
 
+import pandas as pd
+
 from perfkit.plumbing.words import first_few, plural
 from perfkit.results.rows import Row
+
+
+def for_reading(lines: pd.DataFrame, has_limits: bool) -> pd.DataFrame:
+    """Return `lines` with peak memory in MiB, and with the reason in place of each share that a right row lacks."""
+    reasons = lines.no_limit if has_limits else lines.no_limit.replace("unknown", "")
+    shares = lines.share_of_limit.astype(object)
+    shares = shares.mask(
+        (lines.status == "ok") & (reasons.fillna("") != ""), reasons.replace("zero", "no work")
+    )
+    return lines.assign(share_of_limit=shares, peak_mib=lines.peak_bytes / 2**20)
 
 
 def limit_caveats(rows: Sequence[Row], has_limits: bool) -> list[str]:

@@ -162,7 +162,7 @@ def long_table(rows: Sequence[Row], baseline: str) -> pd.DataFrame:
     credited_us = table.device_us.where((table.status == "ok") & (table.device_us > 0))
     table["speedup"] = best_us(table.variant == baseline) / credited_us
     table["vs_best_peer"] = best_us(table.role == "peer") / credited_us
-    table["share_of_limit"] = table.limit_us.where(table.limit_us > 0) / credited_us
+    table["share_of_limit"] = table.limit_us / credited_us
     return with_rates(table, table.device_us)
 
 
@@ -230,7 +230,7 @@ def _limit(row: Row, phases: Sequence[str], beaten: Collection[str]) -> dict[str
     return {
         "moved_bytes": sum(counts.read_bytes + counts.written_bytes for counts in work) if work else None,
         "flops": sum(counts.flops for counts in work) if work else None,
-        "limit_us": sum(limits_us) if limits_us else None,
+        "limit_us": sum(limits_us) or None,
         "no_limit": "" if any(limits_us) else "zero" if limits_us else "unknown",
     }
 

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from perfkit.results.rows import POINT
+from perfkit.results.rows import POINT, with_rates
 
 _WORST_FIRST = ["crashed", "wrong", "skipped", "not recorded", "unchecked", "ok"]
 _TIMES = ["forward_us", "backward_us", "total_us", "limit_us"]
@@ -16,6 +16,10 @@ _COLUMNS = [
     "speedup",
     "vs_best_peer",
     "share_of_limit",
+    "gb_per_s",
+    "tflop_per_s",
+    "peak_bytes",
+    "no_limit",
 ]
 
 
@@ -44,7 +48,7 @@ def _sums(totals: pd.DataFrame, baseline: str) -> pd.DataFrame:
     points = totals.drop_duplicates(POINT)
     variants = totals.groupby("variant", sort=False)
     sums = (
-        totals[_TIMES]
+        totals[[*_TIMES, "moved_bytes", "flops"]]
         .mul(totals.calls, axis=0)
         .groupby(totals.variant, sort=False)
         .sum(min_count=len(points))
@@ -57,4 +61,6 @@ def _sums(totals: pd.DataFrame, baseline: str) -> pd.DataFrame:
     sums["speedup"] = sums.total_us.get(baseline, float("nan")) / credited_us
     sums["vs_best_peer"] = sums.total_us[sums.role == "peer"].min() / credited_us
     sums["share_of_limit"] = sums.limit_us / credited_us
-    return sums.reset_index()
+    sums["no_limit"] = variants.no_limit.agg(lambda reasons: min(set(reasons) - {""}, default=""))
+    sums["peak_bytes"] = variants.peak_bytes.max()
+    return with_rates(sums, sums.total_us).reset_index()

@@ -83,7 +83,7 @@ class Call:
     def overwritten(self) -> list[Part]:
         """The parts of those arguments that it writes."""
         names = self.written_names
-        if names == ["self"] and _SCATTER.fullmatch(self.name):
+        if names == ["self"] and self._is_scatter:
             return [self._picked]
         return [Part(x, region_of(x)) for name in names for x in dense_tensors(self.named.get(name))]
 
@@ -100,12 +100,21 @@ class Call:
             wanted = zip(("weight", "input"), self.named["output_mask"], strict=False)
             unread |= {name for name, is_wanted in wanted if not is_wanted}
         for name, value in self.named.items():
-            if name == _GATHERS.get(self.name):
+            if name == _GATHERS.get(self.name) and self._is_dense:
                 yield self._picked
-            elif name == "self" and _SCATTER.fullmatch(self.name):
+            elif name == "self" and self._is_scatter:
                 yield from self._scatter_reads()
             elif name not in unread:
                 yield from (Part(x, region_of(x), self._share(name)) for x in dense_tensors(value))
+
+    @property
+    def _is_dense(self) -> bool:
+        tensors = [x for x in pytree.tree_leaves(self.named) if isinstance(x, Tensor)]
+        return len(dense_tensors(tensors)) == len(tensors)
+
+    @property
+    def _is_scatter(self) -> bool:
+        return bool(_SCATTER.fullmatch(self.name)) and self._is_dense
 
     def _share(self, name: str) -> float:
         if (self.name, name) != ("convolution", "input") or self.named["transposed"]:

@@ -23,7 +23,9 @@ class KnownValues:
         self._device = next((x.device for x in dense_tensors(real) if x.dim()), torch.device("cpu"))
         for x, stand_in in zip(dense_tensors(real), dense_tensors(meta), strict=False):
             if _may_steer(x):
-                self._twins[stand_in.untyped_storage()] = memory(x).clone()
+                self._twins[stand_in.untyped_storage()] = (
+                    memory(x).clone() if x.storage_offset() else memory(x)
+                )
 
     def values(self, x: Tensor) -> Tensor | None:
         if not x.is_meta:

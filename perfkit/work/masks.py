@@ -53,7 +53,8 @@ def mask_of(call: Call, is_data: Callable[[Tensor], bool]) -> Mask | None:
         return mask(args[2], args[0], torch.logical_not) if first < second else None
     if name in ("add", "sub", "mul") and all(isinstance(x, Tensor) and x.dim() for x in args[:2]):
         source, operand = sorted(args[:2], key=is_data)
-        if (is_data(operand) and source.itemsize > 1 and not source.is_complex()) or source.dtype == torch.bool:
+        is_real = source.itemsize > 1 and not source.is_complex()
+        if is_data(operand) and (is_real or (source.dtype, name) == (torch.bool, "mul")):
             keeps = {"add": lambda x: x > HIDES, "sub": lambda x: x < -HIDES, "mul": lambda x: x != 0}[name]
             found = mask(operand, source, keeps)
             if found and found.kept is not None and 0 < _mean(found.kept) < _MOST_KEPT:

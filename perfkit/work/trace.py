@@ -18,7 +18,7 @@ from perfkit.work.regions import Region, region_of
 _COPIES = {"_to_copy", "clone", "copy_", "repeat", "cat", "stack"}
 _ORDERINGS = {"gt", "ge", "lt", "le"}
 # For these, a forward pass could keep one bit of each element.
-_SIGN_TESTS = re.compile(r"(threshold|leaky_relu|hardtanh)_backward|[gl][te]|eq|ne|sgn|sign")
+_SIGN_TESTS = re.compile(r"(threshold|leaky_relu|hardtanh|max_pool\w+)_backward|[gl][te]|eq|ne|sgn|sign")
 
 
 class Watcher(TorchDispatchMode):
@@ -96,7 +96,7 @@ class Trace(Watcher):
     def __init__(self, values: Values = own_values) -> None:
         super().__init__(values)
         self.steps: list[Step] = []
-        self.in_backward = False
+        self._in_backward = False
         self.missed_a_mask = False
         self._buffers: weakref.WeakKeyDictionary[torch.UntypedStorage, Buffer] = weakref.WeakKeyDictionary()
         self._masks: list[tuple[Buffer, torch.Size, Tensor]] = []
@@ -110,6 +110,13 @@ class Trace(Watcher):
     def accesses(self, tree: Any) -> list[Access]:
         """Return an access to the whole of each tensor in `tree`."""
         return [Access(self.buffer(x), region_of(x)) for x in dense_tensors(tree)]
+
+    def start_backward(self, upstream: list[Tensor]) -> list[Step]:
+        """Return the forward pass's steps, and start a new list."""
+        for access in self.accesses(upstream):
+            access.buffer.is_data = True
+        forward, self.steps, self._in_backward = self.steps, [], True
+        return forward
 
     def masked(self) -> dict[Buffer, Left]:
         """Return what the masks leave of each root's buffers."""
@@ -146,7 +153,9 @@ class Trace(Watcher):
 
         is_plain = bool(flops) and "mm" in call.name
         matrices = [self.buffer(x) for x in [*factors, *results[:1]]] if is_plain else []
-        proportional = is_plain or call.name in _COPIES or torch.Tag.pointwise in call.func.tags
+        # Autograd undoes each `out[i] = x` with a whole copy, and each of those copies gives a different part.
+        is_copy = call.name in _COPIES and not (self._in_backward and call.name == "copy_")
+        proportional = is_plain or is_copy or torch.Tag.pointwise in call.func.tags
         rate = products.rate_name(call, precision) if precision else ""
         self.steps.append(Step(reads, writes, proportional, flops, rate, matrices))
 
@@ -160,7 +169,7 @@ class Trace(Watcher):
             return float(x is not mask.source)
         if mask and x is mask.operand and mask.kept is not None:
             return left_by([mask.kept]).elements
-        if self.in_backward and _SIGN_TESTS.fullmatch(call.name) and x is not call.named.get("grad_output"):
+        if self._in_backward and _SIGN_TESTS.fullmatch(call.name) and x is not call.named.get("grad_output"):
             return 1 / (8 * x.itemsize)
         return 1.0
 

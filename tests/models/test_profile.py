@@ -84,6 +84,18 @@ def test_a_limit_counts_only_the_bytes_that_must_move():
     assert moved["t"] == (0, 0)
 
 
+def test_an_update_in_place_and_grouped_query_attention_are_counted():
+    cache, new, at = torch.zeros(100, 8), torch.ones(3, 8), torch.tensor([1, 2, 2])
+    (update,) = count_work(lambda: cache.index_copy_(0, at, new))
+    assert (update.traffic.read_bytes, update.traffic.written_bytes) == (new.nbytes + at.nbytes, 2 * 8 * 4)
+
+    def step(q, k):
+        F.scaled_dot_product_attention(q, k, k, is_causal=True, enable_gqa=True).sum().backward()
+
+    q, k = (torch.randn(1, heads, 8, 16, requires_grad=True) for heads in (4, 2))
+    assert pk.profile(step, (q, k), repeats=1).df.flops.sum() == 3 * 4 * q.numel() * 8 / 2
+
+
 def test_it_is_saved_shown_and_plotted_with_a_users_text_kept_as_text(tmp_path):
     model = small_net()
     model.__name__ = "<b>$a$"
@@ -214,8 +226,9 @@ def test_kernel_time_adds_up_to_measures():
     assert 1000 * table.ms.sum() == pytest.approx(
         pk.measure(lambda: model(x), cache="warm").device_us, rel=0.1
     )
-    assert 0.6 < table.of_limit["relu"] < 1.2
-    assert table.of_limit.between(0.01, 1.2).all()
+    shares = {entry.op: entry.limit_us / entry.us for entry in profile.entries}
+    assert 0.6 < shares["relu"] < 1.2
+    assert all(0.01 <= share <= 1.2 for share in shares.values())
 
 
 @pytest.mark.gpu

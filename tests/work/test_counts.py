@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import perfkit as pk
 from perfkit.device import Limits, Traffic
 from perfkit.device.limits import MIXES
+from perfkit.plumbing.torch_internals import is_dispatch_mode_active
 from perfkit.sweep.limit import case_limit
 
 FLOAT8 = torch.float8_e4m3fn
@@ -287,6 +288,26 @@ def test_a_kernel_that_torch_cannot_see_is_charged_its_arguments_and_called_a_gu
     assert "cannot see" in found["limit_notes"][0]
     stated = {"read_bytes": 8, "written_bytes": 4, "flops": 0}
     assert limit(launch, randn(100), work=lambda x: stated)["limit_notes"] == []
+
+
+def test_a_reference_that_cannot_be_traced_is_charged_its_arguments_too():
+    def untraceable(x):
+        if is_dispatch_mode_active():
+            raise RuntimeError("as flex_attention does")
+        return x.sin()
+
+    found = limit(untraceable, randn(100, grad=True))
+    assert found["traffic"] == {"forward": Traffic(400, 400), "backward": Traffic(400, 400)}
+    assert len(found["limit_notes"]) == 2
+
+
+def test_a_result_that_is_assigned_in_parts_reads_its_whole_gradient():
+    def swapped(x):
+        out = torch.empty_like(x)
+        out[:5], out[5:] = -x[5:], x[:5]
+        return out
+
+    assert counts(swapped, randn(10, grad=True)) == {"forward": Traffic(40, 40), "backward": Traffic(40, 40)}
 
 
 def test_what_an_op_states_replaces_only_that_count():

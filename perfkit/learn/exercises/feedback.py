@@ -74,7 +74,8 @@ class Feedback(Verdict):
             return View(self.headline, self.details, body)
         totals = self.times.df.query("phase == 'total'").rename(columns={"variant": "kernel"})
         limit = {"kernel": "the limit", "device_us": totals.limit_us.max(), "share_of_limit": 1.0}
-        table = Table(pd.DataFrame([*totals[list(limit)].to_dict("records"), limit]))
+        lines = totals[list(limit)].to_dict("records")
+        table = Table(pd.DataFrame([*lines, limit] if totals.limit_us.notna().any() else lines))
         provenance = [f"On {totals.case.iloc[0]}. {self.times.provenance}"]
         if YOURS not in set(totals.kernel):
             provenance.append("Yours can be timed only on a GPU.")

@@ -9,8 +9,10 @@ import pandas as pd
 from pydantic import BaseModel, Field
 
 from perfkit.device import Environment
+from perfkit.device.limits import beats_limit
 from perfkit.plumbing.display import Figure, Result, Table, View, call_report
 from perfkit.plumbing.files import read_saved, write_atomically
+from perfkit.plumbing.words import first_few
 from perfkit.timing.by_op import BETWEEN, TO_GPU, TO_HOST
 
 Microseconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -47,6 +49,7 @@ class Profile(Result, BaseModel, frozen=True):
         """Return a row for each type of op and device, the longest first."""
         table = pd.DataFrame([entry.model_dump() for entry in self.entries]).astype({"limit_us": float})
         table = table.sort_values("us", ascending=False, kind="stable", ignore_index=True)
+        table["limit_us"] = table.limit_us.where((table.limit_us > 0) & ~table.op.isin(self._beaten))
         return table.assign(
             ms=table.us / 1000,
             share=table.us / (table.us.sum() or math.nan),
@@ -54,6 +57,10 @@ class Profile(Result, BaseModel, frozen=True):
             limit_ms=table.limit_us / 1000,
             of_limit=table.limit_us / table.us.where(table.us > 0),
         )[["op", "device", "ms", "share", "calls", "flops", "flops_share", "limit_ms", "of_limit"]]
+
+    @property
+    def _beaten(self) -> list[str]:
+        return [entry.op for entry in self.entries if beats_limit(entry.us, entry.limit_us or 0)]
 
     @property
     def provenance(self) -> str:
@@ -76,6 +83,11 @@ class Profile(Result, BaseModel, frozen=True):
             found.append(
                 f"{row.op} runs at {row.of_limit:.0%} of this GPU's limit. "
                 f"Reaching it would save {row.gain:.0%} of the time."
+            )
+        if self._beaten:
+            found.append(
+                f"No limit is shown for {first_few(self._beaten)}, which beat the estimate. "
+                "That is for a cold cache, and a model's tensors may still be in L2."
             )
         if on_gpu.any() and len(on_cpu := table[~on_gpu & (table.op != BETWEEN)]):
             found.append(f"On the CPU, for {on_cpu.ms.sum():,.3f} ms: {', '.join(on_cpu.op)}.")
