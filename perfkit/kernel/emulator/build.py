@@ -23,6 +23,8 @@ _WATCHED = ["-O0", "-fsanitize=thread,undefined", "-fno-sanitize-recover=all", "
 # Fill uninitialized variables with a pattern, so that they are not 0 by luck.
 _WATCHED += ["-fno-threadsafe-statics", "-ftrivial-auto-var-init=pattern"]
 _COUNTED = [*_WATCHED, "-DPK_COUNTING"]
+# Clang would leave out the steps and the loads that it can infer from others.
+_COUNTED_BY_CLANG = ["-fsanitize-coverage=no-prune", "-mllvm", "-tsan-instrument-read-before-write"]
 _ENTRY_POINTS = """
 #undef call
 #undef symbol
@@ -46,6 +48,8 @@ def program(unit: str, instance: str, folder: Path, settings: Settings, options:
         text = tokens.render(tree)
         linked = [_own_object("threads.cpp"), _own_object("rounding.cpp")]
         compiled = [*flags, "-x", "c++-cpp-output", "-"]
+        if counted and "clang" in _compile(["--version"], "", instance, output.parent):
+            compiled += _COUNTED_BY_CLANG
         if watched:
             try:
                 _compile([*compiled, "-c", "-o", "kernel.o"], text, instance, output.parent, refusals)

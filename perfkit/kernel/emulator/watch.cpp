@@ -369,18 +369,24 @@ Watcher& watcher() { return watch(); }
 #define PK_SIZES(kind, whole) \
   PK_ACCESSES(kind, 2, whole) PK_ACCESSES(kind, 4, whole) PK_ACCESSES(kind, 8, whole) PK_ACCESSES(kind, 16, whole)
 
+#ifdef __clang__  // which copies every struct by memcpy, so one with the size of a vector is taken for one
+#define PK_COPIED_WHOLE(bytes) (bytes == 8 || bytes == 16)
+#else
+#define PK_COPIED_WHOLE(bytes) false
+#endif
+
 extern "C" {
 PK_ACCESSES(, 1, true) PK_SIZES(, true) PK_SIZES(unaligned_, false)
 void __tsan_read_range(void* address, size_t bytes) { PK_ACCESS(address, bytes, false, false); }
 void __tsan_write_range(void* address, size_t bytes) { PK_ACCESS(address, bytes, true, false); }
 void* __tsan_memmove(void* to, const void* from, size_t bytes) {
-  PK_ACCESS(from, bytes, false, false);
-  PK_ACCESS(to, bytes, true, false);
+  PK_ACCESS(from, bytes, false, PK_COPIED_WHOLE(bytes));
+  PK_ACCESS(to, bytes, true, PK_COPIED_WHOLE(bytes));
   return memmove(to, from, bytes);
 }
 void* __tsan_memcpy(void* to, const void* from, size_t bytes) {
-  PK_ACCESS(from, bytes, false, false);
-  PK_ACCESS(to, bytes, true, false);
+  PK_ACCESS(from, bytes, false, PK_COPIED_WHOLE(bytes));
+  PK_ACCESS(to, bytes, true, PK_COPIED_WHOLE(bytes));
   return memcpy(to, from, bytes);
 }
 void* __tsan_memset(void* to, int value, size_t bytes) {
