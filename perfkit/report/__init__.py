@@ -3,6 +3,7 @@
 from perfkit.plumbing.tables import readable
 from perfkit.report.checks import plot_check, plot_tolerance
 from perfkit.report.depth import plot_backends, plot_divergence
+from perfkit.report.explanations import plot_explanations
 from perfkit.report.export import export_comparison, export_results
 from perfkit.report.hardware import plot_limits, plot_multiprocessors
 from perfkit.report.heatmap import plot_gain_map
@@ -23,6 +24,7 @@ __all__ = [
     "plot_check",
     "plot_comparison",
     "plot_divergence",
+    "plot_explanations",
     "plot_gain_map",
     "plot_kernels",
     "plot_limits",
