@@ -140,6 +140,8 @@ def flex() -> Function:
     compiled = torch.compile(flex_attention, fullgraph=True, dynamic=False)
 
     def run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+        if q.shape[2] == 1:
+            q = q.contiguous()  # torch 2.11's decoding kernel gives a wrong result for a strided q
         blocks = None
         if causal or mask is not None:
             seen = visible(q, k, mask, causal).reshape(q.shape[2], k.shape[2]).contiguous()
