@@ -58,7 +58,8 @@ def _low_occupancy(load: Load) -> Suspect | None:
     if fits.share > 0.5 or not _waits_for_latency(load):
         return None
     achieved = load.counters[m.OCCUPANCY] / 100
-    evidence += f" With {achieved:.0%} of its warps active, no unit is over {max(load.counters.units.values()):.0%} busy."
+    busiest = max(load.counters.units.values())
+    evidence += f" With {achieved:.0%} of its warps active, no unit is over {busiest:.0%} busy."
     gain = load.gain(1 - achieved / _ENOUGH_OCCUPANCY, {})
     return Suspect("low occupancy", evidence, gain, (m.OCCUPANCY,))
 

@@ -16,7 +16,7 @@ _MAIN_STALL = 0.15
 _COUNTS = [name for name, field in LineCounts.model_fields.items() if not field.is_required()]
 
 # What is counted in one launch. Each is summed over the launches of a kernel.
-AMOUNTS: dict[str, Callable[[m.Counters], float]] = {
+_AMOUNTS: dict[str, Callable[[m.Counters], float]] = {
     "dram_read_bytes": lambda counters: counters[m.DRAM_READ],
     "dram_written_bytes": lambda counters: counters[m.DRAM_WRITTEN],
     "l2_bytes": lambda counters: counters[m.L2_SECTORS] * m.SECTOR_BYTES,
@@ -49,10 +49,10 @@ def kernel_table(kernels: Sequence[ProfiledKernel], capacity: Capacity) -> pd.Da
 
 def _facts(kernel: ProfiledKernel, capacity: Capacity) -> Iterator[tuple[str, Any]]:
     yield from {"name": kernel.name, "calls": kernel.calls, "device_us": kernel.device_us}.items()
-    for column, fact in (_OTHER_FACTS | AMOUNTS).items():
+    for column, fact in (_OTHER_FACTS | _AMOUNTS).items() if kernel.metrics else ():
         with contextlib.suppress(KeyError, ZeroDivisionError):
-            value = fact(kernel.counters) if kernel.metrics else {}[column]
-            yield column, round(value * kernel.calls) if column in AMOUNTS else value
+            value = fact(kernel.counters)
+            yield column, round(value * kernel.calls) if column in _AMOUNTS else value
     fits = kernel.occupancy(capacity)
     # A grid that cannot fill the GPU limits the occupancy before any resource does.
     is_small = kernel.blocks < fits.blocks * capacity.multiprocessors

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 _MOST_ROWS, _MOST_FINDINGS = 8, 5
 _UNSEEN = {
     "launches": "Without counters, uncoalesced accesses, bank conflicts, divergence and atomics cannot be seen.",
-    "emulator": "The emulator cannot see occupancy, local memory, caches or the host, nor what any of this costs.",
+    "emulator": "The emulator counts the source as it is written, before a compiler merges any loads. It cannot see "
+    "occupancy, local memory, caches or the host, nor what any of this costs.",
 }
 
 
@@ -45,7 +46,7 @@ def _nothing(explanation: "Explanation") -> str:
     if explanation.level == "emulator":
         return "Nothing was explained: the call launched no pk.Kernel, and only those can be counted without a GPU."
     if explanation.timing and explanation.trace and explanation.trace.launches:
-        return f"{number(explanation.timing.device_us)} µs on the GPU, all in copies or memsets, which have no counters."
+        return f"{number(explanation.timing.device_us)} µs on the GPU, in copies or memsets, which have no counters."
     return "Nothing was explained: " + (
         "the call launched nothing on the GPU." if explanation.trace else "the profiler gave no trace."
     )
@@ -87,7 +88,7 @@ def _kernel_row(facts: dict[str, Any], has_counters: bool) -> dict[str, Any]:
         row["bound by"] = facts["bound"] + (
             "" if facts["bound"] == "latency" else f" {facts['share_of_peak']:.0%}"
         )
-    if "dram_read_bytes" in facts:
+    if "dram_read_bytes" in facts and "dram_written_bytes" in facts:
         row["DRAM MB in, out"] = ", ".join(
             cell(round(facts[f"dram_{way}_bytes"] / 1e6, 2)) for way in ("read", "written")
         )
