@@ -7,7 +7,7 @@ The rules of `pk.explain` were developed on these cases, so they do not show how
 # mypy: allow-untyped-defs
 
 import math
-from functools import cache
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,47 +16,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-import perfkit as pk
-from corpus.bottlenecks import Call, Planted
+from corpus.bottlenecks import Call, Planted, common
+from corpus.bottlenecks.common import normal, outputs, uniform
 
 Pair = tuple[Call, Call]
 SMS = 132  # of an H100
-
-
-@cache
-def kernel(name: str) -> pk.Kernel:
-    return pk.Kernel(Path(__file__).with_suffix(".cu"), name)
-
-
-def launch(name: str, out: Tensor, *args: Any, zero: bool = False, **config: Any) -> Call:
-    """Return a call that launches a kernel on `args` and returns `out`, which it first clears if `zero` is true."""
-    run, config = kernel(name), {"block": 256} | config
-
-    def call() -> Tensor:
-        if zero:
-            out.zero_()
-        run(*args, **config)
-        return out
-
-    return call
-
-
-def uniform(device: torch.device, *shape: int, seed: int = 0) -> Tensor:
-    return torch.rand(shape, device=device, generator=torch.Generator(device).manual_seed(seed))
-
-
-def normal(device: torch.device, *shape: int, seed: int = 0) -> Tensor:
-    return torch.randn(shape, device=device, generator=torch.Generator(device).manual_seed(seed))
+launch = partial(common.launch, Path(__file__).with_suffix(".cu"))
 
 
 def whole_numbers(device: torch.device, *shape: int) -> Tensor:
     """Return small whole numbers as floats, whose sum is exact in any order."""
     return normal(device, *shape).round_()
-
-
-def outputs(device: torch.device, *shape: int, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
-    """Return an output for each twin, so that neither can pass on what the other wrote."""
-    return torch.zeros(shape, device=device, dtype=dtype), torch.zeros(shape, device=device, dtype=dtype)
 
 
 def strided_loads(device: torch.device, small: bool) -> Pair:

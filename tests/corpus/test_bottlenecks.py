@@ -10,14 +10,16 @@ import torch
 
 pytest.importorskip("triton")
 
-from corpus.bottlenecks import clean, development
+from corpus.bottlenecks import clean, development, held_out
 
-SETS = {"development": development.CASES}
+SETS = {"development": development.CASES, "held_out": held_out.CASES}
+CLEAN = clean.CALLS | clean.HELD_OUT_CALLS
 CASES = [pytest.param(case, id=f"{name}-{case.name}") for name, cases in SETS.items() for case in cases]
 
 
-def test_the_development_set_has_three_cases_of_each_kind():
-    assert list(Counter(case.kind for case in development.CASES).values()) == [3] * 8
+@pytest.mark.parametrize("name", SETS)
+def test_a_set_has_three_cases_of_each_kind(name):
+    assert list(Counter(case.kind for case in SETS[name]).values()) == [3] * 8
 
 
 @pytest.mark.slow
@@ -54,7 +56,7 @@ def test_the_triton_twins_agree_in_the_interpreter():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", clean.CALLS)
+@pytest.mark.parametrize("name", CLEAN)
 def test_the_clean_calls_run(name):
-    clean.CALLS[name](torch.device("cuda"))()
+    CLEAN[name](torch.device("cuda"))()
     torch.cuda.synchronize()
