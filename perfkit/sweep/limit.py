@@ -64,7 +64,9 @@ def _in_dtype(counted: Traffic, dtype: str) -> Traffic:
 def _count_somehow(op: Op, args: Sequence[Any], reference: Function) -> dict[str, Count]:
     """Count with data, or else without, or else from the arguments and results of a run that is not traced."""
     try:
-        return _count_in_any_dtype(op, args, reference, own_values)
+        # Under a dispatch mode, torch.compile gives up on a function, and torch 2.11 remembers that for good.
+        with torch.compiler.set_stance("force_eager"):
+            return _count_in_any_dtype(op, args, reference, own_values)
     except Exception as error:
         fits = not faults.out_of_memory(error)
     with on_meta(reference, args, keep_values=True) as meta:

@@ -66,7 +66,13 @@ def on_meta(fn: Function, args: Sequence[Any], keep_values: bool = False) -> Ite
     if keep_values:
         originals = args, [slot.tensor for slot in slots.values()]
         run.known = KnownValues(originals, (run.args, list(weights.values())))
-    with contextlib.suppress(Exception), substituted(slots, dict(weights), {}), _NoPointers(), run:
+    with (
+        contextlib.suppress(Exception),
+        torch.compiler.set_stance("force_eager"),
+        substituted(slots, dict(weights), {}),
+        _NoPointers(),
+        run,
+    ):
         if any(map(_is_extension, reachable(fn))):
             run.fn = _refuse
         yield run

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 import perfkit as pk
@@ -299,6 +300,20 @@ def test_a_reference_that_cannot_be_traced_is_charged_its_arguments_too():
     found = limit(untraceable, randn(100, grad=True))
     assert found["traffic"] == {"forward": Traffic(400, 400), "backward": Traffic(400, 400)}
     assert len(found["limit_notes"]) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_counting_leaves_compiled_code_as_it_was():
+    calls, q = [], randn(1, 1, 128, 16)
+    compiled = torch.compile(
+        lambda x: x.sin(), backend=lambda graph, _: lambda x: calls.append(1) or graph(x)
+    )
+    assert counts(compiled, q) == {"forward": Traffic(q.nbytes, q.nbytes)}
+    compiled(q)
+    assert calls == [1]
+    assert limit(lambda q: flex_attention(q, q, q), q)["limit_notes"]
+    assert flex_attention(q, q, q).shape == q.shape
 
 
 def test_a_result_that_is_assigned_in_parts_reads_its_whole_gradient():
