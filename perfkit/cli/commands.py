@@ -75,6 +75,9 @@ def run(
         bool,
         typer.Option(help="Check each variant. Times with no check never pass, so the status is then 1."),
     ] = True,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Also say why each pass takes the time that it does.")
+    ] = False,
     stress: Annotated[
         bool, typer.Option("--stress", help="Then search for sizes and values that break a variant.")
     ] = False,
@@ -92,7 +95,9 @@ def run(
                 raise ValueError(
                     f"{context.args[0]!r} was not expected. Give one op, and dtypes after --dtype."
                 )
-            request = Request.read(op, cases, [*(dtype or ()), *context.args], isolate, timeout, check)
+            request = Request.read(
+                op, cases, [*(dtype or ()), *context.args], isolate, timeout, check, explain
+            )
             if stress_seconds is not None and not (stress and stress_seconds > 0):
                 raise ValueError("--stress-seconds takes a positive number, and goes with --stress.")
             sweep = request.plan()

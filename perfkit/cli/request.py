@@ -25,6 +25,7 @@ class Request:
     isolate: bool
     timeout_s: float | None
     check: bool
+    explain: bool
     command: list[str]  # the arguments that ask for it again, from the same folder
 
     @classmethod
@@ -36,6 +37,7 @@ class Request:
         isolate: bool,
         timeout_s: float | None,
         check: bool = True,
+        explain: bool = False,
     ) -> "Request":
         listed = read_cases(cases) if cases else None
         if name in shipped.NAMES:
@@ -49,6 +51,7 @@ class Request:
         command += ["--timeout", f"{timeout_s:g}"] if timeout_s else []
         command += [] if isolate else ["--no-isolate"]
         command += [] if check else ["--no-check"]
+        command += ["--explain"] if explain else []
 
         allowed = dict.fromkeys([*FLOAT_DTYPES, *(dtype for _, dtype in op.points(op.cases))])
         points = op.points(op.cases if listed is None else listed, dtypes)
@@ -59,7 +62,7 @@ class Request:
         for _, dtype in points:
             if dtype not in allowed:
                 raise ValueError(f"{op.name} does not run in {dtype}. Choose from: {', '.join(allowed)}.")
-        return cls(op, rebuild, listed, dtypes, isolate, timeout_s, check, encodable(command))
+        return cls(op, rebuild, listed, dtypes, isolate, timeout_s, check, explain, encodable(command))
 
     @property
     def has_files(self) -> bool:
@@ -76,6 +79,7 @@ class Request:
             rebuild=self.rebuild,
             replay=replay,
             check=self.check,
+            explain=self.explain,
         )
 
     def stress(self, budget_s: float) -> Stress:

@@ -13,6 +13,9 @@ from perfkit.plumbing.words import number, ratio
 if TYPE_CHECKING:
     from perfkit.explain.result import Explanation
 
+_SAME = 1.05  # a ratio that is no change
+_APART = 1.5  # the gain in wall time is told too if it differs this much from that on the GPU
+
 # The columns of `Explanation.df` that are summed over a call, with a name for each and the size of its unit.
 _SUMS = {
     "dram_read_bytes": ("read from DRAM, MB", 1e6),
@@ -75,9 +78,12 @@ class SideBySide(Result):
         mended = f" No longer found: {', '.join(gone)}." if gone else ""
         if not (old.timing and new.timing):
             return f"{old_name} and {new_name}, as counted in the emulator.{mended}"
-        gain = old.timing.device_us / new.timing.device_us
-        change = f"{ratio(gain)} as fast as" if gain >= 1 else f"{ratio(1 / gain)} slower than"
-        return f"{new_name} is {change} {old_name} on the GPU.{mended}"
+        on_gpu = old.timing.device_us / new.timing.device_us
+        by_wall = old.timing.wall_us / new.timing.wall_us
+        wall = ""
+        if not 1 / _APART < by_wall / on_gpu < _APART:
+            wall = f", and {_speed(by_wall)} it in wall time"
+        return f"{new_name} is {_speed(on_gpu)} {old_name} on the GPU{wall}.{mended}"
 
     def plot(self) -> Figure:
         """Draw both timelines on one scale, and how busy each unit is."""
@@ -110,11 +116,17 @@ def _facts(explanation: "Explanation") -> dict[str, Any]:
     return facts | {"findings": ", ".join(kinds) or "none"}
 
 
+def _speed(gain: float) -> str:
+    if 1 / _SAME < gain < _SAME:
+        return "about as fast as"
+    return f"{ratio(gain)} as fast as" if gain > 1 else f"{ratio(1 / gain)} slower than"
+
+
 def _text(value: Any) -> str:
     return value if isinstance(value, str) else f"{value:,}" if isinstance(value, int) else number(value)
 
 
 def _change(old: Any, new: Any) -> str:
-    if isinstance(old, str) or not old or not new or 1 / 1.05 < new / old < 1.05:
+    if isinstance(old, str) or not old or not new or 1 / _SAME < new / old < _SAME:
         return ""
     return f"{ratio(new / old)} more" if new > old else f"{ratio(old / new)} less"

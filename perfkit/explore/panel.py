@@ -10,14 +10,15 @@ from collections.abc import Iterator, Sequence
 import ipywidgets as widgets
 import torch
 
-from perfkit.cases import Case
-from perfkit.explore.controls import button, row, text
+from perfkit.cases import Case, describe
+from perfkit.explore.controls import button, row, show, text
 from perfkit.explore.driver import Driver
 from perfkit.explore.form import Form
 from perfkit.explore.messages import failure, line, results_status
 from perfkit.explore.output import Output
 from perfkit.explore.presets import Request
 from perfkit.explore.views import Views
+from perfkit.explore.why import of_phase, why_words
 from perfkit.kernel import emulate
 from perfkit.kernel.emulator import current as current_emulator
 from perfkit.op import Op
@@ -25,7 +26,7 @@ from perfkit.plumbing.words import plural
 from perfkit.report.style import Plot
 from perfkit.results import Results
 from perfkit.results.private import publishable
-from perfkit.sweep import Sweep, plan
+from perfkit.sweep import Sweep, no_gpu, plan
 from perfkit.sweep.engine import Known
 
 # While a sweep runs, a figure is left up for this many times as long as it took to draw.
@@ -81,20 +82,20 @@ class Explorer:
         self.form = Form(start, lambda: self._start(asked=False))
         self.preset, self.fields, self.dtype = self.form.preset, self.form.fields, self.form.dtype
         self.isolate = self.form.isolate
-        self.views = Views(op.variants, self._redraw)
+        self.views = Views(op.variants, self._on_view)
         self.run, self.cancel = button("Run", button_style="primary"), button("Cancel", disabled=True)
         self.again = button("Measure again", tooltip="Forget what was measured, and run")
         self.progress, self.count = widgets.IntProgress(layout={"width": "9em"}), widgets.Label()
         folder = re.sub(r"\W+", "-", f"{op.name} report").strip("-")
         self.folder = text("", 13, value=folder, tooltip="A folder")
         self.export = button("Export", tooltip="Write report.md, the figures, a CSV and results.json")
-        self.status = widgets.HTML()
+        self.status, self.findings = widgets.HTML(), widgets.HTML()
         actions = [self.run, self.cancel, self.again, self.progress, self.count]
         rows = [
             *self.form.rows,
             row("", *actions, self.folder.add_class("pk-right"), self.export).add_class("pk-rule"),
             self.status,
-            widgets.VBox(self.views.rows).add_class("pk-rule"),
+            widgets.VBox([*self.views.rows, self.findings]).add_class("pk-rule"),
         ]
         self._output = Output(rows, self._redraw)
         self.panel = self._output.panel
@@ -120,7 +121,18 @@ class Explorer:
     def _ipython_display_(self) -> None:
         self._output.display(self.figure)
 
-    def _plan(self, request: Request) -> Sweep:
+    def _plan_why(self, request: Request) -> Sweep:
+        """Plan to explain the case that is on screen, or a small one if the emulator cannot take that."""
+        request = self.views.to_explain(request)
+        sweep = self._plan(request, explain=True)
+        if sweep.too_large:
+            case, dtype = sweep.points[0]
+            small = no_gpu.stand_in(self._op, case, dtype)
+            sweep = self._plan(dataclasses.replace(request, case=small), explain=True)
+            sweep.notes.append(f"{describe(case)} is too large for the emulator, so a small case stands in.")
+        return sweep
+
+    def _plan(self, request: Request, explain: bool = False) -> Sweep:
         # The sweep keeps the emulator's settings, and applies them only while it runs a row.
         with emulate(**dataclasses.asdict(self._emulator)) if self._emulator else contextlib.nullcontext():
             return plan(
@@ -132,9 +144,17 @@ class Explorer:
                 device=self._device,
                 isolate=self.form.isolate.value,
                 timeout_s=self.form.timeout_s(),
+                explain=explain,
                 known=self._known,
                 stand_ins=False,  # the rows are always of the case that the form shows
             )
+
+    def _on_view(self) -> None:
+        """The "why" view has a sweep of its own. Going back to another finds its rows among the known ones."""
+        if self.views.explaining or self._sweep.job.explain:
+            self._start(asked=False)
+        else:
+            self._redraw()
 
     def _on_again(self, _: object) -> None:
         self._known = {}
@@ -154,16 +174,19 @@ class Explorer:
             if not asked and token is not self._runs[-1]:
                 return
             request = self.form.read()
-            sweep = self._plan(request)
-            missing = sweep.to_measure()
+            sweep = self._plan_why(request) if self.views.explaining else self._plan(request)
+            missing, notice = sweep.to_measure(), ""
             if not asked and len(missing) > (1 if request.axes else len(request.dtypes)):
                 rows = f"{sum(map(len, missing.values())):,} of the {len(sweep):,} rows"
                 verb = "check" if sweep.emulated else "measure"
-                self._say(line(f"Press Run to {verb} {rows} of this {request}.", "notice"))
-                return
+                notice = line(f"Press Run to {verb} {rows} of this {request}.", "notice")
+                if not self._sweep.job.explain:
+                    self._say(notice)
+                    return
+                sweep.cancel()  # so that it only puts its known rows in the place of those that were explained
             superseded, self._sweep = self._sweep, sweep
             superseded.cancel()
-            self._say("")
+            self._say(notice)
             yield from self._steps(sweep, request)
         except Exception as error:  # Jupyter does not show an exception from a widget's callback
             self._say(failure(error))
@@ -229,6 +252,10 @@ class Explorer:
             self.results = self.views.adapt_to(self.results, self._shown)
             figure = self.views.draw(self.results, self._shown)
             self._output.update(figure)
+            show(self.findings, self.views.explaining)
+            self.findings.value = (
+                why_words(self.results, self.views.phase.value) if self.views.explaining else ""
+            )
             self.figure = figure  # only now, since two threads cannot render one figure
             self._say()
         except Exception as error:
@@ -242,9 +269,12 @@ class Explorer:
             if self.running:  # the figure may lag behind the rows
                 self._draw()
             figure = self.views.draw(publishable(self.results), self._shown)
+            results = (
+                of_phase(self.results, self.views.phase.value) if self.views.explaining else self.results
+            )
             with warnings.catch_warnings(record=True) as caught:  # they say if a user's file was renamed
                 warnings.simplefilter("always", UserWarning)
-                figure.export(self.results.export(folder), "view")
+                figure.export(results.export(folder), "view")
             what = plural(len(self.results.rows), "row")
             if self.results.unfinished:
                 what += " of an unfinished sweep"

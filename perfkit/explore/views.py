@@ -1,11 +1,13 @@
 """The controls that say how to look at results, and the figure that they ask for."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
 import ipywidgets as widgets
 
 from perfkit.explore.controls import Listener, choice, dropdown, offer, row, show
 from perfkit.explore.presets import Request
+from perfkit.explore.why import why_figure
 from perfkit.report.chart import ERROR, OVER_BUDGET, SHARE, SPEEDUP, TIME, VS_PEER, Chart
 from perfkit.report.curves import plot_bars, plot_curves
 from perfkit.report.heatmap import plot_heat_map
@@ -13,7 +15,7 @@ from perfkit.report.roofline import plot_roofline
 from perfkit.report.style import Plot
 from perfkit.report.times import plot_kernels, plot_results
 from perfkit.results import Results
-from perfkit.sweep.axes import Axis, numbers
+from perfkit.sweep.axes import Axis, moved, numbers
 
 # The quantities that each view can show. The first is its default.
 VIEWS = {
@@ -24,6 +26,7 @@ VIEWS = {
     "heat map": [TIME, SPEEDUP, VS_PEER, SHARE, OVER_BUDGET, ERROR],
     "error": [OVER_BUDGET, ERROR],
     "kernels": [],
+    "why": [],
 }
 
 
@@ -43,11 +46,22 @@ class Views:
 
     def adapt_to(self, results: Results, request: Request) -> Results:
         """Offer what `request` has, and return its `results` with the chosen subject and baseline."""
-        with self._listener.muted():
-            self._offer_variants(request.variants or ())
-            self._arrange(request.axes, request.dtypes, results.emulated)
+        self._offer(request, results.emulated)
         # `Results.about` would refuse a sweep that has not yet reached both variants.
         return results.model_copy(update={"subject": self.variant.value, "baseline": self.baseline.value})
+
+    @property
+    def explaining(self) -> bool:
+        return bool(self.view.value == "why")
+
+    def to_explain(self, request: Request) -> Request:
+        """Return the part of `request` that is on screen: one case in one dtype, for the baseline and the subject."""
+        self._offer(request, self._emulated)
+        case = request.case
+        for axis, at in zip(request.axes, self.at, strict=False):
+            case = moved(case, axis.slots, at.value)
+        variants = tuple(dict.fromkeys([self.baseline.value, self.variant.value]))
+        return replace(request, case=case, axes=(), dtypes=(self.dtype.value,), variants=variants)
 
     def draw(self, results: Results, request: Request) -> Plot:
         """Return the chosen figure. `results` come from `adapt_to`, and may be unfinished."""
@@ -55,6 +69,8 @@ class Views:
             return Plot("Nothing has been measured yet.", 0.6)
         axes = request.axes
         view, phase = self.view.value, self.phase.value
+        if self.explaining:
+            return why_figure(results, phase)
         if view == "heat map" and len(axes) < 2:
             return Plot("A heat map needs two axes. Choose them under “sweep”, or choose another view.", 0.6)
         drawn = self._axes_drawn(axes)
@@ -81,6 +97,11 @@ class Views:
             return plot_results(results)
         return plot_bars(chart, quantity)
 
+    def _offer(self, request: Request, emulated: bool) -> None:
+        with self._listener.muted():
+            self._offer_variants(request.variants or ())
+            self._arrange(request.axes, request.dtypes, emulated)
+
     def _offer_variants(self, names: Sequence[str]) -> None:
         """By default the last variant is compared with the first, or a single variant with a peer."""
         variants = [name for name in names if name in self._variants]
@@ -99,12 +120,14 @@ class Views:
 
     def _axes_drawn(self, axes: Sequence[Axis]) -> int:
         """Return how many axes the view shows. The others are fixed at a chosen value."""
-        return min(len(axes), {"kernels": 0, "heat map": 2, "roofline": 2}.get(self.view.value, 1))
+        return min(len(axes), {"kernels": 0, "why": 0, "heat map": 2, "roofline": 2}.get(self.view.value, 1))
 
     def _arrange(self, axes: Sequence[Axis], dtypes: Sequence[str], emulated: bool) -> None:
         """Move to a view that this kind of sweep can fill, and show the controls that the view needs."""
         had_heat_map = self._axis_count == 2 and self.view.value == "heat map"
-        if len(axes) == 2 and self._axis_count != 2:
+        if self.explaining:  # its rows may be the emulator's, while the other views show a recording
+            emulated = self._emulated
+        elif len(axes) == 2 and self._axis_count != 2:
             self.view.value = "heat map"
         elif len(axes) < 2 and (emulated != self._emulated or had_heat_map):
             self.view.value = "error" if emulated else "time"
@@ -116,7 +139,7 @@ class Views:
         offer(self.quantity, quantities, quantities[0] if quantities else None)
         offer(self.dtype, dtypes, dtypes[0])
         show(self.quantity, len(quantities) > 1)
-        show(self.dtype, view in ("heat map", "kernels") and len(dtypes) > 1)
+        show(self.dtype, view in ("heat map", "kernels", "why") and len(dtypes) > 1)
         for place, at in enumerate(self.at):
             if place < len(axes):
                 at.description = f"at {axes[place].name} ="

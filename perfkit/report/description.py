@@ -16,6 +16,7 @@ from perfkit.compare.pairs import float16_change
 from perfkit.plumbing.words import budgets, number, plural
 from perfkit.report.markdown import Line, Section, bullets, code, page, table, text
 from perfkit.report.rerun import rerun
+from perfkit.report.why import Why, why_section
 from perfkit.results import Results, Row
 from perfkit.results.limit import for_reading, limit_caveats
 from perfkit.results.rows import RowKey, status_labels
@@ -24,7 +25,7 @@ _BAR_WIDTH = 10
 _MOST_KERNELS, _MOST_NOTES = 12, 10
 
 
-def description(comparison: Comparison) -> str:
+def description(comparison: Comparison, why: Why | None = None) -> str:
     """Return the Markdown: the verdict, the tables behind it, and how to measure again."""
     verdict, _, details = comparison.headline.partition(": ")
     opening = [f"## {text(comparison.subject)}", f"**{verdict}:** {text(details, 800)}"]
@@ -36,6 +37,7 @@ def description(comparison: Comparison) -> str:
         bullets("What fails", further_failures(comparison), "comparison.csv"),
         tables.weighted(),
         tables.times(gated=True),
+        why_section(why) if why else None,
         tables.peer_and_limit(),
         tables.accuracy(),
         tables.throughput(),

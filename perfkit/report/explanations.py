@@ -24,22 +24,30 @@ class _Panel(NamedTuple):
     draw: Callable[[Axes], None]
 
 
-def plot_explanations(versions: Mapping[str, Explanation]) -> Plot:
-    """Draw each version's timeline and how busy each unit is, or from the emulator its counts by source line."""
+def plot_explanations(versions: Mapping[str, Explanation], title: str = "", about: str = "") -> Plot:
+    """Draw each version's timeline and how busy each unit is, or from the emulator its counts by source line.
+
+    `title` replaces their headline, and `about` opens the caption.
+    """
     if len(versions) not in (1, 2):
         raise ValueError(f"Give one or two explanations by name, not {len(versions)}.")
     sides = list(versions.values())
-    title = sides[0].headline if len(sides) == 1 else SideBySide(versions).headline
+    title = title or (sides[0] if len(sides) == 1 else SideBySide(versions)).headline
     with_gpu = len({side.environment.gpu for side in sides if side.timing}) > 1
     named = [
         (clipped(name, 32) + (f" on {side.environment.gpu}" if with_gpu else ""), side)
         for name, side in versions.items()
     ]
     panels = [*_calls(named), *_units(named)]
-    caption = [_PROFILER] if any(side.trace and side.trace.launches for side in sides) else []
+    caption = [about] if about else []
+    caption += [_PROFILER] if any(side.trace and side.trace.launches for side in sides) else []
     caption += dict.fromkeys(side.provenance for side in sides)
     inches = [panel.inches for panel in panels]
-    figure = Plot(title, 0.6 + 0.2 * len(caption) + sum(inches) + 0.75 * len(panels), "\n".join(caption))
+    figure = Plot(
+        title,
+        0.6 + 0.2 * (len(title) // 80 + len(caption)) + sum(inches) + 0.75 * len(panels),
+        "\n".join(caption),
+    )
     for axes, panel in zip(
         figure.subplots(len(panels), squeeze=False, height_ratios=inches).flat, panels, strict=True
     ):

@@ -10,6 +10,7 @@ from perfkit.report.description import description
 from perfkit.report.folder import write_export
 from perfkit.report.speedups import has_errors, has_speedups
 from perfkit.report.style import images
+from perfkit.report.why import chosen_why
 from perfkit.results import Results
 from perfkit.results.private import publishable, without_real_paths
 
@@ -28,7 +29,9 @@ def export_comparison(comparison: Comparison, folder: str | os.PathLike[str]) ->
         files |= images(public.plot(), "speedups")
     elif has_errors(public):
         files |= images(public.plot(), "errors")
-    files["report.md"] = description(public).encode()
+    if why := chosen_why(public):
+        files |= images(why.plot(), "why")
+    files["report.md"] = description(public, why).encode()
     return write_export(folder, files, "report")
 
 

@@ -47,6 +47,7 @@ def _sweep(results: Results, file: str, folder: str) -> str:
     op = _shipped(results)
     if op and not _choices(results) and (flags := _flags(op, results)) is not None:
         flags += [] if results.checked else ["--no-check"]
+        flags += ["--explain"] if results.explained else []
         return fenced(shlex.join(["perfkit", "run", op.name, *flags, "--out", folder]), "sh")
 
     steps = [] if op else [f"With `op` as your own `pk.Op`, the one named {code(results.op)}:"]
@@ -86,7 +87,8 @@ def _python(results: Results, op: Op | None, file: str, folder: str) -> str:
         names = "[row.variant for row in rows]"
     device = "" if results.environment.gpu else ", device='cpu'"
     check = "" if results.checked else ", check=False"
-    call = f"pk.sweep(op, cases, variants=variants, cache={results.cache!r}{device}{check})"
+    explain = ", explain=True" if results.explained else ""
+    call = f"pk.sweep(op, cases, variants=variants, cache={results.cache!r}{device}{check}{explain})"
     call += f".export({folder!r}{options})"
     lines += [f"cases = {listed}", f"variants = {names}"]
     lines.append(f"with pk.emulate():\n    {call}" if results.emulated else call)

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from perfkit.cases import describe
 from perfkit.plumbing.display import Table, View
 from perfkit.plumbing.tables import with_wrapped_headings
 from perfkit.plumbing.words import plural
+from perfkit.results.explained import explanation_lines
 from perfkit.results.limit import for_reading
 from perfkit.results.rows import POINT, Row, status_labels
 from perfkit.results.verdict import caveats
@@ -82,6 +84,8 @@ def _sections(results: Results) -> list[Table]:
             f"{', '.join(names.index)}: {message}"
             for message, names in totals[totals.message != ""].groupby("message", sort=False)
         ]
+        rows = [row for row in results.rows if (describe(row.case), row.dtype) == (case, dtype)]
+        notes += [line for row in rows for line in explanation_lines(row)]
         calls = totals.calls.max() if results.counted else math.nan
         heading = f"{label + ': ' if label else ''}{case} {dtype}" + (
             f", {plural(calls, 'call')}" if calls > 0 else ""

@@ -53,10 +53,18 @@ def publishable(results: Results) -> Results:
         {field: row[field] for field in ("case", "checked_case", "label", "variant")}
         for row in original["rows"]
     ]
+    for fields, source in zip(
+        chosen, results.rows, strict=True
+    ):  # in a line of code, a slash is rarely a path
+        explanations = source.explanations.items()
+        fields["explanations"] = {
+            phase: why.model_dump() | {"origin": why.origin} for phase, why in explanations
+        }
     names = _private_names()
     for row, fields in zip(content["rows"], without_real_paths(chosen), strict=True):
         row.update(fields, message=names.sub("[name]", row["message"]))
         row["weaker"] = row["weaker"] and names.sub("[name]", row["weaker"])
+        row["unexplained"] = row["unexplained"] and names.sub("[name]", row["unexplained"])
     return Results.model_validate(content | {"limits": results.limits, "origin": results.origin})
 
 

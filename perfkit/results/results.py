@@ -11,9 +11,11 @@ from pydantic import BaseModel, Field
 
 from perfkit.cases import describe, dtype_name
 from perfkit.device import Environment, Limits
+from perfkit.explain import Explanation
 from perfkit.plumbing.display import Figure, Verdict, View, call_report
 from perfkit.plumbing.files import write_atomically
 from perfkit.results.display import results_view
+from perfkit.results.explained import explanation_of
 from perfkit.results.limit import limit_caveats
 from perfkit.results.rows import POINT, Row, kernel_table, last_variant, long_table
 from perfkit.results.verdict import caveats, verdict
@@ -71,6 +73,11 @@ class Results(Verdict, BaseModel, frozen=True):
     def timed(self) -> bool:
         """Whether any row has a time."""
         return any(row.timings for row in self.rows)
+
+    @property
+    def explained(self) -> bool:
+        """Whether any row has an explanation."""
+        return any(row.explanations for row in self.rows)
 
     @property
     def kernels(self) -> pd.DataFrame:
@@ -183,6 +190,20 @@ class Results(Verdict, BaseModel, frozen=True):
         return table[
             ["label", *POINT, *status, "best_peer", *times, "speedup", "vs_best_peer", "share_of_limit"]
         ]
+
+    def explain(
+        self,
+        variant: str | None = None,
+        *,
+        case: str | None = None,
+        dtype: torch.dtype | str | None = None,
+        phase: str = "forward",
+    ) -> Explanation:
+        """Return what a sweep with `explain=True` found in one pass of a variant, by default the subject.
+
+        `case` and `dtype` are as in `select`, and are needed only where there are several.
+        """
+        return explanation_of(self.select(case, dtype), self.about(variant).subject_name, phase)
 
     def plot(self) -> Figure:
         """Draw total time beside the limit: by variant for one case, and by case for several."""

@@ -12,9 +12,11 @@ from perfkit.cases import describe
 from perfkit.cases.case import Case, identity
 from perfkit.device import Traffic
 from perfkit.device.limits import beats_limit
+from perfkit.explain import Explanation
 from perfkit.timing import Timing
 
 POINT = ["case", "dtype"]
+COMPLETED = ("ok", "wrong", "unchecked")  # the statuses of a function that ran to its end
 _COLUMNS = [*POINT, "label", "variant", "role", "status", "phase", "device_us", "wall_us", "host_us", "noise"]
 _COLUMNS += ["peak_bytes", "method", "limit_us", "error_over_budget", "message", "gpu", "gpu_id"]
 _COLUMNS += ["moved_bytes", "flops", "no_limit"]
@@ -73,6 +75,8 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     limit_notes: list[str] = []  # sentences on where that count is a guess
     screened: bool = False  # it was only checked in one call and timed briefly, as `tune` does at first
     other_timings: list[dict[str, Timing]] = []  # of several measurements, `timings` is the median one
+    explanations: dict[str, Explanation] = {}  # by phase, if the sweep was asked for them
+    unexplained: str | None = None  # the error that kept it from having any
 
     def key(self, defaults: Case | None = None) -> RowKey:
         """Return the row's key. With an Op's `defaults`, a case that spells one out equals a case that omits it."""
@@ -212,7 +216,9 @@ def kernel_table(rows: Sequence[Row]) -> pd.DataFrame:
 
 
 def _lines(row: Row, beaten: Collection[str]) -> Iterator[dict[str, Any]]:
-    shared = row.model_dump(exclude={"timings", "other_timings", "limit_us", "errors", "traffic"})
+    shared = row.model_dump(
+        exclude={"timings", "other_timings", "limit_us", "errors", "traffic", "explanations"}
+    )
     shared |= {"case": describe(row.case), "caveat": row.caveat}
     for phase, timing in row.timings.items():
         measured = {name: getattr(timing, name) for name in (*_TIMES, "noise", "peak_bytes", "method")}

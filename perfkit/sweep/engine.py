@@ -99,7 +99,7 @@ class Sweep:
     def to_measure(self) -> dict[int, list[str]]:
         """Return the variants that must still be measured, by the index of their point."""
         missing = {
-            index: [name for name, key in self._keys(index).items() if key not in self.known]
+            index: [name for name, key in self._keys(index).items() if not self._reusable(key)]
             for index in range(len(self.points) if self.recorded is None else 0)
             if index not in self.too_large
         }
@@ -312,11 +312,16 @@ class Sweep:
         """Index rows that are known to be of this code."""
         return {self._key(*row.key(self.op.defaults)): row for row in results.rows}
 
+    def _reusable(self, key: tuple[RowKey, str]) -> Row | None:
+        """Return the known row, unless it lacks an explanation that was asked for and can be had."""
+        row = self.known.get(key)
+        return None if row and self.job.explain and self.recorded is None and not row.explanations else row
+
     def _replay(self, index: int) -> Iterator[Row]:
         case, dtype = self.points[index]
         absent: Outcome = {}
         for name, key in self._keys(index).items():
-            if row := self.known.get(key):
+            if row := self._reusable(key):
                 label = str(case.get("label") or row.label)
                 role = "variant" if name in self.op.variants else "peer"
                 if (

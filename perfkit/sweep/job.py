@@ -3,6 +3,8 @@
 import uuid
 from dataclasses import dataclass, field
 
+from perfkit.results.rows import COMPLETED
+from perfkit.sweep.outcome import Outcome
 from perfkit.sweep.settings import Settings
 from perfkit.sweep.workers.pickling import PickledOp
 from perfkit.timing.result import Cache
@@ -21,8 +23,12 @@ class Job:
     settings: Settings = field(default_factory=Settings.current)
     check: bool = True
     timed: bool = True
+    explain: bool = False
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
     cancelled: bool = False
+
+    def wants_explained(self, outcome: Outcome) -> bool:
+        return self.explain and outcome["status"] in COMPLETED
 
     def raise_if_cancelled(self) -> None:
         if self.cancelled:

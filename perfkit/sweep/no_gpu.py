@@ -47,6 +47,11 @@ def with_stand_ins(op: Op, points: Sequence[Point]) -> tuple[list[Point], list[s
     return op.points(cases), [f"{replaced:,} of {len(points):,} cases are too large for it, so {which}."]
 
 
+def stand_in(op: Op, case: Case, dtype: str) -> Case:
+    """Return one case that is small enough for the emulator, in the place of `case`."""
+    return op.small_cases[0] if op.small_cases else _shrunk(op, case, dtype)
+
+
 def unrecorded(op: Op, case: Case, dtype: str) -> Outcome:
     """Return the outcome for a case that is not in the recording. If the case itself is at fault, it says so."""
     # Some functions cannot run on the meta device at all, and then an error there says nothing about the case.

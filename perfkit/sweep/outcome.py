@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from perfkit.cases.case import encodable
 from perfkit.checking import Check
 from perfkit.results.rows import Cause
 
@@ -31,6 +32,15 @@ def unchecked(cause: Cause | None = None, message: str = "") -> Outcome:
 
 def crashed(cause: Cause, message: str) -> Outcome:
     return {"status": "crashed", "cause": cause, "message": message}
+
+
+def with_explanations(outcome: Outcome, explained: Outcome) -> Outcome:
+    """Add what `Runner.explain_row` gave to a row's outcome. If that crashed, the verdict and the times stand."""
+    if explained.get("status") in ("crashed", "skipped"):
+        explained = {"unexplained": explained["message"]}
+    if error := explained.get("unexplained"):
+        explained = explained | {"unexplained": encodable(error)}
+    return outcome | explained
 
 
 def not_set_up(failure: Outcome) -> Outcome:

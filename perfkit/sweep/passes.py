@@ -14,6 +14,7 @@ from perfkit.checking.modules import Slots, bind, module_of, slots_of, substitut
 from perfkit.checking.primitives import flatten, is_float8
 from perfkit.checking.settings import seeded
 from perfkit.checking.tensors import Tensors, replica, same_bits, unexpanded
+from perfkit.explain import Explanation, explain
 from perfkit.op import Function, Op
 from perfkit.plumbing.torch_internals import pytree
 from perfkit.timing import Timing, measure
@@ -139,6 +140,21 @@ def time_passes(
             for phase, timing in timings.items()
         }
     return timings
+
+
+def explain_passes(
+    fn: Function, args: Sequence[Any], op: Op, cache: Cache, device: torch.device, timings: dict[str, Timing]
+) -> dict[str, Explanation]:
+    """Explain each pass. One on a GPU takes its time from `timings`, so that a row has one time for each pass."""
+    explained = functools.partial(explain, cache=cache, device=device)
+    with prepared(fn, args, op) as passes:
+        found = {"forward": explained(passes.forward, setup=passes.prepare_forward)}
+        if passes.upstream:
+            found["backward"] = explained(passes.backward, setup=passes.prepare_backward)
+    return {
+        phase: why.model_copy(update={"timing": timings[phase]}) if why.timing and phase in timings else why
+        for phase, why in found.items()
+    }
 
 
 def tensors_in(tree: Any) -> list[Tensor]:

@@ -47,6 +47,7 @@ def sweep(
     checkpoint: str | os.PathLike[str] | None = None,
     executor: Executor | None = None,
     check: bool = True,
+    explain: bool = False,
 ) -> Results:
     """Check, then time, each variant and peer of `op` on each case.
 
@@ -62,6 +63,7 @@ def sweep(
             Without one, Ctrl-C saves the finished rows and says where.
         executor: spreads the cases over its workers, each of which measures on its own current GPU.
         check: false only times them. Such a row is "unchecked" and gets no speed-up, and the results do not pass.
+        explain: also give each pass of each row to `pk.explain`, for `Results.explain` and for the report.
     """
     run = plan(
         op,
@@ -74,6 +76,7 @@ def sweep(
         timeout_s=timeout_s,
         executor=executor,
         check=check,
+        explain=explain,
     )
     return finish_resumably(run, progress, checkpoint, "pk.sweep")
 
@@ -126,6 +129,7 @@ def plan(
     timeout_s: float | None = None,
     executor: Executor | None = None,
     check: bool = True,
+    explain: bool = False,
     known: Known | None = None,
     rebuild: Callable[[], Op] | None = None,
     stand_ins: bool = True,
@@ -143,8 +147,9 @@ def plan(
     if not isinstance(op, Op):
         raise TypeError(f"A sweep takes a pk.Op, not a {type(op).__name__}.")
     require_cache(cache)
-    if not isinstance(check, bool):
-        raise TypeError(f"check must be True or False, not {check!r}.")
+    for argument, value in (("check", check), ("explain", explain)):
+        if not isinstance(value, bool):
+            raise TypeError(f"{argument} must be True or False, not {value!r}.")
     if not (check or timed):
         raise ValueError("A sweep that neither checks nor times has nothing to do.")
     if executor is not None and not isinstance(executor, Executor):
@@ -171,6 +176,14 @@ def plan(
             recorded = recorded_rows(op, cache, names or list(op.variants))
         except NotRecordedError as reason:
             notes.append(str(reason))
+    if explain and recorded is not None and not recorded.explained:
+        if _names_a_kernel(op, names):
+            recorded = None
+            notes.append(
+                "The recording has no explanations, so the emulator's counts are shown in its place."
+            )
+        else:
+            notes.append("The recording has no explanations, and explaining these variants needs a GPU.")
     unasked = lacks_gpu and recorded is None and bool(op.recorded or _names_a_kernel(op, names))
     if unasked:
         settings = dataclasses.replace(settings, emulator=EmulatorSettings())
@@ -188,7 +201,7 @@ def plan(
     if not (timed or settings.emulator):
         notes.append("Only the check was asked for, so nothing was timed.")
     device_name = str(torch.device(device)) if device else None
-    job = Job(PickledOp(op, rebuild), cache, device_name, timeout_s, settings, check, timed)
+    job = Job(PickledOp(op, rebuild), cache, device_name, timeout_s, settings, check, timed, explain)
     known = {} if known is None else known
     return Sweep(
         op,

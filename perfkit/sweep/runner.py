@@ -27,8 +27,8 @@ from perfkit.sweep.checker import Checker
 from perfkit.sweep.job import Job
 from perfkit.sweep.limit import case_limit
 from perfkit.sweep.modules import placed
-from perfkit.sweep.outcome import Outcome, crashed, not_set_up, unchecked
-from perfkit.sweep.passes import named_results, tensors_in, time_passes, weights_of
+from perfkit.sweep.outcome import Outcome, crashed, not_set_up, unchecked, with_explanations
+from perfkit.sweep.passes import explain_passes, named_results, tensors_in, time_passes, weights_of
 from perfkit.sweep.size import SizeGuard, require_room_to_run
 from perfkit.timing import TimingWarning, limits
 from perfkit.work.stated import stated_work
@@ -100,6 +100,8 @@ class Runner:
             failure = self.prepare(case, dtype)
             for name in names:
                 outcome = failure or self.run_row(name, screen)
+                if self._job.wants_explained(outcome):
+                    outcome = with_explanations(outcome, self.explain_row(name, outcome))
                 yield name, outcome
                 if self.has_sticky_error and (not failure or name == names[-1]):
                     culprit = "The inputs or the reference" if failure else name
@@ -168,6 +170,30 @@ class Runner:
         step = self._screen if screen and name in self._op.variants else self._check_and_time
         return point.limit | self._attempt(functools.partial(step, point, name))
 
+    def explain_row(self, name: str, row: Outcome) -> Outcome:
+        """Explain the function for which `run_row` gave `row`, and then check it once more.
+
+        It is a step of its own, so that a worker which dies in it has already delivered the verdict and the times.
+        """
+        assert self._point is not None
+        point, op, device, timings = self._point, self._op, self._device, row.get("timings", {})
+
+        def step(outcome: Outcome) -> None:
+            fn = self._cancellable(placed(op.functions[name], point.dtype, device))
+            explained = functools.partial(
+                explain_passes, fn, point.args, op, self._job.cache, device, timings
+            )
+            fell_back = not (timings or emulating() or device.type == "cuda")  # as `_check_and_time` may have
+            with emulate() if fell_back else contextlib.nullcontext():
+                try:
+                    outcome["explanations"] = point.checker.with_room(explained)
+                except Exception as error:
+                    outcome["unexplained"] = faults.explain(error)
+                if row["status"] == "ok":
+                    outcome |= _check_again(point.checker, fn, "explained")
+
+        return self._attempt(step)
+
     def _make(self, case: Case, dtype: str) -> Sequence[Any]:
         device = self._device
         with seeded(device, 0), SizeGuard():
@@ -217,11 +243,8 @@ class Runner:
         if not status:
             # The whole case ran first, since at a second shape torch.compile makes slower code for any shape.
             outcome |= checker.check(fn, conventions)
-        elif (
-            timed and status == "ok" and (again := checker.check(fn, conventions=False))["status"] == "wrong"
-        ):
-            message = f"It was right at first, and wrong after it was timed. {again['message']}"
-            outcome |= again | {"cause": "wrong after timing", "message": message}
+        elif timed and status == "ok":
+            outcome |= _check_again(checker, fn, "timed")
 
     def release(self) -> None:
         """Give the point's memory back, or else torch's cache would keep a block of each size in the sweep."""
@@ -273,6 +296,14 @@ class Runner:
         with recording(), seeded(self._device, 0), self._on_device(), emulator, warnings.catch_warnings():
             warnings.simplefilter("ignore", TimingWarning)  # the rows carry these
             yield
+
+
+def _check_again(checker: Checker, fn: Function, after: str) -> Outcome:
+    """Return the outcome of a function that has become wrong, or else an empty one."""
+    if (again := checker.check(fn, conventions=False))["status"] != "wrong":
+        return {}
+    message = f"It was right at first, and wrong after it was {after}. {again['message']}"
+    return again | {"cause": "wrong after timing", "message": message}
 
 
 def _require_dtype(args: Sequence[Any], dtype: str, results: Sequence[torch.dtype] | None = None) -> None:

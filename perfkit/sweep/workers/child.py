@@ -91,6 +91,10 @@ def run_row(name: str, screen: bool) -> tuple[Outcome, bool]:
     return outcome, not (_runner.has_sticky_error or leaked)
 
 
+def explain_row(name: str, row: Outcome) -> tuple[Outcome, bool]:
+    return _runner.explain_row(name, row), not _runner.has_sticky_error
+
+
 def release() -> None:
     _runner.release()
     note_modules()  # which a variant may have imported

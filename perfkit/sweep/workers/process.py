@@ -19,7 +19,7 @@ from perfkit.cases import Case
 from perfkit.results.rows import Cause
 from perfkit.sweep import faults
 from perfkit.sweep.job import Cancelled, Job
-from perfkit.sweep.outcome import Outcome, crashed, not_set_up
+from perfkit.sweep.outcome import Outcome, crashed, not_set_up, with_explanations
 from perfkit.sweep.runner import Machine
 from perfkit.sweep.workers import child
 from perfkit.sweep.workers.edited_modules import edited_module
@@ -77,6 +77,9 @@ class IsolatedRunner:
                             failure = self._step(worker, child.prepare, case, dtype)
                             worker.point = point
                         outcome = failure or self._step(worker, child.run_row, name, screen)
+                        if self._job.wants_explained(outcome):
+                            explained = self._step(worker, child.explain_row, name, outcome)
+                            outcome = with_explanations(outcome, explained)
                 if outcome["status"] == "crashed" and not worker.alive:
                     self._crashed.add(name)
                 yield name, outcome
