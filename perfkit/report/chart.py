@@ -49,7 +49,7 @@ SHARE = Quantity(
     "share_of_limit",
     "{:.0%}".format,
     "reaches {} of the limit",
-    "a right variant, and a limit that is known and not beaten",
+    "a right variant, and a GPU's limit that is known and not beaten",
     1,
 )
 OVER_BUDGET = Quantity(
