@@ -50,7 +50,7 @@ class SideBySide(Result):
     def mismatch(self) -> str:
         """Why the two cannot be compared number by number, or else an empty string."""
         first, second = self.versions.values()
-        if first.df.empty or second.df.empty:
+        if not (has_launches(first) and has_launches(second)):
             return "Nothing was explained on one side."
         if (first.level == "emulator") != (second.level == "emulator"):
             return (
@@ -92,6 +92,11 @@ class SideBySide(Result):
     def _view(self) -> View:
         provenance = dict.fromkeys(side.provenance for side in self.versions.values())
         return View(self.headline, body=[Table(self.table)], provenance=list(provenance))
+
+
+def has_launches(explanation: "Explanation") -> bool:
+    """Say whether there was anything to explain: a kernel, or on a GPU also a copy or a memset."""
+    return bool(explanation.emulated or (explanation.trace and explanation.trace.launches))
 
 
 def _facts(explanation: "Explanation") -> dict[str, Any]:

@@ -14,7 +14,7 @@ _MOST_OPEN, _MOST_FOLDED, _LONGEST = 1, 50, 400
 
 
 def line(text: str, kind: str = "plain") -> str:
-    """Return `text` as HTML. `kind` is "plain", "notice", "finding" or "problem"."""
+    """Return `text` as HTML. `kind` is "plain", "notice" or "problem"."""
     return f'<div class="pk-{kind}">{html.escape(text)}</div>'
 
 

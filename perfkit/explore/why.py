@@ -2,8 +2,9 @@
 
 from perfkit.compare import compare
 from perfkit.explore.messages import line
+from perfkit.plumbing.display import prose_html
 from perfkit.report.style import Plot
-from perfkit.report.why import chosen_why
+from perfkit.report.why import Why, chosen_why
 from perfkit.results import Results
 from perfkit.results.explained import why_unexplained
 
@@ -22,19 +23,20 @@ def of_phase(results: Results, phase: str) -> Results:
 
 
 def why_figure(results: Results, phase: str) -> Plot:
-    why = chosen_why(compare(of_phase(results, phase)))
-    if why and phase in (why.phase, "total"):
+    if why := _on_screen(results, phase):
         return why.plot()
-    return Plot(
-        f"There is no explanation{'' if phase == 'total' else f' of a {phase} pass'}.",
-        0.9,
-        results.provenance,
-    )
+    which = "" if phase == "total" else f" of a {phase} pass"
+    return Plot(f"There is no explanation{which}.", 0.9, results.provenance)
 
 
 def why_words(results: Results, phase: str) -> str:
     """Return the findings as HTML, or else why there are none."""
-    why = chosen_why(compare(of_phase(results, phase))) if results.rows else None
-    if why and phase in (why.phase, "total"):
-        return line(f"The {why.place}:") + "".join(line(words, "finding") for words in why.sentences)
+    if why := _on_screen(results, phase):
+        findings = [f'<div class="pk-finding">{prose_html(words)}</div>' for words in why.sentences]
+        return line(f"The {why.place}:") + "".join(findings)
     return "".join(line(why_unexplained(row, row.variant, phase), "notice") for row in results.rows)
+
+
+def _on_screen(results: Results, phase: str) -> Why | None:
+    why = chosen_why(compare(of_phase(results, phase))) if results.rows else None
+    return why if why and phase in (why.phase, "total") else None

@@ -40,9 +40,8 @@ def draw_timeline(axes: Axes, trace: Trace, width_us: float) -> str:
 
     def bars(spans: list[_Span], lane: int, colour: str, label: str, **style: Any) -> None:
         if spans:
-            axes.broken_barh(
-                spans, (lane - 0.3, 0.6), **{"lw": 0, "snap": False, "fc": colour, "label": label} | style
-            )
+            style = {"lw": 0, "snap": False} | style
+            axes.broken_barh(spans, (lane - 0.3, 0.6), fc=colour, label=label, **style)
 
     bars([(0, trace.returned_us)], 0, GRID, "_host")
     bars([(start, end - start) for start, end in trace.waits], 0, PINK, "host waits for GPU")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from perfkit.cases import describe
 from perfkit.compare import Comparison, Pair
 from perfkit.explain import Explanation, SideBySide
+from perfkit.explain.side_by_side import has_launches
 from perfkit.plumbing.words import clipped
 from perfkit.report.explanations import plot_explanations
 from perfkit.report.markdown import Line, Section, code, table, text
@@ -62,9 +63,10 @@ class Why:
             change = self.pair.changes.get(self.phase)
             is_noise = change is not None and change.verdict == "inconclusive"
             return both.headline + (" The change in time is within the noise." if is_noise else "")
-        if all(not version.df.empty for version in self.versions.values()) and len(self.versions) == 2:
+        launching = [name for name, version in self.versions.items() if has_launches(version)]
+        if len(launching) == 2:
             return SideBySide(self.versions).mismatch
-        name = max(reversed(self.versions), key=lambda name: not self.versions[name].df.empty)
+        name = (launching or list(self.versions))[-1]
         return f"{name}: {self.versions[name].headline}"
 
     @property
@@ -78,7 +80,7 @@ class Why:
                 found.append(f"{name}: This pass launches no pk.Kernel, so explaining it needs a GPU.")
             else:
                 label = name if row.status == "ok" else f"{name} ({row.status})"
-                findings = version.findings
+                findings = list(map(str, version.findings))
                 found += [f"{label}: {words}" for words in findings[:_MOST_FINDINGS] or [version.headline]]
                 if more := len(findings[_MOST_FINDINGS:]):
                     found.append(f"{label}: {more} more are in its explanation's findings.")
@@ -138,7 +140,7 @@ def _interest(why: Why) -> tuple[bool, float, bool, int]:
     versions = why.versions.values()
     costs = [math.log1p(_cost(version)) for version in versions] if why.side_by_side else []
     change = abs(costs[0] - costs[1]) if costs else 0
-    has_any = any(version.kernels or version.emulated for version in versions)
+    has_any = any(map(has_launches, versions))
     return bool(costs), change, has_any, sum(len(version.findings) for version in versions)
 
 

@@ -248,3 +248,23 @@ def test_reload_restart_and_reopen_leave_a_clean_page(notebook):
             name,
         )
         notebook.expect_at_rest(saved)
+
+
+def test_why_view_explains_on_demand_and_exports(notebook):
+    panel, button = notebook.panel, notebook.button
+    opened = "with pk.emulate():\n    panel = pk.explore(transposes())\npanel"
+    notebook.run_all(["import perfkit as pk\nfrom tests.transposes import transposes", opened])
+    with notebook.redrawn(notebook.figure):
+        button("why").click()
+    expect(panel).to_contain_text("direct: Uncoalesced in direct")
+    expect(panel).to_contain_text("//see <b> and @octocat")
+    expect(button("Cancel")).to_be_disabled()
+    button("Export").click()
+    expect(panel).to_contain_text("Exported 2 rows")
+    assert (
+        "No longer found: uncoalesced"
+        in notebook.path.with_name("transpose-report").joinpath("report.md").read_text()
+    )
+    button("error").click()
+    expect(panel).not_to_contain_text("Uncoalesced")
+    notebook.expect_clean()

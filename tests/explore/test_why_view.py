@@ -69,6 +69,22 @@ def test_beside_a_recording_it_counts_a_small_case_and_says_so():
     assert (panel.results.rows, panel.views.view.value) == (recorded, "speed-up")
 
 
+def test_cancel_stops_it_and_run_goes_on():
+    clicks = []
+
+    def variant(x):
+        if clicks:
+            clicks.pop()()
+        return reference(x)
+
+    panel = pk.explore(transposes(variants={"torch": variant}), device="cpu")
+    clicks.append(panel.cancel.click)
+    why(panel)
+    assert "Cancelled before the first row" in panel.status.value
+    panel.run.click()
+    assert panel.results.explained
+
+
 def test_a_wrong_or_crashed_variant_is_named_as_that():
     def crashes(x):
         raise RuntimeError("no such size")

@@ -59,7 +59,7 @@ def test_two_versions_have_one_scale():
     assert len(figure.axes[2].get_legend().get_texts()) == 2
 
 
-def test_streams_get_lanes_and_a_busy_stream_hides_no_gap():
+def test_streams_get_lanes_and_their_idle_time_counts_once():
     first = SLOW.trace.launches[0]
     launches = tuple(dataclasses.replace(first, stream=stream) for stream in range(9))
     many = SLOW.model_copy(update={"trace": dataclasses.replace(SLOW.trace, launches=launches)})
@@ -79,6 +79,20 @@ def test_versions_that_cannot_be_compared_are_drawn_with_no_ratio():
     assert "×" not in said
     with pytest.raises(ValueError, match="one or two"):
         plot_explanations({})
+
+
+def test_a_gain_that_the_host_hides_is_told_with_its_wall_time():
+    hidden = dataclasses.replace(MENDED.timing, wall_us=SLOW.timing.wall_us)
+    both = SLOW.beside(MENDED.model_copy(update={"timing": hidden}))
+    assert "as fast as before on the GPU, and about as fast as it in wall time" in both.headline
+
+
+def test_a_call_that_only_copies_can_be_compared():
+    copy = dataclasses.replace(MENDED.trace.launches[0], name="Memcpy DtoD", kind="copy")
+    trace = dataclasses.replace(MENDED.trace, launches=(copy,))
+    both = SLOW.beside(MENDED.model_copy(update={"trace": trace, "kernels": []}))
+    assert "as fast as before" in words(both.plot())
+    assert "GPU time" in str(both)
 
 
 def test_a_report_explains_the_pass_that_changed_most(tmp_path):
