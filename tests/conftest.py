@@ -29,6 +29,7 @@ def pytest_runtest_setup(item):
 def stale_recordings():
     """So that work on a kernel can be tested before it has been recorded again."""
     ops = [*map(shipped.load, shipped.NAMES), *(exercise.op() for exercise in EXERCISES.values())]
+    ops = [op for op in ops if op.recording("cold").exists()]  # a new one leaves the others' tests running
     return [op.name for op in ops if pk.load(op.recorded).source_hash != op.source_hash()]
 
 

@@ -21,6 +21,8 @@ STARTS = {
     "split_sum": ("slow", "busiest block accesses `x` 9,001 times"),
     "accumulator": ("wrong", "should be 1.49.*overflows"),
     "gradient": ("wrong", r"`grad_x\[\d+, 0\]` is .*`grad_offset\[\d+, [012]\]` is"),
+    "banks": ("slow", r"at line 10, shared memory takes 3\d\.\d× the passes.*10 \|"),
+    "histogram": ("slow", r"A block sends 1,251 atomics to global memory.*4 \|"),
 }
 BARRIER = "__syncthreads();  // all of the last round is written before any of it is read"
 TREE = "if (t < step) sums[t] += sums[t + step];"
@@ -197,9 +199,64 @@ MISTAKES = {
         "position < 0 ? -9 : (int)position",
         r"`grad_x\[\d+, 0\]` is",
     ),
+    "an even padding": ("banks", "[256][33]", "[256][34]", r"Bank conflicts: at line 10.* 2\.0× the passes"),
+    "a row of padding": ("banks", "[256][33]", "[257][32]", "Bank conflicts: at line 10"),
+    "rows too short": ("banks", "[256][33]", "[256][31]", "out of range, at line 5"),
+    "no tile": ("banks", "sum += tile[t][k]", "sum += x[(first + t) * 32 + k]", "as many 32-byte sectors"),
+    "the padding is summed": ("banks", "k < 32", "k < 33", "read before it is set"),
+    "no barrier after the copy": ("banks", "__syncthreads();", "", "barrier is missing"),
+    "one thread sums every row": (
+        "banks",
+        "if (first + t >= rows) return;\n  float sum = 0;\n  for (int k = 0; k < 32; k++) sum += tile[t][k];\n"
+        "  out[first + t] = sum;",
+        "if (t == 0) for (; t < min(256, rows - first); t++) "
+        "{ float sum = 0; for (int k = 0; k < 32; k++) sum += tile[t][k]; out[first + t] = sum; }",
+        "busiest thread accesses shared memory",
+    ),
+    "bins that are not cleared": (
+        "histogram",
+        "bins[t] = 0;",
+        "",
+        "Line 2: `bins` is added to, but is never cleared",
+    ),
+    "no barrier after clearing": ("histogram", "__syncthreads();  // all are cl", "//", "barrier is missing"),
+    "no barrier after counting": ("histogram", "__syncthreads();  // all are co", "//", "barrier is missing"),
+    "a plain increment": ("histogram", "atomicAdd(&bins[x[i]], 1)", "bins[x[i]]++", "race|barrier"),
+    "a plain store of the bins": (
+        "histogram",
+        "atomicAdd(&counts[t], bins[t])",
+        "counts[t] = bins[t]",
+        "race",
+    ),
+    "every thread adds every bin": (
+        "histogram",
+        "atomicAdd(&counts[t], bins[t]);",
+        "for (int b = 0; b < 256; b++) atomicAdd(&counts[b], bins[b]);",
+        "Wrong: .* elements of `counts`",
+    ),
+    "bins that are added one by one": (
+        "histogram",
+        "atomicAdd(&counts[t], bins[t]);",
+        "for (int k = 0; k < bins[t]; k++) atomicAdd(&counts[t], 1);",
+        "sends 1,251 atomics",
+    ),
+    "one block counts it all": (
+        "histogram",
+        "int i = blockIdx.x * blockDim.x + t; i < n; i += threads",
+        "int i = t; blockIdx.x == 0 && i < n; i += 256",
+        "busiest thread accesses `x` \\d{3} times",
+    ),
 }
 # Answers that are as good as the solution, and must not be held against their author.
 OTHER_WAYS = {
+    "another odd padding": ("banks", "[256][33]", "[256][35]"),
+    "empty bins are skipped": ("histogram", "atomicAdd(&counts", "if (bins[t]) atomicAdd(&counts"),
+    "values that are tested first": (
+        "histogram",
+        "atomicAdd(&bins",
+        "if (x[i] >= 0 && x[i] < 256) atomicAdd(&bins",
+    ),
+    "bins in extern shared memory": ("histogram", "__shared__ int bins[256]", "extern __shared__ int bins[]"),
     "static shared memory": ("block_sum", "__shared__", "static __shared__"),
     "extern shared memory": ("block_sum", "__shared__ float sums[256]", "extern __shared__ float sums[]"),
     "rounding down by name": ("gradient", "(int)floorf(", "__float2int_rd("),
@@ -249,6 +306,8 @@ def test_the_solution_passes(name):
 @EVERY_EXERCISE
 @pytest.mark.recorded
 def test_the_solution_is_shown_beside_the_limit(name):
+    if not learn.exercise(name).op().recording("cold").exists():
+        pytest.skip(f"{name} is not recorded yet")
     feedback = edited(name, "", "")
     assert re.search(r"model solution +[\d,.]+ +\d+%.*limit", repr(feedback), re.DOTALL)
     assert ("yours" in set(feedback.times.df.variant)) == torch.cuda.is_available()
@@ -280,6 +339,12 @@ def test_a_common_mistake_is_named(mistake):
 def test_another_good_answer_passes(way):
     feedback = edited(*OTHER_WAYS[way])
     assert feedback.status == "solved", feedback
+
+
+@pytest.mark.slow
+def test_bank_conflicts_can_be_mended_with_no_padding():
+    exercise = learn.exercise("banks")
+    assert exercise.check(exercise.start.replace("tile[t][k]", "tile[t][(k + t) % 32]")).status == "solved"
 
 
 @pytest.mark.slow

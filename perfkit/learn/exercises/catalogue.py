@@ -151,6 +151,41 @@ _ALL = [
             "Work out `left` and `f` by hand for a position of -0.5. `f` should always lie between 0 and 1.",
         ],
     ),
+    Exercise(
+        "banks",
+        problems.short_rows,
+        problems.row_sums,
+        problems.launch_short_rows,
+        cases=[{"rows": 256}, {"rows": 3}, {"rows": 700}],
+        timed={"rows": 2**20},
+        goals=[goals.coalesced("x"), goals.shared_by_threads("x"), goals.shared_memory_shared_out(160)],
+        counted_goals=[goals.no_bank_conflicts],
+        hints=[
+            "In the second loop, all lanes of a warp have the same `k`, and `t` goes up by one from lane to lane. "
+            "How many floats apart are `tile[t][k]` and `tile[t + 1][k]`?",
+            "Make that distance odd. Or keep the array as it is, and let each thread start its sum at another column.",
+        ],
+        start_is_right=True,
+    ),
+    Exercise(
+        "histogram",
+        problems.pixels,
+        problems.histogram,
+        problems.launch_histogram,
+        cases=[{"n": 1024}, {"n": 7}, {"n": 40001}],
+        timed={"n": 2**24},
+        goals=[goals.coalesced("x"), goals.shared_by_threads("x", slack=8)],  # the emulator counts each x[i]
+        counted_goals=[goals.few_global_atomics(per_block=256)],
+        hints=[
+            "Give each block a histogram of its own, `__shared__ int bins[256];`. `atomicAdd` works there too, and "
+            "only that block's threads compete for it.",
+            "Shared memory does not start at zero. A block has 256 threads, so thread `t` can clear `bins[t]` at the "
+            "start, and add it to `counts[t]` at the end.",
+            "That makes three phases: clear, count and add. Each needs the one before to be complete in all threads.",
+        ],
+        start_is_right=True,
+        dtype="int32",
+    ),
 ]
 EXERCISES = {exercise.name: exercise for exercise in _ALL}
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from perfkit.cases import Case
 from perfkit.kernel import Kernel
-from perfkit.learn.exercises.goals import Goal
+from perfkit.learn.exercises.goals import CountedGoal, Goal
 from perfkit.op import Function, Op
 from perfkit.plumbing.display import Result, View
 from perfkit.plumbing.files import shipped_folder
@@ -34,6 +34,7 @@ class Exercise(Result):
     hints: Sequence[str]  # code is between backquotes
     start_is_right: bool = False  # whether the starting point is correct, and only slow
     dtype: str = "float32"
+    counted_goals: Sequence[CountedGoal] = ()  # judged by the counts that `pk.explain` shows with no GPU
 
     def _view(self) -> View:
         return View(f"Exercise {self.name}: edit .start, and give it to .check")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from perfkit.kernel import CountedLaunch
 from perfkit.kernel.emulator.activity import SECTOR_BYTES, Activity, Array
 from perfkit.learn.exercises.launch import Launch
 from perfkit.learn.figures import plot_sectors
@@ -21,16 +22,17 @@ class Finding:
 
 
 Goal = Callable[[Launch, Activity], Finding]
+CountedGoal = Callable[[CountedLaunch], Finding]
 
 
-def shared_by_threads(name: str) -> Goal:
+def shared_by_threads(name: str, slack: int = 2) -> Goal:
     """No thread may make much more than an even share of the accesses to this tensor."""
 
     def goal(launch: Launch, activity: Activity) -> Finding:
         array = _tensor(launch, activity, name)
         share = math.ceil(array.bytes / array.item_bytes / (launch.blocks * launch.block))
         return Finding(
-            array.most_by_thread <= 2 * share + 4,
+            array.most_by_thread <= slack * share + 4,
             f"The busiest thread accesses `{name}` {_times(array.most_by_thread)}, and an even share is {share}.",
             "Give every thread a part of the work.",
         )
@@ -118,6 +120,51 @@ def shuffles_for_barriers(_: Launch, activity: Activity) -> Finding:
         f"A block stops at `__syncthreads()` {_times(activity.barriers)}, and a thread joins {shuffles}.",
         "With shuffles inside each warp, one barrier is enough.",
     )
+
+
+def shared_memory_shared_out(most: int) -> Goal:
+    """No thread may access shared memory more than `most` times. One that works alone has no bank conflicts."""
+
+    def goal(_: Launch, activity: Activity) -> Finding:
+        accesses = sum(array.most_by_thread for array in activity.arrays if array.shared)
+        met = accesses <= most
+        counts = "" if met else f"The busiest thread accesses shared memory {_times(accesses)}."
+        return Finding(met, counts, "The others wait for it. Give every thread a part of the work.")
+
+    return goal
+
+
+def no_bank_conflicts(launch: CountedLaunch) -> Finding:
+    worst = max(launch.lines, key=lambda line: line.wavefronts - line.fewest_wavefronts)
+    passes = sum(line.wavefronts for line in launch.lines)
+    fewest = sum(line.fewest_wavefronts for line in launch.lines)
+    if passes <= 1.1 * fewest:
+        excess = f"Shared memory takes {passes / (fewest or 1):.1f}× the passes that it needs."
+        return Finding(
+            True, excess if fewest else "It uses no shared memory, so it has no bank conflicts.", ""
+        )
+    return Finding(
+        False,
+        f"Bank conflicts: at line {worst.line}, shared memory takes "
+        f"{worst.wavefronts / worst.fewest_wavefronts:.1f}× the passes that it needs.",
+        "A float's bank is its index modulo 32, and a warp's lanes should all be in different banks.",
+        worst.line,
+    )
+
+
+def few_global_atomics(per_block: int) -> CountedGoal:
+    def goal(launch: CountedLaunch) -> Finding:
+        worst = max(launch.lines, key=lambda line: line.atomics - line.shared_atomics)
+        total = sum(line.atomics - line.shared_atomics for line in launch.lines)
+        average = math.ceil(total / math.prod(launch.grid))
+        return Finding(
+            average <= per_block,
+            f"A block sends {plural(average, 'atomic')} to global memory, and {per_block:,} are enough.",
+            "Those on one address wait for each other, across the whole GPU. Combine them within the block first.",
+            worst.line,
+        )
+
+    return goal
 
 
 def _tensor(launch: Launch, activity: Activity, name: str) -> Array:

@@ -15,7 +15,7 @@ import torch
 from perfkit.cases import Case
 from perfkit.checking import Judge
 from perfkit.checking.settings import seeded
-from perfkit.kernel import CompileError, Kernel, KernelError
+from perfkit.kernel import CompileError, Kernel, KernelError, counting, emulate
 from perfkit.kernel.emulator import watch
 from perfkit.kernel.errors import EmulatorCompileError, NoCompilerError
 from perfkit.kernel.signature import find
@@ -109,6 +109,10 @@ def _emulated(exercise: Exercise, source: str) -> Feedback:
             return wrong(found[0], launches[-1], picture=found[1])
 
     findings = [goal(launches[-1], activities[0]) for goal in exercise.goals]
+    if exercise.counted_goals:
+        with emulate(timeout_s=_EMULATOR_S), counting() as counted, contextlib.redirect_stdout(io.StringIO()):
+            exercise.launch(launch, *args)
+        findings += [goal(counted[-1]) for goal in exercise.counted_goals]
     if missed := next((finding for finding in findings if not finding.met), None):
         details = [f"{missed.counts} {missed.advice}", str(launches[-1])]
         return Feedback(

@@ -37,6 +37,11 @@ _MISTAKES = [
         r"\b(\w+)\s*\[\s*\d{5,}\s*\]\s*;",
         "`{0}` is too large. A block has 48 kB of shared memory, and a thread's own arrays should be tiny.",
     ),
+    (
+        r"\A(?=[\s\S]*?__shared__[^;\[]*?(\w+)\s*\[)(?=[\s\S]*atomicAdd\(\s*&?\s*\1\b)"
+        r"(?![\s\S]*\b\1\s*\[[^;]*\]\s*=[^=])",
+        "`{0}` is added to, but is never cleared. Shared memory does not start at zero.",
+    ),
     # A variable that is declared with no value, and whose next use is not an assignment.
     (
         rf"(?:^|[;{{(])[ \t]*{_TYPES}\s+(\w+)\s*;(?:(?!\b\1\b)[\s\S])*\b\1\b(?!\s*=[^=])",

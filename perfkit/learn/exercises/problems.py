@@ -120,3 +120,27 @@ def launch_samples(kernel: Launcher, x: Tensor, offset: Tensor, grad: Tensor) ->
     grads = torch.zeros_like(x), _new_output(x, *x.shape)
     kernel(x, offset, grad, *grads, *x.shape, **_thread_per_element(x.numel()))
     return grads
+
+
+def short_rows(rows: int, **options: Any) -> tuple[Tensor]:
+    return (torch.randn(rows, 32, **options),)
+
+
+def launch_short_rows(kernel: Launcher, x: Tensor) -> Tensor:
+    out = _new_output(x, len(x))
+    kernel(x, out, len(x), **_thread_per_element(len(x)))
+    return out
+
+
+def pixels(n: int, **options: Any) -> tuple[Tensor]:
+    return (torch.randint(256, (n,), **options),)
+
+
+def histogram(x: Tensor) -> Tensor:
+    return torch.bincount(x, minlength=256).int()
+
+
+def launch_histogram(kernel: Launcher, x: Tensor) -> Tensor:
+    counts, blocks = x.new_zeros(256), min(math.ceil(len(x) / THREADS), _blocks_to_fill_gpu(x.device))
+    kernel(x, counts, len(x), grid=blocks, block=THREADS, shared_bytes=_EXTERN_SHARED_BYTES)
+    return counts
