@@ -17,8 +17,10 @@ import torch
 import perfkit as pk
 from perfkit.cases import Case
 from perfkit.learn.stories import deform_conv as story
+from perfkit.learn.stories.why import Outcome
 from perfkit.ops import deform_conv, expand_as, lerp
 from perfkit.plumbing.tables import readable
+from perfkit.results.recording import Recording
 from tools.record import durations
 
 ROOT = Path(__file__).parents[1]
@@ -129,9 +131,23 @@ def deform_tables() -> dict[str, str]:
     }
 
 
+def why(data: Path = ROOT / "data") -> str:
+    """Return the steps of why.ipynb, each beside the peer of its ladder."""
+    rows = []
+    for ladder in ("transpose", "float32-product", "float16-product"):
+        files = sorted((data / "why").glob(f"{ladder}-*.json"))
+        outcomes = [Recording[Outcome].model_validate_json(file.read_bytes()).value for file in files]
+        peer_us = next((found.device_us for found in outcomes if found.status == "peer"), None)
+        for found in sorted(outcomes, key=lambda found: (found.status == "peer", -(found.device_us or 0))):
+            share = peer_us / found.device_us if peer_us and found.device_us else None
+            rows.append((ladder.replace("-", " "), found.name, found.verdict, found.device_us, share))
+    table = pd.DataFrame(rows, columns=["kernel", "step", "explain says", "device_us", "share_of_peer"])
+    return markdown(readable(table), text_columns=3) if rows else "No run is recorded yet."
+
+
 def updated_page() -> str:
     """Return the page with a new table between each `<!-- name -->` and its `<!-- end -->`."""
-    tables = {"timers": timers(), "notebooks": notebooks()}
+    tables = {"timers": timers(), "notebooks": notebooks(), "why": why()}
     tables |= {"lerp": by_case(lerp.OP), "expand_as": by_case(expand_as.OP)}
     tables |= {"groups": groups(), "large": large_expansions(), "host": host(), **deform_tables()}
     return re.sub(

@@ -19,6 +19,7 @@ CELLS = {
     "template": ("forward_only = ", "results = ", "sizes = "),
     "backends": ("import copy", "def honest_backends", "faulty = ", "engines = ", "profile = "),
     "upgrade": ("import tempfile", "SOURCE = ", "def old_pack", "def reference", "def fixed_", "speeds = "),
+    "why": ("%load_ext", "%%cuda", "def ", "whole = "),
 }
 
 

@@ -25,6 +25,13 @@ EXTRAS = {
         "from perfkit.sweep.axes import Axis, doubling, grid\n"
         "pk.sweep(op, grid(op.cases[0], Axis(('cols',), doubling(64, 16384))), variants=quick)"
     ),
+    "why": (
+        "from perfkit import learn\n"
+        "for name in ('banks', 'histogram'):\n    pk.sweep(learn.exercise(name).op(), progress=False)\n"
+        "ladders = transposes, products, half_products, scalings\n"
+        "untimed = [s for ladder in ladders for s in ladder.steps.values() if not s.outcome.device_us]\n"
+        "assert not (untimed and torch.cuda.is_available()), untimed"
+    ),
 }
 
 
