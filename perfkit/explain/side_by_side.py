@@ -77,7 +77,7 @@ class SideBySide(Result):
         gone = [kind for kind in kinds[0] if kind not in kinds[1]] if old.level == new.level else []
         mended = f" No longer found: {', '.join(gone)}." if gone else ""
         if not (old.timing and new.timing):
-            return f"{old_name} and {new_name}, as counted in the emulator.{mended}"
+            return f"{new_name} against {old_name}, as counted in the emulator.{mended}"
         on_gpu = old.timing.device_us / new.timing.device_us
         by_wall = old.timing.wall_us / new.timing.wall_us
         wall = ""
@@ -113,7 +113,7 @@ def _facts(explanation: "Explanation") -> dict[str, Any]:
             facts[name] = int(table[column].sum()) if unit == 1 else float(table[column].sum()) / unit
     for column, name, scale in (
         ("active_lanes", "active lanes of 32", 1),
-        ("occupancy", "occupancy, %", 100),
+        ("occupancy", "percent occupancy", 100),
     ):
         if "device_us" in table and column in table and table[column].notna().all():
             facts[name] = scale * float((table[column] * table.device_us).sum() / table.device_us.sum())

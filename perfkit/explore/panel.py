@@ -53,7 +53,10 @@ def explore(
 
 
 class Explorer:
-    """`results` holds the rows of the latest sweep, as far as it got, and `figure` is what is shown of them."""
+    """`results` holds the rows of the latest sweep, as far as it got, and `figure` is what is shown of them.
+
+    The "why" view shows `explained` instead: the baseline's and the subject's rows on one case.
+    """
 
     figure: Plot
 
@@ -107,6 +110,8 @@ class Explorer:
         self._shown = self.form.read()
         self._sweep = self._plan(self._shown)
         self.results: Results = self._sweep.results()
+        self.explained: Results | None = None
+        self._in_view = self.results  # one of those two
         # Blocking, so that "Run All" leaves a figure in the notebook.
         for _ in self._steps(self._sweep, self._shown):
             pass
@@ -129,7 +134,9 @@ class Explorer:
             case, dtype = sweep.points[0]
             small = no_gpu.stand_in(self._op, case, dtype)
             sweep = self._plan(dataclasses.replace(request, case=small), explain=True)
-            sweep.notes.append(f"{describe(case)} is too large for the emulator, so a small case stands in.")
+            sweep.notes.append(
+                f"{describe(case)} is too large for the emulator, so a small case stands in, whose findings may differ."
+            )
         return sweep
 
     def _plan(self, request: Request, explain: bool = False) -> Sweep:
@@ -230,9 +237,18 @@ class Explorer:
             self.cancel.disabled = True
 
     def _take(self, sweep: Sweep, request: Request) -> None:
-        self.results, self._shown = self.views.adapt_to(sweep.results(), request), request
-        self._results_status, self._export_status = results_status(self.results), ""
+        self._shown = request
+        self._keep(sweep.results(), sweep.job.explain)
+        self._results_status, self._export_status = results_status(self._in_view), ""
         self._say()
+
+    def _keep(self, results: Results, explained: bool) -> None:
+        """Put `results` in view, with the chosen subject and baseline."""
+        self._in_view = self.views.adapt_to(results, self._shown)
+        if explained:
+            self.explained = self._in_view
+        else:
+            self.results = self._in_view
 
     def _count(self, done: int, state: str) -> None:
         self.progress.value, self.count.value = done, f"{done:,} / {self.progress.max:,} {state}".strip()
@@ -249,12 +265,12 @@ class Explorer:
     def _draw(self) -> None:
         began, self._export_status = time.monotonic(), ""
         try:
-            self.results = self.views.adapt_to(self.results, self._shown)
-            figure = self.views.draw(self.results, self._shown)
+            self._keep(self._in_view, self._in_view is self.explained)
+            figure = self.views.draw(self._in_view, self._shown)
             self._output.update(figure)
             show(self.findings, self.views.explaining)
             self.findings.value = (
-                why_words(self.results, self.views.phase.value) if self.views.explaining else ""
+                why_words(self._in_view, self.views.phase.value) if self.views.explaining else ""
             )
             self.figure = figure  # only now, since two threads cannot render one figure
             self._say()
@@ -268,15 +284,15 @@ class Explorer:
             folder = self.folder.value.strip()
             if self.running:  # the figure may lag behind the rows
                 self._draw()
-            figure = self.views.draw(publishable(self.results), self._shown)
+            figure = self.views.draw(publishable(self._in_view), self._shown)
             results = (
-                of_phase(self.results, self.views.phase.value) if self.views.explaining else self.results
+                of_phase(self._in_view, self.views.phase.value) if self.views.explaining else self._in_view
             )
             with warnings.catch_warnings(record=True) as caught:  # they say if a user's file was renamed
                 warnings.simplefilter("always", UserWarning)
                 figure.export(results.export(folder), "view")
-            what = plural(len(self.results.rows), "row")
-            if self.results.unfinished:
+            what = plural(len(self._in_view.rows), "row")
+            if self._in_view.unfinished:
                 what += " of an unfinished sweep"
             notices = [f"Exported {what} and this figure to {folder}."]
             notices += dict.fromkeys(str(warning.message) for warning in caught)
@@ -295,5 +311,5 @@ class Explorer:
                 "Nothing was exported, because the form has an error and the figure is of earlier settings."
             ) from None
         # They are compared as text, because == does not work on a case that holds NaN or a tensor.
-        if repr(request) != repr(self._shown) or not self.results.rows:
+        if repr(request) != repr(self._shown) or not self._in_view.rows:
             raise ValueError("Nothing was exported, because these settings have not been run yet.")

@@ -25,8 +25,8 @@ VIEWS = {
     "roofline": [],
     "heat map": [TIME, SPEEDUP, VS_PEER, SHARE, OVER_BUDGET, ERROR],
     "error": [OVER_BUDGET, ERROR],
-    "kernels": [],
     "why": [],
+    "kernels": [],
 }
 
 

@@ -49,7 +49,7 @@ def draw_counts(axes: Axes, counts: Sequence[Count], width: float) -> None:
 
 
 def _counts(row: Any, with_kernel: bool) -> Iterator[Count]:
-    place = clipped(f"{row.name}, {row.place}" if with_kernel else row.place, 44)
+    place = (f"{clipped(row.name, 22)}, " if with_kernel else "") + clipped(row.place, 28)
     line = f"{place}\n{clipped(row.text, 44)}"
     for count, fewest, unit in (
         (row.sectors, row.fewest_sectors, "sectors"),

@@ -46,7 +46,7 @@ def test_it_explains_one_point_of_a_sweep_and_gives_the_sweep_back():
     why(panel)
     at = panel.views.at[0]
     at.value = at.options[1]
-    assert [row.case for row in panel.results.rows] == [{"n": at.options[1]}]
+    assert [row.case for row in panel.explained.rows] == [{"n": at.options[1]}]
     assert "launches no pk.Kernel, so explaining it needs a GPU" in panel.findings.value
     panel.views.view.value = "time"
     assert "Press Run" in panel.status.value
@@ -64,7 +64,7 @@ def test_beside_a_recording_it_counts_a_small_case_and_says_so():
     assert "torch eager: This pass launches no pk.Kernel" in said
     assert "other=[2,37,41]" in said
     assert "a small case stands in" in panel.status.value
-    assert panel.views.view.value == "why"
+    assert (panel.results.rows, panel.views.view.value) == (recorded, "why")
     panel.views.view.value = "speed-up"
     assert (panel.results.rows, panel.views.view.value) == (recorded, "speed-up")
 
@@ -82,7 +82,7 @@ def test_cancel_stops_it_and_run_goes_on():
     why(panel)
     assert "Cancelled before the first row" in panel.status.value
     panel.run.click()
-    assert panel.results.explained
+    assert panel.explained.explained
 
 
 def test_a_wrong_or_crashed_variant_is_named_as_that():
