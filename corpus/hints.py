@@ -150,7 +150,7 @@ TRUE_OF: dict[str, set[str]] = {
     "Nesterov step uses the old momentum": {"spread"},
     "LAMB trust ratio taken for each block": {"spread"},
     "clipping norm misses the last tensor": {"factor", "spread"},
-    "Triton LayerNorm counts padding in the variance": {"spread"},
+    "Triton LayerNorm counts padding in the variance": {"spread", "factor"},  # each row's rstd shrinks alike
     "Triton cross-entropy keeps a stale sum": {"spread", "slices", "count"},
     "Triton int4 product stays on the first group": _SUMS,
     "Triton decoding omits the ragged split": _SUMS,

@@ -253,9 +253,8 @@ def _experiment(error: Tensor, want: Expected, size: float) -> str:
 def _is_even(noise: Tensor) -> bool:
     """Return whether `noise` is as rounding errors are: with no outliers, and as strong in each row and column."""
     power = (noise / rms(noise)).square()
-    if (
-        not power.square().mean() < 15
-    ):  # the kurtosis: 3 for a normal distribution, and up to 12 for a long sum
+    # The kurtosis is 3 for a normal distribution, and up to 12 for a long sum. One outlier among n gives about n.
+    if not power.square().mean() < min(15, max(1.5, power.numel() / 2)):
         return False
     for dim, length in enumerate(power.shape):
         if 1 < length < power.numel():

@@ -98,3 +98,12 @@ def test_torchvisions_float16_coordinates_are_not_blamed_on_accumulation():
     shapes = [(1, 128, 3, 70), (1, 18, 3, 70), (4, 128, 3, 3)]
     result = check(convolve, convolve, [torch.randn(shape).half() for shape in shapes])
     assert hints_in(result) == {"spread"}
+
+
+def test_one_outlier_among_a_few_sums_is_not_called_even_noise():
+    def one_row_off(x):
+        return (x.float().logsumexp(1) + torch.tensor([0, 1, 0, 0.15, -0.1, 0, 0.25, 0])).to(x.dtype)
+
+    result = check(one_row_off, lambda x: x.logsumexp(1), (torch.randn(8, 4096).bfloat16(),))
+    assert not result
+    assert "noise" not in hints_in(result)
