@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from perfkit.device.capacity import WARP
 from perfkit.explain.finding import Finding
+from perfkit.explain.metrics import is_uncoalesced
 from perfkit.kernel import CountedLaunch, LineCounts
 
 _LEAST_SHARE = 0.15  # of all of a launch's sectors, wavefronts and atomics
@@ -40,7 +41,7 @@ def _wastes(launch: CountedLaunch) -> Iterator[_Waste]:
 
     yield from found(
         "uncoalesced",
-        lambda line: _excess(line.sectors, line.fewest_sectors),
+        _wasted_sectors,
         lambda line: (
             f"a warp's access touches {line.sectors / line.global_requests:.1f} sectors of 32 bytes on "
             f"average, where {line.fewest_sectors / line.global_requests:.1f} would hold its data"
@@ -49,7 +50,7 @@ def _wastes(launch: CountedLaunch) -> Iterator[_Waste]:
     )
     yield from found(
         "bank conflicts",
-        lambda line: _excess(line.wavefronts, line.fewest_wavefronts),
+        _conflicts,
         lambda line: (
             f"shared memory takes {line.wavefronts / line.fewest_wavefronts:.1f} times the passes that it needs"
         ),
@@ -72,8 +73,13 @@ def _wastes(launch: CountedLaunch) -> Iterator[_Waste]:
     )
 
 
-def _excess(count: int, fewest: int) -> int:
-    return count - fewest if count >= 1.5 * fewest else 0
+def _wasted_sectors(line: LineCounts) -> int:
+    scattered = is_uncoalesced(line.sectors, line.fewest_sectors, line.global_requests)
+    return line.sectors - line.fewest_sectors if scattered else 0
+
+
+def _conflicts(line: LineCounts) -> int:
+    return line.wavefronts - line.fewest_wavefronts if line.wavefronts >= 1.5 * line.fewest_wavefronts else 0
 
 
 def _is_contended(line: LineCounts, warps: int) -> bool:

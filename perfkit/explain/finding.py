@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from perfkit.plumbing.words import number
+from perfkit.plumbing.words import clipped, number
 
 CURES = {
     "uncoalesced": "Let neighbouring threads touch neighbouring addresses, or pass the data through a tile of "
@@ -47,7 +47,7 @@ class Finding:
 
     @property
     def title(self) -> str:
-        return f"{self.kind.capitalize()} in {self.kernel}" if self.kernel else "Host overhead"
+        return f"{self.kind.capitalize()} in {clipped(self.kernel, 48)}" if self.kernel else "Host overhead"
 
     def __str__(self) -> str:
         gain = ""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from perfkit.device.capacity import WARP
 from perfkit.explain import metrics as m
-from perfkit.explain.waste import ATTAINABLE, Load, Suspect
+from perfkit.explain.load import Load, Suspect
 from perfkit.plumbing.words import plural
 
 _SHORTEST_US = 10.0  # under this, a kernel's time is mostly the latency of starting it and of its first loads
@@ -25,11 +25,11 @@ def _too_few_blocks(load: Load) -> Suspect | None:
     else:
         return None
     if not kernel.metrics:
-        return Suspect("too few blocks", evidence, None) if kernel.blocks <= sms / 2 else None
+        return Suspect("too few blocks", evidence) if kernel.blocks <= sms / 2 else None
     most = max(
         sms / kernel.blocks, _ENOUGH_OCCUPANCY * room / kernel.blocks if _waits_for_latency(load) else 0
     )
-    return Suspect("too few blocks", evidence, _until_busy(load, most), (m.ACTIVE_CYCLES, m.OCCUPANCY))
+    return Suspect("too few blocks", evidence, 1 - 1 / most, load.overall, (m.ACTIVE_CYCLES, m.OCCUPANCY))
 
 
 def _low_occupancy(load: Load) -> Suspect | None:
@@ -48,20 +48,17 @@ def _low_occupancy(load: Load) -> Suspect | None:
         is_own = kernel.first.local_bytes is not None
         doubt = "That costs time only if the kernel waits for memory, which counters would show."
         return (
-            Suspect("low occupancy", f"{evidence} {doubt}", None)
-            if is_own and fits.share * filled < 0.2
-            else None
+            Suspect("low occupancy", f"{evidence} {doubt}") if is_own and fits.share * filled < 0.2 else None
         )
     if filled < 0.7:  # the empty lanes of its warps then keep the SM's units busy too
         after = {unit: load.busy[unit] * filled for unit in ("arithmetic", "L1")}
-        return Suspect("low occupancy", evidence, load.gain(1 - fits.share * filled, after), (m.OCCUPANCY,))
+        return Suspect("low occupancy", evidence, 1 - fits.share * filled, after, (m.OCCUPANCY,))
     if fits.share > 0.5 or not _waits_for_latency(load):
         return None
     achieved = load.counters[m.OCCUPANCY] / 100
     busiest = max(load.counters.units.values())
     evidence += f" With {achieved:.0%} of its warps active, no unit is over {busiest:.0%} busy."
-    gain = load.gain(1 - achieved / _ENOUGH_OCCUPANCY, {})
-    return Suspect("low occupancy", evidence, gain, (m.OCCUPANCY,))
+    return Suspect("low occupancy", evidence, 1 - achieved / _ENOUGH_OCCUPANCY, {}, (m.OCCUPANCY,))
 
 
 def _uneven_blocks(load: Load) -> Suspect | None:
@@ -71,7 +68,7 @@ def _uneven_blocks(load: Load) -> Suspect | None:
         return None
     evidence = f"An average SM has work for only {share:.0%} of the time that the busiest one has."
     return Suspect(
-        "uneven blocks", evidence, _until_busy(load, 1 / share), (m.ACTIVE_CYCLES, m.MOST_ACTIVE_CYCLES)
+        "uneven blocks", evidence, 1 - share, load.overall, (m.ACTIVE_CYCLES, m.MOST_ACTIVE_CYCLES)
     )
 
 
@@ -79,7 +76,20 @@ def _declared_local_memory(load: Load) -> Suspect | None:
     size = load.kernel.first.local_bytes or 0
     if load.kernel.metrics or size <= _LOCAL_BYTES_OF_LIBM:
         return None
-    return Suspect("local memory", f"The compiler put {size:,} bytes of each thread in local memory.", None)
+    return Suspect("local memory", f"The compiler put {size:,} bytes of each thread in local memory.")
+
+
+def narrow_loads(load: Load) -> str:
+    """Return a remark on a kernel that keeps too few bytes in flight. It is no finding, as most plain kernels do."""
+    counters = load.counters
+    width = counters[m.USED_BYTES] / counters.requests
+    waits = counters.stalls.get("long_scoreboard", 0.0) > 0.7 and max(load.busy.values()) < 0.7
+    if load.kernel.first.device_us < _SHORTEST_US or width > 4 * WARP or not waits:
+        return ""
+    return (
+        f"{load.kernel.name} mostly waits for memory, and keeps DRAM only {counters.units['DRAM']:.0%} busy. A warp's "
+        f"access moves {width:.0f} bytes, so vectorized loads or several elements for each thread may help."
+    )
 
 
 def _grid_is_small(load: Load) -> bool:
@@ -89,13 +99,7 @@ def _grid_is_small(load: Load) -> bool:
 
 def _waits_for_latency(load: Load) -> bool:
     """Whether more warps would help. A kernel that feeds tensor cores hides latency with its pipeline instead."""
-    busy = load.busy
-    in_sm = max(busy["arithmetic"], busy["L1"])
-    return in_sm < 0.6 and max(busy.values()) < 0.7 and busy.get("tensor cores", 0.0) < 0.2
-
-
-def _until_busy(load: Load, most: float) -> float:
-    return min(most, ATTAINABLE / max(load.overall.values()))
+    return max(load.busy.values()) < 0.6 and load.busy.get("tensor cores", 0.0) < 0.2
 
 
 RULES: tuple[Callable[[Load], Suspect | None], ...] = (

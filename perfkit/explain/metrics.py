@@ -69,6 +69,10 @@ ATOMIC_SECTORS, ATOMIC_REQUESTS = (
     tuple(f"l1tex__t_{what}_pipe_lsu_mem_global_op_{op}.sum" for op in ("atom", "red"))
     for what in ("sectors", "requests")
 )
+SKIPPED_ACCESSES = tuple(
+    f"smsp__inst_executed_op_{op}_pred_off_all.sum"
+    for op in ("shared_ld", "shared_st", "global_ld", "global_st")
+)
 ATOMIC_UNITS = f"lts__d_atomic_input_cycles_active{_OF_PEAK}"
 BUSIEST_ATOMIC_UNIT = ATOMIC_UNITS.replace(".avg.", ".max.")
 CONFLICTS = "l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum"
@@ -87,7 +91,7 @@ METRICS = (
     *(name for names in UNITS.values() for name in names),
     *(_STALL.format(reason) for reason in STALLS),
     *(DURATION, BLOCKS, CYCLES, ACTIVE_CYCLES, MOST_ACTIVE_CYCLES, OCCUPANCY),
-    *(*DRAM_READ, *DRAM_WRITTEN, L2_SECTORS, INSTRUCTIONS, ACTIVE_LANES, WORKING_LANES),
+    *(*DRAM_READ, *DRAM_WRITTEN, L2_SECTORS, INSTRUCTIONS, ACTIVE_LANES, WORKING_LANES, *SKIPPED_ACCESSES),
     *(*LOCAL_SECTORS, *LOCAL_REQUESTS, *ATOMIC_SECTORS, *ATOMIC_REQUESTS, ATOMIC_UNITS, BUSIEST_ATOMIC_UNIT),
     *(CONFLICTS, ATOMIC_CONFLICTS, SHARED_ATOMICS, SHARED_ATOMIC_WAVEFRONTS, COMPARE_AND_SWAPS),
     *(
@@ -100,6 +104,11 @@ METRICS = (
         *MULTIPLY_ADDS,
     ),
 )
+
+
+def is_uncoalesced(sectors: float, fewest_sectors: float, requests: float) -> bool:
+    """Return whether accesses touch far more sectors than they need. Misalignment alone adds one to a request."""
+    return sectors >= 1.5 * fewest_sectors and sectors - fewest_sectors > requests
 
 
 @dataclass(frozen=True)
@@ -148,6 +157,11 @@ class Counters:
     @property
     def sectors(self) -> float:
         return max(0.0, self[GLOBAL_SECTORS] - self[ATOMIC_SECTORS])
+
+    @property
+    def all_sectors(self) -> float:
+        """Also those of atomics and of local memory, and those of bulk copies (TMA), which only L2 sees."""
+        return max(self[GLOBAL_SECTORS] + self[LOCAL_SECTORS], self[L2_SECTORS])
 
     @property
     def fewest_sectors(self) -> float:

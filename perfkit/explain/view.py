@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from perfkit.explain import metrics as m
+from perfkit.explain.diagnosis import remark
 from perfkit.explain.tables import main_stalls
 from perfkit.plumbing.display import Table, View
 from perfkit.plumbing.tables import with_literal_headings
@@ -26,6 +27,9 @@ def view(explanation: "Explanation") -> View:
     notes = [str(finding) for finding in findings[:_MOST_FINDINGS]]
     if more := len(findings[_MOST_FINDINGS:]):
         notes.append(f"{more} more are in .findings.")
+    if not findings and explanation.kernels and explanation.capacity:
+        slowest = max(explanation.kernels, key=lambda kernel: kernel.device_us)
+        notes += filter(None, [remark(slowest, explanation.capacity)])
     notes += explanation.notes
     notes += [f"Warning: {warning}" for warning in explanation.timing.warnings] if explanation.timing else []
     if table.empty:
