@@ -190,7 +190,7 @@ class Kernel:
                 writable = [parameter.writable for parameter in arguments.parameters]
                 on_cpu = [tensor.cpu() for tensor in data]
                 launch = emulator.Launch(
-                    self.name, values, arguments.codes, writable, grid, block, shared_bytes, on_cpu
+                    values, arguments.codes, writable, grid, block, shared_bytes, on_cpu, self.name
                 )
                 self._emulate(built, launch)
             else:

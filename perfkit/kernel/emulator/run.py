@@ -32,7 +32,6 @@ _launches = 0
 
 @dataclass(frozen=True)
 class Launch:
-    name: str
     args: Sequence[Any]
     codes: Sequence[str]  # the `struct` code of each argument
     writable: Sequence[bool]
@@ -40,6 +39,7 @@ class Launch:
     block: Sequence[int]
     shared_bytes: int
     constants: Sequence[torch.Tensor] = ()  # for pk_symbols[1] and on
+    name: str = ""
 
 
 def emulated_launches() -> int:
