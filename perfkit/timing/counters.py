@@ -55,12 +55,9 @@ def read(
                 pConfigImage=config,
                 numOfPasses=0,
             ).numOfPasses
-            if not any(
-                _run_pass(fn, bench, profiler) for _ in progress_bar(range(passes), "Reading counters")
-            ):
-                raise CuptiError(
-                    "The range profiler", "no result, since the call launched other kernels this time"
-                )
+            with progress_bar(range(passes), "Reading counters", delay=2) as bar:
+                if not any(_run_pass(fn, bench, profiler) for _ in bar):
+                    raise CuptiError("The range profiler", "no result, since the call's launches changed")
     stored = {"pCounterDataImage": image, "counterDataImageSize": len(image)}
     count = call("cuptiRangeProfilerGetCounterDataInfo", **stored, numTotalRanges=0).numTotalRanges
     found = []
