@@ -26,6 +26,10 @@ _IGNORES_SELF = re.compile(
     r"\w+_like|new_\w+|(copy|fill|zero|normal|uniform|bernoulli|random|exponential)_|_foreach_(copy|zero)_"
     r"|(\w*pool|\w+_pad|nll_loss)\w*_backward"
 )
+# These sample their first argument. Each element of the result needs no more than this many of its elements.
+_TAPS = dict.fromkeys(["constant_pad_nd", "diagonal_copy", *(f"upsample_nearest{n}d" for n in "123")], 1)
+_TAPS |= {"upsample_linear1d": 2, "upsample_bilinear2d": 4, "upsample_trilinear3d": 8}
+_TAPS |= {"upsample_bicubic2d": 16, "grid_sampler_2d": 4, "cudnn_grid_sampler": 4, "grid_sampler_3d": 8}
 
 
 class Part(NamedTuple):
@@ -91,10 +95,17 @@ class Call:
     def is_view(self) -> bool:
         return bool(dense_tensors(self.result)) and not (self.created or self.overwritten)
 
+    @property
+    def repeats(self) -> float | None:
+        """How many times over a gather's result holds what it picked. It is None for any other call."""
+        if self.name not in _GATHERS or re.search("bag|loss", self.name) or not self._is_dense:
+            return None
+        return max(1.0, int(self.result.nbytes) / (self._picked.region.nbytes or 1))
+
     def reads(self) -> Iterator[Part]:
         """Yield the parts of its arguments that the call reads."""
         unread = {arg.name for arg in arguments(self.func) if arg.is_out}
-        if _IGNORES_SELF.fullmatch(self.name):
+        if _IGNORES_SELF.fullmatch(self.name) or ("mm" in self.name and self.named.get("beta") == 0):
             unread.add("self")
         if self.name == "convolution_backward":
             wanted = zip(("weight", "input"), self.named["output_mask"], strict=False)
@@ -117,9 +128,22 @@ class Call:
         return bool(_SCATTER.fullmatch(self.name)) and self._is_dense
 
     def _share(self, name: str) -> float:
-        if (self.name, name) != ("convolution", "input") or self.named["transposed"]:
+        named = self.named
+        if name not in ("self", "input") or not self._is_dense:
             return 1.0
-        windows = zip(self.named["weight"].shape[2:], self.named["stride"], strict=False)
+        if self.name in _TAPS:
+            return min(1.0, _TAPS[self.name] * int(self.result.numel()) / (named[name].numel() or 1))
+        if self.name == "trace":
+            return 1 / max(1, *named[name].shape)
+        if self.name in ("slice_scatter", "select_scatter"):
+            return 1 - int(named["src"].numel()) / int(named[name].numel() or 1)
+        if self.name in ("convolution", "convolution_backward") and not named["transposed"]:
+            window = named["weight"].shape[2:]
+        elif re.fullmatch(r"(max|avg)_pool\dd(_with_indices)?", self.name):
+            window = named["kernel_size"]
+        else:
+            return 1.0
+        windows = zip(window, named.get("stride", ()), strict=False)
         return math.prod(min(1.0, size / stride) for size, stride in windows)  # a long stride skips pixels
 
     def _scatter_reads(self) -> Iterator[Part]:

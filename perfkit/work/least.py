@@ -38,6 +38,8 @@ def needed_steps(
 
     def wanted(write: Access) -> float:
         reads = later_reads[write.buffer]
+        if not write.region.nbytes:  # such as the product of an expert that got no token
+            return 0.0
         if write.buffer in whole or (reads and write.region.nbytes < write.buffer.nbytes):
             return 1.0
         return min(1.0, _least_read([(read, True) for read in reads]) / (write.buffer.nbytes or 1))
@@ -47,7 +49,9 @@ def needed_steps(
     for step in reversed(steps):
         if not (share := max(map(wanted, step.writes), default=1.0)):
             continue
-        share = share if step.proportional else 1.0
+        share = min(1.0, share * step.repeats) if step.proportional else 1.0
+        if step.by_row:
+            share = masked.get(step.writes[0].buffer.root, Left()).rows
         left = min((masked.get(matrix.root, Left()) for matrix in step.matrices), default=Left())
         reads = []
         for buffer, region, own_share in step.reads:

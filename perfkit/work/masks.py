@@ -44,6 +44,9 @@ def mask_of(call: Call, is_data: Callable[[Tensor], bool]) -> Mask | None:
         device = "cpu" if args[0].is_meta else args[0].device
         ones = torch.ones(args[0].shape[-2:], dtype=torch.bool, device=device)
         return Mask(args[0], None, getattr(ones, name)(call.named.get("diagonal", 0)))
+    if name == "nll_loss_forward" and (targets := call.values(args[1])) is not None:
+        kept = targets[..., None] != call.named["ignore_index"]
+        return None if kept.all() else Mask(args[0], None, kept)
     if name == "masked_fill":
         return mask(args[0], args[1], torch.logical_not)
     if name == "where" and len(args) == 3:

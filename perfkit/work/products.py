@@ -31,7 +31,7 @@ def factors(call: Call) -> list[Tensor]:
 
 
 def flops_of(call: Call) -> int:
-    """Count FLOPs by torch's formulas, except where they miss a kernel, ignore a mask or refuse grouped heads."""
+    """Count FLOPs by torch's formulas, except where they miss a kernel, or ignore a mask or groups."""
     if any(getattr(x, "is_nested", False) for x in call.args):
         return 0
     if is_attention(call):
@@ -48,6 +48,10 @@ def flops_of(call: Call) -> int:
         x, weights = call.args[0], [arg for arg in dense_tensors(call.args[:17]) if arg.dim() == 2]
         weights = weights[: 2 if "native" in call.name else 4]  # a mask may follow them
         return int(2 * x[..., 0].numel() * sum(map(torch.numel, weights)) + 4 * x.numel() * x.shape[-2])
+    if call.name == "convolution_backward":  # each gradient takes as many as the forward pass
+        weight, image = call.named["weight"], call.args[1 if call.named["transposed"] else 0]
+        pixels = len(image) * math.prod(image.shape[2:])
+        return int(2 * pixels * weight.numel() * sum(call.named["output_mask"][:2]))
     formula = flop_registry.get(call.func.overloadpacket)
     # The formulas of mm and bmm take no `out_dtype`.
     args = call.args[:2] if call.name in ("mm", "bmm") else call.args

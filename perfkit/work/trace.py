@@ -88,6 +88,8 @@ class Step:
     flops: int = 0
     rate: str = ""  # as `Limits` names it
     matrices: list[Buffer] = field(default_factory=list)  # a plain product's factors and result
+    repeats: float = 1.0  # as `Call` has it
+    by_row: bool = False  # each row of its result needs only that row of its arguments
 
 
 class Trace(Watcher):
@@ -147,7 +149,8 @@ class Trace(Watcher):
             if not flops and x.dtype != torch.bool:
                 self._link(x, [y for y in inputs if not (mask and y is mask.source)])
         if mask and mask.kept is not None:
-            self._masks.append((self.buffer(results[0]), results[0].shape, mask.kept))
+            hidden = mask.operand if "loss" in call.name else results[0]
+            self._masks.append((self.buffer(hidden), hidden.shape, mask.kept))
         elif mask and self.buffer(mask.operand).from_product:
             self.missed_a_mask = True
 
@@ -155,9 +158,11 @@ class Trace(Watcher):
         matrices = [self.buffer(x) for x in [*factors, *results[:1]]] if is_plain else []
         # Autograd undoes each `out[i] = x` with a whole copy, and each of those copies gives a different part.
         is_copy = call.name in _COPIES and not (self._in_backward and call.name == "copy_")
-        proportional = is_plain or is_copy or torch.Tag.pointwise in call.func.tags
+        repeats = call.repeats
+        proportional = is_plain or is_copy or bool(repeats) or torch.Tag.pointwise in call.func.tags
+        by_row = call.name.startswith("_log_softmax") and call.named["dim"] in (-1, results[0].dim() - 1)
         rate = products.rate_name(call, precision) if precision else ""
-        self.steps.append(Step(reads, writes, proportional, flops, rate, matrices))
+        self.steps.append(Step(reads, writes, proportional, flops, rate, matrices, repeats or 1.0, by_row))
 
     def _share(self, call: Call, x: Tensor, mask: Mask | None) -> float:
         """Return the share of `x` that a kernel could not do without. It may know a mask on scores by heart."""

@@ -370,3 +370,64 @@ def test_8_bit_rates_are_measured_where_the_gpu_has_them():
     assert ("float8" in rates) == (capability >= (8, 9))
     assert "int8" in rates or capability < (8, 0)
     assert all(rate > 0 for rate in rates.values())
+
+
+def test_an_expert_that_gets_no_token_is_not_read():
+    def experts(x, weights, chosen):
+        out = x.new_zeros(8, 5)
+        for expert, weight in enumerate(weights):
+            out[chosen == expert] = x[chosen == expert] @ weight
+        return out
+
+    work = counts(experts, randn(8, 4, grad=True), randn(16, 4, 5, grad=True), torch.arange(8) % 2)
+    assert work["forward"].read_bytes == 4 * (8 * 4 + 2 * 4 * 5) + 8 * 8
+    assert work["backward"].read_bytes == work["forward"].read_bytes + 4 * 8 * 5
+
+
+@pytest.mark.parametrize("pages", [[[0, 1, 2, 3], [4, 5, 6, 7]], [[0, 0, 0, 0], [4, 5, 6, 0]]])
+def test_cache_pages_past_the_end_of_a_sequence_are_not_read(pages):
+    def decode(q, keys, values, pages, lengths):
+        k, v = (cache[pages].view(2, 1, 64, 8) for cache in (keys, values))
+        return F.scaled_dot_product_attention(q, k, v, (torch.arange(64) < lengths).view(2, 1, 1, 64))
+
+    caches, pages = (randn(20, 16, 8), randn(20, 16, 8)), torch.tensor(pages)
+    work = counts(decode, randn(2, 1, 1, 8), *caches, pages, torch.tensor([[16], [48]]))["forward"]
+    assert 0 < work.read_bytes - 2 * 4 * 64 * 8 <= 4 * 2 * 8 + pages.nbytes
+
+
+def test_tokens_that_the_loss_ignores_need_no_logits():
+    targets = torch.tensor([3, 1] + [-100] * 6)
+    for work in counts(F.cross_entropy, randn(8, 500, grad=True), targets).values():
+        assert 0 < work.read_bytes - 4 * 2 * 500 <= targets.nbytes + 4
+    work = counts(
+        lambda x, w, y: F.cross_entropy(x @ w, y), randn(8, 4, grad=True), randn(4, 500, grad=True), targets
+    )
+    assert (work["forward"].flops, work["backward"].flops) == (2 * 2 * 4 * 500, 4 * 2 * 4 * 500)
+
+
+@pytest.mark.parametrize("convolve", [F.conv2d, F.conv_transpose2d])
+@pytest.mark.parametrize("groups", [1, 2, 8])
+def test_each_gradient_of_a_convolution_takes_the_flops_of_its_forward_pass(convolve, groups):
+    x, weight = randn(2, 8, 9, 9, grad=True), randn(8, 8 // groups, 3, 3, grad=True)
+    work = counts(lambda x, weight: convolve(x, weight, groups=groups), x, weight)
+    assert work["backward"].flops == 2 * work["forward"].flops > 0
+
+
+@pytest.mark.parametrize(
+    ("reference", "elements"),
+    [
+        (lambda x: F.interpolate(x, scale_factor=0.25), 8 * 8),
+        (lambda x: F.interpolate(x, scale_factor=0.125, mode="bilinear"), 4 * 4 * 4),
+        (lambda x: F.interpolate(x, scale_factor=2), 32 * 32),
+        (lambda x: F.grid_sample(x, torch.zeros(1, 1, 1, 2), align_corners=False), 4),
+        (lambda x: F.max_pool2d(x, 1, 2), 16 * 16),
+        (lambda x: F.avg_pool2d(x, 2), 32 * 32),
+        (lambda x: F.pad(x, (-8, -8)), 32 * 16),
+        (lambda x: x[0, 0].diag(), 32),
+        (lambda x: x[0, 0].trace(), 32),
+        (lambda x: x.slice_scatter(torch.ones(1, 1, 8, 32), 2, 0, 8), 24 * 32),
+        (lambda x: torch.addmm(x[0, 0], x[0, 0, :, :1], torch.ones(1, 32), beta=0), 32),
+    ],
+)
+def test_an_op_that_skips_elements_does_not_read_them(reference, elements):
+    assert counts(reference, randn(1, 1, 32, 32))["forward"].read_bytes == 4 * elements
