@@ -84,7 +84,7 @@ class Explanation(Result, BaseModel, frozen=True):
         """Put this call and another version of it side by side."""
         if not isinstance(other, Explanation):
             raise TypeError(f"beside takes another result of pk.explain, not a {type(other).__name__}.")
-        if len(set(names)) != 2 or isinstance(names, str):
+        if isinstance(names, str) or len(names) != 2 or len(set(names)) != 2:
             raise ValueError(f'names is two different names, as in ("naive", "tiled"), not {names!r}.')
         return SideBySide(dict(zip(names, (self, other), strict=True)))
 

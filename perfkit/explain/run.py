@@ -1,6 +1,6 @@
 """`explain`: time a call, trace it, and read its counters, as far as this machine allows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -50,29 +50,36 @@ def explain(
     """
     if not callable(fn):
         raise TypeError(f"explain takes a function, as in explain(lambda: f(x)), not a {type(fn).__name__}.")
-    metrics = [metrics] if isinstance(metrics, str) else list(metrics)
+    if not (setup is None or callable(setup)):
+        raise TypeError(f"setup is a function with no arguments, not a {type(setup).__name__}.")
+    metrics = [metrics] if isinstance(metrics, str) or not isinstance(metrics, Iterable) else list(metrics)
     if not all(isinstance(name, str) for name in metrics):
         raise TypeError(f'metrics is a list of names, as in ["dram__bytes_read.sum"], not {metrics!r}.')
     require_cache(cache)
     bench = Bench(default_device(device), cache, setup)
     if bench.device.type == "cpu" or emulating():
-        emulated = _in_emulator(fn, setup)
+        emulated = _in_emulator(fn, setup, metrics)
         if emulated.emulated or bench.device.type == "cpu":
             return emulated
     try:
         return _on_gpu(fn, bench, metrics, counters)
     except NoGPUError:  # a Kernel was given CPU tensors
-        return _in_emulator(fn, setup)
+        return _in_emulator(fn, setup, metrics)
 
 
-def _in_emulator(fn: Callable[[], object], setup: Callable[[], object] | None) -> Explanation:
+def _in_emulator(
+    fn: Callable[[], object], setup: Callable[[], object] | None, metrics: list[str]
+) -> Explanation:
     with counting() as launches:
         if setup:
             setup()
         before = len(launches)
         fn()
     environment = describe(torch.device("cpu"))
-    return Explanation(environment=environment, emulated=launches[before:], origin="Counted now")
+    notes = (
+        [f"The emulator has no hardware counters, so it cannot read {first_few(metrics)}."] if metrics else []
+    )
+    return Explanation(environment=environment, emulated=launches[before:], notes=notes, origin="Counted now")
 
 
 def _on_gpu(fn: Callable[[], object], bench: Bench, metrics: list[str], counters: bool) -> Explanation:

@@ -118,7 +118,9 @@ def _facts(explanation: "Explanation") -> dict[str, Any]:
         if "device_us" in table and column in table and table[column].notna().all():
             facts[name] = scale * float((table[column] * table.device_us).sum() / table.device_us.sum())
     kinds = dict.fromkeys(finding.kind for finding in explanation.findings)
-    return facts | {"findings": ", ".join(kinds) or "none"}
+    return facts | {
+        "findings": ", ".join(kinds) or ("none" if has_launches(explanation) else "not explained")
+    }
 
 
 def _speed(gain: float) -> str:

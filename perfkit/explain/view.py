@@ -114,7 +114,8 @@ def _lines(table: pd.DataFrame) -> Table:
     idle_steps = table.warp_steps * (1 - table.lane_steps / table.possible_lane_steps.clip(lower=1))
     work = table.sectors + table.wavefronts + table.atomics + idle_steps
     shown = table.loc[work[work > 0].nlargest(_MOST_ROWS).index].sort_index()
-    counts = shown[["sectors", "fewest_sectors", "bank_conflicts", "atomics", "active_lanes"]]
+    columns = ["sectors", "fewest_sectors", "wavefronts", "bank_conflicts", "atomics", "active_lanes"]
+    counts = shown[columns].rename(columns={"wavefronts": "shared_passes"})
     words = {"kernel": shown.name} if table.name.nunique() > 1 else {}
     words |= {"where": shown.place, "code": [clipped(text, 44) for text in shown.text]}
     return Table(pd.DataFrame(words, index=shown.index).join(counts.loc[:, counts.any()]))

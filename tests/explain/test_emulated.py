@@ -68,6 +68,16 @@ def test_torchs_ops_on_a_cpu_are_not_said_to_have_no_findings():
     explanation = pk.explain(torch.ones(4).neg, device="cpu")
     assert explanation.headline.startswith("Nothing was explained")
     assert explanation.df.empty
+    assert list(explanation.beside(explanation).df.loc["findings"]) == ["not explained"] * 2
+
+
+def test_metrics_that_need_a_gpu_are_not_dropped_in_silence():
+    assert "cannot read dram__bytes.sum" in str(pk.explain(print, metrics=["dram__bytes.sum"], device="cpu"))
+
+
+@pytest.mark.slow
+def test_the_table_shows_shared_memory_that_has_no_conflicts():
+    assert "shared passes" in str(explained("transpose<1>"))
 
 
 @pytest.mark.parametrize(
@@ -75,6 +85,8 @@ def test_torchs_ops_on_a_cpu_are_not_said_to_have_no_findings():
     [
         ([torch.ones(1)], {}, "takes a function"),
         ([print], {"metrics": [1]}, "list of names"),
+        ([print], {"metrics": None}, "list of names"),
+        ([print], {"setup": 3}, "setup is a function"),
         ([print], {"cache": "hot"}, "cold"),
     ],
 )
