@@ -159,13 +159,17 @@ def _location(errors: Tensor, zeroed: bool) -> tuple[str, bool]:
     if wrong.squeeze().ndim > 1:
         dims = [dim for dim in range(wrong.ndim) if wrong.shape[dim] > 1]
         masks = {f"of dimension {d}": wrong.movedim(d, 0).flatten(1).any(1) for d in dims} | masks
+    # A bug often spoils whole rows, and then it is only the rows that fall anywhere by chance. A wrong tail is so
+    # common that it needs no such proof.
+    chances = {"last": count, "first": min(int(hit.sum()) for hit in masks.values() if not hit.all())}
     bands = []
     for where, hit in masks.items():
         first, last = int(hit.byte().argmax()), len(hit) - 1 - int(hit.flip(0).byte().argmax())
         for end, width in [("last", len(hit) - first), ("first", last + 1 if count > 1 else len(hit))]:
             share, reaches_the_end = width / len(hit), last + 1 - first > 0.75 * width
             # The band must be well filled, and too narrow for scattered errors to fall into by chance.
-            if reaches_the_end and share <= 0.5 and count >= 0.5 * share * size and share**count < 0.02:
+            is_unlikely = share ** chances[end] < 0.02
+            if reaches_the_end and share <= 0.5 and count >= 0.5 * share * size and is_unlikely:
                 block = first & -first  # the largest power of two whose multiples end where the tail starts
                 cut_short = end == "last" and (zeroed or block > max(width, 4))
                 part = "tail" if end == "last" else "start"

@@ -107,3 +107,13 @@ def test_one_outlier_among_a_few_sums_is_not_called_even_noise():
     result = check(one_row_off, lambda x: x.logsumexp(1), (torch.randn(8, 4096).bfloat16(),))
     assert not result
     assert "noise" not in hints_in(result)
+
+
+@pytest.mark.parametrize(("rows", "is_the_start"), [(8, False), (64, True)])
+def test_the_first_rows_are_named_only_if_chance_would_not_explain_them(rows, is_the_start):
+    def four_rows_wrong(x):
+        return 2 * x.index_fill(0, torch.arange(4), 1)
+
+    result = check(four_rows_wrong, double, (torch.randn(rows, 64),))
+    assert not result
+    assert ("start" in hints_in(result)) == is_the_start
