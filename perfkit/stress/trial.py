@@ -19,7 +19,8 @@ from perfkit.sweep import Sweep
 
 # Nobody refuses an input with one of these. Any other exception is taken to be meant.
 _ACCIDENTS = re.compile(
-    r"""(ZeroDivision|Key|Attribute|Name|UnboundLocal|Overflow|Recursion|Kernel|Compile|Compilation)Error
+    r"""(ZeroDivision|Key|Attribute|Name|UnboundLocal|Recursion|Kernel|Compile|Compilation)Error
+    | OverflowError(?!.*Widen\ its\ type)  # a Kernel refuses a number that its parameter cannot hold
     | IndexError(?!.*non-zero\ size)  # torch's reductions refuse an empty row in these words
     | CUDA\ error | CUDA_ERROR | cudaError | math\ domain\ error | must\ not\ be\ zero | negative\ shift
     | is\ invalid\ for\ input\ of\ size | cannot\ reshape\ tensor | must\ match\ the\ (existing\ )?size

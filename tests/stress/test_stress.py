@@ -102,6 +102,22 @@ def test_a_refusal_is_no_failure_but_an_accident_is(misstep, outcome):
     assert found.passed == (outcome == "refused")
 
 
+def test_a_size_that_a_kernels_parameter_cannot_hold_is_a_refusal():
+    kernel = pk.Kernel(
+        "__global__ void negate(const float* x, float* y, signed char n) { for (int i = 0; i < n; i++) y[i] = -x[i]; }",
+        "negate",
+    )
+
+    def negate(x):
+        kernel(x.contiguous(), y := torch.empty(len(x)), len(x), grid=1, block=1)
+        return y
+
+    with pk.emulate():
+        found = stress(op_of(negate, inputs=vector, case={"n": 8}), device="cpu")
+    assert found
+    assert outcomes(found, "size") == {"right", "refused"}
+
+
 def test_a_kernel_that_refuses_its_own_case_fails():
     def refuses(x):
         raise ValueError("no")
