@@ -34,8 +34,8 @@ def text(words: str, most: int = 200) -> str:
 
 
 def _code_run(words: str, most: int) -> str:
-    """Set `words` as code, but for a last comma, which belongs to the sentence."""
-    return code(words[:-1], most) + "," if re.search(r"[\w\]],$", words) else code(words, most)
+    """Set `words` as code, but for a last comma or full stop, which belongs to the sentence."""
+    return code(words[:-1], most) + words[-1] if re.search(r"[\w\])][,.]$", words) else code(words, most)
 
 
 def code(words: str, most: int = 200) -> str:

@@ -407,3 +407,9 @@ def test_any_figure_exports(tmp_path):
         export_figure(own, tmp_path, "../up")
     with pytest.raises(TypeError, match="matplotlib Figure"):
         export_figure(own.axes[0], tmp_path)
+
+
+def test_a_sentences_punctuation_is_not_set_as_code():
+    wrong = row(1, status="wrong", message="Call .contiguous(), or declare contiguous_only=True.")
+    report = description(pk.compare(results(row(1)), results(wrong)))
+    assert "Call `.contiguous()`, or declare `contiguous_only=True`." in report
