@@ -18,6 +18,7 @@ from perfkit.timing.bench import Bench
 from perfkit.timing.records import Record, is_launch, kernel_list, retried, split
 
 TO_GPU, TO_HOST, BETWEEN = "(copy to the GPU)", "(copy to the host)", "(between ops)"
+COMPILED = "(compiled code)"
 RUN, _TAG = "perfkit run", "perfkit tag"
 _COPIES = {"Memcpy HtoD": TO_GPU, "Memcpy DtoH": TO_HOST}
 # A registered operator. CUDA's own calls, autograd's nodes and compiled regions are named otherwise.
@@ -45,9 +46,9 @@ class _Span(NamedTuple):
     correlation_id: int
 
 
-def time_by_op(fn: Callable[[], object], device: torch.device, repeats: int) -> list[Run]:
+def time_by_op(fn: Callable[[], object], bench: Bench, repeats: int) -> list[Run]:
     """Return the calls in each of `repeats` runs of `fn`, which is already warm."""
-    return retried(lambda: attribute(_trace(fn, device, repeats), device.type == "cuda"))
+    return retried(lambda: attribute(_trace(fn, bench, repeats), bench.device.type == "cuda"))
 
 
 def attribute(events: Sequence[Any], on_gpu: bool) -> list[Run]:
@@ -55,6 +56,7 @@ def attribute(events: Sequence[Any], on_gpu: bool) -> list[Run]:
     outermost = _outermost(events)
     ops = sorted(set(outermost.values()))
     runs = _spans(events, RUN.__eq__)
+    graphs = [] if on_gpu else _spans(events, lambda name: name.startswith("## Call CompiledFxGraph"))
     records, launches, launched_by = [], [], {}
     for event in events:
         name, correlation_id = event.name(), event.correlation_id()
@@ -80,6 +82,10 @@ def attribute(events: Sequence[Any], on_gpu: bool) -> list[Run]:
                 calls.append(Call(kernel_list([[record]])[0].short_name, 0.0, us))
         inside = {op for op in ops if run.start_ns <= op.start_ns < run.end_ns} | gpu_us.keys()
         calls += [Call(op.name, 0.0 if op in copying else us, gpu_us.get(op)) for op, us in _own_us(inside)]
+        for graph in (graph for graph in graphs if run.start_ns <= graph.start_ns < run.end_ns):
+            first, last = (bisect.bisect(ops, (ns,)) for ns in (graph.start_ns, graph.end_ns))
+            ops_us = sum(us for _, us in _own_us(ops[first:last]))
+            calls.append(Call(COMPILED, max(0.0, (graph.end_ns - graph.start_ns) / 1000 - ops_us), None))
         found.append(Run((run.end_ns - run.start_ns) / 1000, calls))
     return found
 
@@ -105,14 +111,15 @@ def tagged_by_op(fn: Callable[[Callable[[], None]], object]) -> list[tuple[str, 
     return [(op.name, numbers) for op, numbers in tags.items()]
 
 
-def _trace(fn: Callable[[], object], device: torch.device, repeats: int) -> list[Any]:
-    bench, on_gpu = Bench(device, "warm", None), device.type == "cuda"
+def _trace(fn: Callable[[], object], bench: Bench, repeats: int) -> list[Any]:
+    on_gpu = bench.device.type == "cuda"
     mark = bench.mark if on_gpu else lambda: None
     activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
     with _recording(activities) as events:
         for _ in range(4):  # spares, as in clocks.cupti
-            torch.ones(1, device=device)
+            torch.ones(1, device=bench.device)
         for _ in range(repeats):
+            bench.prepare()
             mark()
             bench.synchronize()
             with record_function(RUN):

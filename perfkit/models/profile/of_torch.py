@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from perfkit.capture.untouched import untouched
+from perfkit.capture.untouched import object_restorer, untouched
 from perfkit.capture.watcher import uncompiled
 from perfkit.device import Limits, describe
 from perfkit.models.profile.result import Entry, Profile
@@ -17,8 +17,12 @@ from perfkit.models.profile.work import Work, count_work
 from perfkit.plumbing.torch_internals import BatchNorm, Dropout, pytree
 from perfkit.plumbing.words import first_few
 from perfkit.timing import TimingWarning, limits, measure
+from perfkit.timing.bench import Bench
 from perfkit.timing.by_op import BETWEEN, TO_GPU, TO_HOST, Run, time_by_op
 from perfkit.timing.records import LostRecordsError
+
+# The profiler's buffers are bounded, and a long generation repeated seven times would overflow them.
+_OPS_PER_TRACE = 50_000
 
 
 def profile_torch(
@@ -27,31 +31,46 @@ def profile_torch(
     def run() -> None:
         model(*args, **kwargs)
 
-    is_module = isinstance(model, nn.Module)
-    with untouched(model, (args, kwargs)), torch.no_grad() if is_module else contextlib.nullcontext():
-        run()  # so that what a model does only once is not counted
+    def run_eagerly() -> None:
         with uncompiled():
-            work = count_work(run)
+            run()
+
+    reset = object_restorer((args, kwargs))  # or a KV cache would be longer in each run
+    autograd = torch.no_grad() if isinstance(model, nn.Module) else contextlib.nullcontext()
+    with autograd, untouched(model, (args, kwargs), run_eagerly):
+        for _ in range(2):  # torch.compile compiles in one run, and may record a CUDA graph in the next
+            reset()
+            run()
+        reset()
+        work = count_work(run)
         given = [x.device for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         gpus = [device for device in (*given, *(w.device for w in work)) if device and device.type == "cuda"]
         device = gpus[0] if gpus else torch.device("cpu")
         with warnings.catch_warnings(action="ignore", category=TimingWarning):  # they become notes
-            timing = measure(run, cache="warm", budget_s=0.05, device=device)
+            timing = measure(run, cache="warm", setup=reset, budget_s=0.05, device=device)
+        runs: list[Run] = []
+        bench, batch = Bench(device, "warm", reset), max(1, _OPS_PER_TRACE // (len(work) or 1))
         try:
-            runs = time_by_op(run, device, repeats)
+            while len(runs) < repeats:
+                runs += time_by_op(run, bench, min(batch, repeats - len(runs)))
         except LostRecordsError as error:
             raise RuntimeError(f"{error}, so time cannot be given to ops. pk.measure still works.") from None
 
     gpu_limits = limits(device) if gpus and limit else None
-    tables = sorted((entries(timed_run, work, bool(gpus), gpu_limits) for timed_run in runs), key=_total_us)
+    runs.sort(key=lambda timed_run: _total_us(entries(timed_run, work, bool(gpus), None)))
     # On a CPU, any op may have waited for another process, and the fastest run did so least.
-    typical, notes = tables[(repeats - 1) // 2 if gpus else 0], list(timing.warnings)
+    typical = entries(runs[(repeats - 1) // 2 if gpus else 0], work, bool(gpus), gpu_limits)
+    notes = list(timing.warnings)
     if not typical:
         raise ValueError(
             "The model ran no kernel and no op on these arguments, so there is nothing to profile."
         )
+    if uncounted := sorted({op_work.op for op_work in work if not op_work.is_counted}):
+        notes.append(
+            f"torch could not count the FLOPs of {first_few(uncounted)}, so the FLOPs leave that out."
+        )
     if sum(entry.flops for entry in typical) < sum(op_work.traffic.flops for op_work in work):
-        notes.append("Some ops are compiled, or differ from run to run, so they have no FLOPs and no limit.")
+        notes.append("Some ops differ from run to run, so they have no FLOPs and no limit.")
     seen = {op_work.op for op_work in work} | {TO_GPU, TO_HOST, BETWEEN}
     if unknown := [entry.op for entry in typical if entry.device == "cuda" and entry.op not in seen]:
         names = first_few(unknown)
@@ -91,7 +110,7 @@ def entries(run: Run, work: Sequence[Work], on_gpu: bool, gpu_limits: Limits | N
     for (op, device), us in times.items():
         same = counted[op, device] if timed_calls[op] == counted_calls[op] else []
         limit_us = None
-        if gpu_limits and same and device == "cuda":
+        if gpu_limits and same and device == "cuda" and all(op_work.is_counted for op_work in same):
             limit_us = sum(gpu_limits.floor_us(op_work.traffic, op_work.dtype) for op_work in same)
         flops = sum(op_work.traffic.flops for op_work in same)
         found.append(Entry(op=op, device=device, calls=len(us), us=sum(us), flops=flops, limit_us=limit_us))

@@ -20,6 +20,7 @@ class Work(NamedTuple):
     device: torch.device | None  # None for a view, or a copy between devices
     traffic: Traffic
     dtype: str  # of its products, as `Limits` names it
+    is_counted: bool = True  # false if the formula for its FLOPs raised
 
 
 class _Step(NamedTuple):
@@ -28,7 +29,7 @@ class _Step(NamedTuple):
     device: torch.device
     read: dict[tuple[int, int], int]
     written: dict[tuple[int, int], int]
-    flops: int
+    flops: int | None
     dtype: str
 
 
@@ -53,8 +54,10 @@ def _work(op: str, steps: list[_Step]) -> Work:
     for step in steps:
         read |= {place: size for place, size in step.read.items() if place[0] not in produced}
         produced |= {storage for storage, _ in step.written}
-    traffic = Traffic(sum(read.values()), sum(steps[-1].written.values()), sum(step.flops for step in steps))
-    return Work(op, steps[-1].device, traffic, max(steps, key=lambda step: step.flops).dtype)
+    flops = [step.flops or 0 for step in steps]
+    traffic = Traffic(sum(read.values()), sum(steps[-1].written.values()), sum(flops))
+    dtype = steps[flops.index(max(flops))].dtype
+    return Work(op, steps[-1].device, traffic, dtype, all(step.flops is not None for step in steps))
 
 
 class _StepRecorder(Watcher):
@@ -62,6 +65,11 @@ class _StepRecorder(Watcher):
         super().__init__()
         self.steps: list[_Step] = []
         self.tag: Callable[[], None] = lambda: None
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Let compiled code run as it does when it is timed, and see the ops that it still calls."""
+        return True
 
     def record(self, call: Call) -> None:
         if step := _step(call):
@@ -71,13 +79,17 @@ class _StepRecorder(Watcher):
 
 def _step(call: Call) -> _Step | None:
     # Results after the first are mostly kept for the backward pass, and a limit must not be too high.
-    writes = call.overwritten or [Part(x, region_of(x)) for x in call.created[:1]]
+    results = call.created if call.name.startswith("_foreach_") else call.created[:1]
+    writes = call.overwritten or [Part(x, region_of(x)) for x in results]
     devices = {x.device for x in dense_tensors(call.named) if x.dim()} | {
         part.tensor.device for part in writes
     }
     if "empty" in call.name or not writes or len(devices) > 1:
         return None
-    flops = products.flops_of(call)
+    try:
+        flops = products.flops_of(call)
+    except Exception:  # torch's formulas assert what its kernels do not require, and anyone can register one
+        flops = None
     factors = products.factors(call) if flops else []
     rate = products.rate_name(call, factors[0].dtype) if factors else ""
     return _Step(devices.pop(), _bytes(call.reads()), _bytes(writes), flops, rate)
