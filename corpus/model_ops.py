@@ -17,7 +17,9 @@ Tensors = tuple[Any, ...]
 OPS: dict[str, pk.Op] = {}
 
 
-def add(name: str, inputs: Callable[..., Tensors], reference: Callable[..., Any], case: dict, **more: Any) -> None:
+def add(
+    name: str, inputs: Callable[..., Tensors], reference: Callable[..., Any], case: dict, **more: Any
+) -> None:
     """Add an Op whose one variant stands in for the author's kernel."""
     OPS[name] = pk.Op(name, inputs, reference, {"mine": lambda *args: reference(*args)}, [case], **more)
 
@@ -67,7 +69,9 @@ add(
 )
 
 
-def linear_3d(batch: int, seq: int, d_in: int, d_out: int, dtype: Any, device: Any, bias: bool = True) -> Tensors:
+def linear_3d(
+    batch: int, seq: int, d_in: int, d_out: int, dtype: Any, device: Any, bias: bool = True
+) -> Tensors:
     x, w, b = randn(dtype, device, (batch, seq, d_in), (d_out, d_in), (d_out,))
     return x, w / math.sqrt(d_in), b if bias else None
 
@@ -81,7 +85,12 @@ def qkv(batch: int, heads: int, seq: int, head_dim: int, dtype: Any, device: Any
 
 ATTENTION = {"batch": 2, "heads": 4, "seq": 32, "head_dim": 16}
 add("attention", qkv, F.scaled_dot_product_attention, ATTENTION)
-add("causal_attention", qkv, lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True), ATTENTION)
+add(
+    "causal_attention",
+    qkv,
+    lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True),
+    ATTENTION,
+)
 add(
     "attention_by_hand",
     qkv,
@@ -91,14 +100,24 @@ add(
 )
 add(
     "grouped_attention",
-    lambda B, H, H_kv, S, D, dtype, device: randn(dtype, device, (B, H, S, D), (B, H_kv, S, D), (B, H_kv, S, D)),
+    lambda B, H, H_kv, S, D, dtype, device: randn(
+        dtype, device, (B, H, S, D), (B, H_kv, S, D), (B, H_kv, S, D)
+    ),
     lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True),
     {"B": 1, "H": 8, "H_kv": 2, "S": 64, "D": 16},
 )
 
 
 def any_attention(
-    batch: int, heads: int, kv_heads: int, q_len: int, kv_len: int, dim: int, causal: bool, dtype: Any, device: Any
+    batch: int,
+    heads: int,
+    kv_heads: int,
+    q_len: int,
+    kv_len: int,
+    dim: int,
+    causal: bool,
+    dtype: Any,
+    device: Any,
 ) -> Tensors:
     kv = (batch, kv_heads, kv_len, dim)
     return *randn(dtype, device, (batch, heads, q_len, dim), kv, kv), causal
@@ -144,7 +163,12 @@ add(
     {"M": 64, "N": 128, "eps": 1e-5},
 )
 
-add("silu", lambda rows, cols, dtype, device: randn(dtype, device, (rows, cols)), F.silu, {"rows": 8, "cols": 64})
+add(
+    "silu",
+    lambda rows, cols, dtype, device: randn(dtype, device, (rows, cols)),
+    F.silu,
+    {"rows": 8, "cols": 64},
+)
 add("gelu", lambda n, dtype, device: randn(dtype, device, (n,)), F.gelu, {"n": 1024}, watch=[torch.nn.GELU])
 add(
     "gelu_tanh",
@@ -170,7 +194,9 @@ add(
 )
 add(
     "conv3x3",
-    lambda batch, cin, cout, size, dtype, device: randn(dtype, device, (batch, cin, size, size), (cout, cin, 3, 3)),
+    lambda batch, cin, cout, size, dtype, device: randn(
+        dtype, device, (batch, cin, size, size), (cout, cin, 3, 3)
+    ),
     lambda x, w: F.conv2d(x, w, padding=1),
     {"batch": 2, "cin": 8, "cout": 8, "size": 16},
 )

@@ -52,8 +52,8 @@ class Op:
             It need not exist yet. For `results.json`, those with a warm cache are in `results-warm.json` beside it.
         translate: takes a case whose keys `inputs` does not, from a file or a model, and returns one whose keys it
             does. It raises a ValueError for a case that is not this Op's.
-        watch: the functions that `capture` counts as calls of this Op, beside its own, or their dotted names.
-            By default, the torch function that the reference calls.
+        watch: the functions and module classes that `capture` counts as calls of this Op, beside its own, or their
+            dotted names. By default, the torch function that the reference calls or spells out.
     """
 
     name: str

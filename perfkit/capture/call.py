@@ -1,11 +1,12 @@
 """One call of a function, without its data: each argument's name, and each tensor's shape, strides and dtype."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from perfkit.cases import dtype_name, stored
 from perfkit.cases.case import free_key
@@ -13,14 +14,31 @@ from perfkit.cases.tensors import named_tensors
 from perfkit.plumbing import torch_internals
 from perfkit.plumbing.torch_internals import pytree
 
+ATTENTION = "scaled_dot_product_attention"
+
 
 @dataclass(frozen=True, eq=False)
 class Call:
     values: dict[str, Any]  # in the function's order, with tensors on the meta device
     defaulted: frozenset[str]  # the names of those that have their default
     of_torch: bool  # whether the function is one of torch's, with torch's names for its arguments
+    function: Any = None  # the function or the module that was called
+    run: Callable[[list[Any]], Any] | None = (
+        None  # makes the call again, given other values in the same order
+    )
+    ids: tuple[int, ...] = ()  # of the real tensors, in the order of `tensors`
+    device: torch.device | None = None
 
     @property
+    def name(self) -> str:
+        function = getattr(self.function, "overloadpacket", self.function)
+        return getattr(function, "__name__", type(function).__name__)
+
+    @property
+    def is_product(self) -> bool:
+        return self.of_torch and self.name in ("linear", "addmm", "matmul")
+
+    @cached_property
     def tensors(self) -> dict[str, Tensor]:
         return named_tensors(list(self.values.values()), list(self.values))
 
@@ -34,23 +52,21 @@ class Call:
         """Return the values as a case holds them, with a shape for each tensor."""
         return {name: _plain(value) for name, value in self.values.items()}
 
+    def settings(self) -> dict[str, Any]:
+        """Return the plain values that are not tensors."""
+        return {name: value for name, value in self.plain().items() if name not in self.tensors}
+
     def signature(self) -> str:
         """Return a string that is the same for calls with the same values, shapes, strides and dtypes."""
-        return repr((self.of_torch, self.plain(), [traits_of(x) for x in self.tensors.values()]))
+        return repr((self.name, self.of_torch, self.plain(), [traits_of(x) for x in self.tensors.values()]))
 
     def without(self, names: frozenset[str]) -> "Call":
         return replace(self, values={key: value for key, value in self.values.items() if key not in names})
 
-    def as_rows(self) -> "Call | None":
-        """Return the same work as a call on a matrix, if this call works along the last dimension."""
-        name, x = next(iter(self.values.items()), ("", None))
-        if not isinstance(x, Tensor) or x.dim() in (0, 2):
-            return None
-        rows = {name: x.reshape(x.shape[:-1].numel(), x.shape[-1]).detach().requires_grad_(x.requires_grad)}
-        if self.plain().get("dim") in (-1, x.dim() - 1):
-            return replace(self, values=self.values | rows | {"dim": -1})
-        along_last = self.plain().get("normalized_shape") == [x.shape[-1]]
-        return replace(self, values=self.values | rows) if along_last else None
+    def with_tensors(self, tensors: Sequence[Tensor]) -> dict[str, Any]:
+        """Return the values with these in the place of `self.tensors`."""
+        remaining = iter(tensors)
+        return pytree.tree_map_only(Tensor, lambda _: next(remaining), self.values)
 
 
 def _plain(value: Any) -> Any:
@@ -75,7 +91,18 @@ def traits_of(x: Tensor) -> dict[str, Any]:
     return {"strides": list(strides), "dtype": dtype_name(x.dtype), "requires_grad": x.requires_grad}
 
 
-def call_of(given: Mapping[str, Any], defaults: Mapping[str, Any], of_torch: bool) -> Call:
+def call_of(
+    given: Mapping[str, Any], defaults: Mapping[str, Any], of_torch: bool, function: Any, positional: int = 0
+) -> Call:
+    """Return the call of `function` with these arguments, of which the first `positional` have no keyword."""
+
+    def run(others: list[Any]) -> Any:
+        named = list(zip(names, others, strict=True))[positional:]
+        keywords = {
+            "input" if name == "self" else name: x for name, x in named if names[name] not in defaulted
+        }
+        return function(*others[:positional], **keywords)
+
     def without_data(x: Tensor) -> Tensor:
         if x.is_nested or x.layout != torch.strided:
             raise ValueError("capture cannot rebuild a sparse or nested tensor, and the op was given one.")
@@ -92,7 +119,34 @@ def call_of(given: Mapping[str, Any], defaults: Mapping[str, Any], of_torch: boo
     kept = {name: value for name, value in given.items() if name not in dropped}
     names = {name: "input" if name == "self" else free_key(name) for name in kept}
     values = {names[name]: pytree.tree_map_only(Tensor, without_data, kept[name]) for name in kept}
-    return Call(values, frozenset(names[name] for name in kept if is_default(name, kept[name])), of_torch)
+    defaulted = frozenset(names[name] for name in kept if is_default(name, kept[name]))
+    real = [x for x in pytree.tree_leaves(kept) if isinstance(x, Tensor)]
+    return Call(
+        values, defaulted, of_torch, function, run, tuple(map(id, real)), real[0].device if real else None
+    )
+
+
+def module_call(module: nn.Module, forward: Call) -> Call:
+    """Return a call of `module.forward`, with the module's weights and settings as further arguments."""
+
+    def run(others: list[Any]) -> Any:
+        assert forward.run
+        count = len(forward.values)
+        with torch_internals.with_state(module, dict(zip(state, others[count:], strict=False))):
+            return forward.run(others[:count])
+
+    buffers = {name: x for name, x in module.named_buffers() if x.dim() or x.is_floating_point()}
+    state = dict(module.named_parameters()) | buffers
+    settings = {
+        name: value
+        for name, value in vars(module).items()
+        if not name.startswith("_") and isinstance(value, int | float | str | tuple)
+    }
+    members = {name.replace(".", "_"): value for name, value in (state | settings).items()}
+    members = {f"self_{name}" if name in forward.values else name: value for name, value in members.items()}
+    own = call_of(members, {"training": False}, False, module)
+    values, defaulted = forward.values | own.values, forward.defaulted | own.defaulted
+    return Call(values, defaulted, False, module, run, forward.ids + own.ids, forward.device)
 
 
 def after_autocast(call: Call, result: Any) -> Call:
@@ -121,6 +175,6 @@ def builtin_call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
         defaults = {name: spec.default_value for name, spec in by_name.items() if spec.has_default_value()}
         given = defaults | dict(zip(positional, args, strict=False)) | named
         if len(args) <= len(positional) and given.keys() == by_name.keys():
-            return call_of({name: given[name] for name in by_name}, defaults, of_torch=True)
+            return call_of({name: given[name] for name in by_name}, defaults, True, function, len(args))
     numbered = {f"arg{position}" if position else "self": value for position, value in enumerate(args)}
-    return call_of(numbered | named, {}, of_torch=True)
+    return call_of(numbered | named, {}, True, function, len(args))

@@ -11,16 +11,19 @@ from typing import Any
 import torch
 
 from perfkit.capture.call import Call, traits_of
-from perfkit.capture.fitting import Fitter
+from perfkit.capture.fitting import Fitter, MisfitError
 from perfkit.capture.untouched import untouched
 from perfkit.capture.watcher import Watcher, torch_functions, uncompiled
 from perfkit.cases import Case, Cases, describe
 from perfkit.cases.case import CALLS
 from perfkit.op import Function, Op
+from perfkit.plumbing.words import plural
 
 # Each distinct call or case, with the name of the module that made it, once for each time.
 _Calls = list[tuple[Call, list[str]]]
 _Cases = list[tuple[Case, list[str]]]
+_WATCH = " If it computes the op with another function or module class, list that in the Op's `watch`."
+_MAX_REASONS = 4
 
 
 def capture(
@@ -33,8 +36,8 @@ def capture(
 
     Args:
         model: a module, or any function that runs some. Under `torch.no_grad()` the cases have no backward pass.
-        op: an Op, whose keys the cases then have. Or a function, or its name, such as `torch.softmax` or "softmax":
-            the keys are then the names of its arguments, with a shape for each tensor.
+        op: an Op, whose keys the cases then have. Or a function, a module class or a name, such as `torch.softmax`,
+            `nn.GELU` or "softmax": the keys are then the names of its arguments, with a shape for each tensor.
     """
     if not callable(model):
         raise TypeError(f"capture takes a module or a function as the model, not a {type(model).__name__}.")
@@ -44,43 +47,55 @@ def capture(
     def count(call: Call) -> None:
         found.setdefault(call.signature(), (call, []))[1].append(_caller(modules))
 
-    with untouched(model, (args, kwargs)) as modules:
+    with untouched(model, (args, kwargs), lazily=True) as modules:
         with torch.random.fork_rng(devices=[]):
             fitter = Fitter(op) if isinstance(op, Op) else None
-            watcher = Watcher(_op_functions(fitter) if fitter else _functions(op), count)
+            if fitter:
+                watcher = Watcher(_op_functions(fitter), count, fitter.resembles)
+            else:
+                watcher = Watcher(_functions(op), count)
         with uncompiled(), watcher.watching():
             model(*args, **(kwargs or {}))
-        if not found:
+        seen = [
+            (call, callers) for call, callers in found.values() if not (fitter and fitter.is_unrelated(call))
+        ]
+        if fitter and any(not (call.of_torch or fitter.is_guess(call)) for call, _ in seen):
+            # The model calls the Op's own functions, so there is no need to guess.
+            seen = [(call, callers) for call, callers in seen if not fitter.is_guess(call)]
+        if not seen:
             name = op.name if isinstance(op, Op) else getattr(op, "__name__", str(op))
-            hint = " If it calls the op by another function, list that in the Op's `watch`." if fitter else ""
+            hint = _WATCH if fitter else ""
             raise ValueError(
                 f"The model never called {name}.{hint} A call inside TorchScript, C++ or another thread is not seen."
             )
-        seen = list(found.values())
         return _merged(_op_cases(fitter, seen) if fitter else _function_cases(seen))
 
 
 def _functions(wanted: Any) -> list[Function]:
-    if callable(wanted) and not inspect.isclass(wanted):
+    if callable(wanted) and (not inspect.isclass(wanted) or issubclass(wanted, torch.nn.Module)):
         return [wanted]
     if inspect.isclass(wanted) and issubclass(wanted, torch.autograd.Function):
         return [wanted.apply]
     if not isinstance(wanted, str):
         raise TypeError(
-            f"capture counts the calls of an Op or a function, such as torch.softmax, not {wanted!r:.80}."
+            f"capture counts the calls of an Op or a function, or a module class, not {wanted!r:.80}."
         )
     with contextlib.suppress(ImportError, AttributeError, ValueError):
-        if functions := [pkgutil.resolve_name(wanted)] if "." in wanted else torch_functions(wanted):
+        if (
+            functions := _functions(pkgutil.resolve_name(wanted))
+            if "." in wanted
+            else torch_functions(wanted)
+        ):
             return functions
     raise ValueError(
-        f"There is no function {wanted!r}. Give torch's name for it, its dotted name, or the function."
+        f"There is no function {wanted!r}. Give torch's name for it, its dotted name, or the function or class."
     )
 
 
 def _op_functions(fitter: Fitter) -> list[Function]:
     op = fitter.op
-    others = [function for wanted in op.watch for function in _functions(wanted)] or fitter.wrapped_functions
-    return [op.reference, *op.functions.values(), *others]
+    watched = [function for wanted in op.watch for function in _functions(wanted)]
+    return [op.reference, *op.functions.values(), *(watched or [*fitter.wrapped_functions, *fitter.guessed])]
 
 
 def _caller(modules: Mapping[int, str]) -> str:
@@ -107,21 +122,40 @@ def _function_cases(seen: _Calls) -> _Cases:
 
 
 def _op_cases(fitter: Fitter, seen: _Calls) -> _Cases:
-    cases, left_out = [], []
+    """Return the cases of the calls that fit. Warn of those that do not, and of each difference that was ignored."""
+    cases: _Cases = []
+    ignored = Counter[str]()
+    left_out: dict[str, list[str]] = {}  # a description of each call, by the kind of difference
     for call, callers in seen:
         try:
-            cases.append((fitter.case(call), callers))
-        except ValueError as error:
-            left_out += [f"{describe(call.without(call.defaulted).plain())}: {error}"] * len(callers)
+            case, notices = fitter.case(call)
+        except MisfitError as error:
+            where = f" in {callers[0]}" if callers[0] else ""
+            text = f"{call.name}{where} with {describe(call.without(call.defaulted).plain()):.300}. {error}"
+            left_out.setdefault(error.kind, []).extend([text] * len(callers))
+        else:
+            cases.append((case, callers))
+            ignored.update(dict.fromkeys(notices, len(callers)))
     if left_out:
-        total = sum(len(callers) for _, callers in seen)
-        message = (
-            f"{len(left_out):,} of the model's {total:,} calls are not cases of {fitter.op.name}. The first is "
-            f"{left_out[0]} To take such calls in, give the Op a `translate` from those keys to its own."
+        total, kinds = (
+            sum(len(callers) for _, callers in seen),
+            sorted(left_out.values(), key=len, reverse=True),
         )
+        lines = [
+            f"{sum(map(len, kinds)):,} of the model's {total:,} calls are not cases of {fitter.op.name}."
+        ]
+        lines += [
+            f"Capture leaves out {plural(len(texts), 'call')} like {texts[0]}"
+            for texts in kinds[:_MAX_REASONS]
+        ]
+        lines += [
+            "To take a call in spite of that, give the Op a `translate` from the call's keys to its own."
+        ]
         if not cases:
-            raise ValueError(message)
-        warnings.warn(message, stacklevel=3)
+            raise ValueError(" ".join(lines) + _WATCH)
+        warnings.warn(" ".join(lines), stacklevel=3)
+    for notice, calls in ignored.items():
+        warnings.warn(f"{fitter.op.name} takes in {plural(calls, 'call')}, although {notice}", stacklevel=3)
     return cases
 
 

@@ -1,8 +1,9 @@
 """Run a model, and then put back whatever the run changed."""
 
 import random
+import re
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,27 +11,47 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
 
 from perfkit.plumbing.torch_internals import pytree
+
+_LARGE_BYTES = 2**20
+_WRITES = re.compile(r".*[^_]_|__(i(add|sub|mul|truediv|div|pow)|set|setitem)__")
 
 
 @contextmanager
 def untouched(
-    model: Any, inputs: Any, first_run: Callable[[], object] | None = None
+    model: Any, inputs: Any, first_run: Callable[[], object] | None = None, lazily: bool = False
 ) -> Iterator[dict[int, str]]:
     """Restore modules, optimizers, inputs and random generators on exit. Yield the modules' names, by their ids.
 
     Global hooks find the modules and optimizers that a function uses. If `first_run` is given, they watch only
     that call, so that the block can be timed, and so that torch.compile does not trace them.
+
+    With `lazily`, a large parameter is copied only when an optimizer or one of torch's functions is about to write
+    to it. That takes a torch function mode, which slows each call and turns off the fast paths of torch's modules.
     """
     names: dict[int, str] = {}
     kept: set[int] = set()
+    uncopied: dict[int, list[Tensor]] = {}  # large parameters, by their storage
 
     def keep_tensors(tree: Any) -> None:
         for x in pytree.tree_leaves(tree):
             if _has_values(x) and id(x) not in kept:
                 kept.add(id(x))
-                _keep_tensor(x, undo)
+                if x.is_leaf and x.requires_grad:
+                    undo.callback(setattr, x, "grad", x.grad)
+                    x.grad = None
+                if lazily and type(x) is nn.Parameter and x.nbytes > _LARGE_BYTES:
+                    uncopied.setdefault(id(x.untyped_storage()), []).append(x)
+                else:
+                    _keep_values(x, undo)
+
+    def before_write(tree: Any) -> None:
+        for x in pytree.tree_leaves(tree) if uncopied else ():
+            if type(x) in (Tensor, nn.Parameter) and _has_values(x):
+                for parameter in uncopied.pop(id(x.untyped_storage()), ()):
+                    _keep_values(parameter, undo)
 
     def keep_module(root: nn.Module, *_: Any) -> None:
         for name, module in root.named_modules() if id(root) not in names else ():
@@ -43,6 +64,7 @@ def untouched(
             names.setdefault(id(module), name or type(module).__name__)
 
     def keep_optimizer(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        before_write(optimizer.param_groups)
         if id(optimizer) not in kept:
             kept.add(id(optimizer))
             undo.callback(_restorer([optimizer.state, optimizer.param_groups], kept))
@@ -62,7 +84,23 @@ def untouched(
         if first_run:
             first_run()
             hooks.close()
-        yield names
+        with _BeforeWrites(before_write) if lazily else nullcontext():
+            yield names
+
+
+class _BeforeWrites(TorchFunctionMode):
+    """Gives `report` the arguments of each torch function that may write to some of them."""
+
+    def __init__(self, report: Callable[[Any], None]) -> None:
+        super().__init__()
+        self._report = report
+
+    def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        in_place = _WRITES.fullmatch(getattr(func, "__name__", "").partition(".")[0])
+        if in_place or "out" in kwargs or kwargs.get("inplace") or kwargs.get("max_norm"):
+            self._report((args, kwargs))
+        return func(*args, **kwargs)
 
 
 def object_restorer(inputs: Any) -> Callable[[], None]:
@@ -104,11 +142,8 @@ def _has_values(x: Any) -> bool:
     return isinstance(x, Tensor) and x.layout == torch.strided and not x.is_meta
 
 
-def _keep_tensor(x: Tensor, undo: ExitStack) -> None:
+def _keep_values(x: Tensor, undo: ExitStack) -> None:
     """Arrange for `x` to be restored. The copy is kept on the host, since a model may fill its GPU."""
-    if x.is_leaf and x.requires_grad:
-        undo.callback(setattr, x, "grad", x.grad)
-        x.grad = None
     undo.callback(_restore, x, x.detach().to("cpu", copy=True))
 
 

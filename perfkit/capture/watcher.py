@@ -16,7 +16,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from perfkit.capture.call import Call, after_autocast, builtin_call, call_of
+from perfkit.capture.call import Call, after_autocast, builtin_call, call_of, module_call
 from perfkit.op import Function
 from perfkit.plumbing import torch_internals
 
@@ -42,17 +42,32 @@ def _spellings(function: Function) -> list[Function]:
 
 
 class Watcher(TorchFunctionMode):
-    """Gives `report` each outermost call, so that a drop-in that falls back on torch's op counts once."""
+    """Gives `report` each outermost call, so that a drop-in that falls back on torch's op counts once.
 
-    def __init__(self, functions: Iterable[Function], report: Callable[[Call], None]) -> None:
+    A module class among `functions` stands for all its instances. A module whose class has a name that `resembles`
+    counts too, unless a watched call is made inside it. With `early`, a call is reported before it runs.
+    """
+
+    def __init__(
+        self,
+        functions: Iterable[Function],
+        report: Callable[[Call], None],
+        resembles: Callable[[str], bool] = lambda name: False,
+        early: bool = False,
+    ) -> None:
         super().__init__()
-        self._report = report
+        self._report, self._resembles, self._early = report, resembles, early
+        self._classes: tuple[type, ...] = ()
+        self._lookalike: tuple[types.FrameType, Call] | None = None
         self._builtins: set[int] = set()
         self._python: dict[types.CodeType, list[tuple[Function, bool]]] = {}
         self._forwards: set[types.CodeType] = set()
         self._grad_at_apply = True  # an autograd Function turns it off for its forward
         self._open: tuple[types.FrameType | None, Call] | None = None
         for function in functions:
+            if inspect.isclass(function) and issubclass(function, torch.nn.Module):
+                self._classes += (function,)
+                continue
             family = _spellings(function)
             for spelling in family or [function]:
                 self._add(spelling, of_torch=bool(family))
@@ -98,8 +113,10 @@ class Watcher(TorchFunctionMode):
                 return _undispatched(func)(*args, **kwargs)
         if self._open or id(getattr(func, "overloadpacket", func)) not in self._builtins:
             return func(*args, **kwargs)
-        self._open = None, (call := builtin_call(func, args, kwargs))
+        self._open, self._lookalike = (None, call := builtin_call(func, args, kwargs)), None
         try:
+            if self._early:
+                self._report(call)
             result = func(*args, **kwargs)
         finally:
             self._open = None
@@ -107,8 +124,8 @@ class Watcher(TorchFunctionMode):
         return result
 
     def _on_python(self, frame: types.FrameType, event: str, result: Any) -> None:
-        if event == "return" and self._open and self._open[0] is frame:
-            call, self._open = self._open[1], None
+        if event == "return" and (ended := self._open or self._lookalike) and ended[0] is frame:
+            call, self._open, self._lookalike = ended[1], None, None
             with torch_internals.DisableTorchFunction():
                 self._report(after_autocast(call, result))
         elif event == "c_call" and getattr(result, "__name__", "") == "apply":
@@ -118,6 +135,23 @@ class Watcher(TorchFunctionMode):
             with torch_internals.DisableTorchFunction(), torch.set_grad_enabled(recording):
                 calls = (_python_call(frame, *watched) for watched in self._python[frame.f_code])
                 self._open = next(((frame, call) for call in calls if call), None)
+            if self._open and self._early:
+                self._report(self._open[1])
+        elif event == "call" and not self._open and frame.f_code.co_name == "forward":
+            module = frame.f_locals.get("self")
+            watched = isinstance(module, self._classes)
+            if isinstance(module, torch.nn.Module) and (watched or self._resembles(type(module).__name__)):
+                self._enter_module(frame, module, watched)
+
+    def _enter_module(self, frame: types.FrameType, module: torch.nn.Module, watched: bool) -> None:
+        forwards = (
+            inspect.unwrap(vars(kind)["forward"]) for kind in type(module).mro() if "forward" in vars(kind)
+        )
+        forward = next((fn for fn in forwards if getattr(fn, "__code__", None) is frame.f_code), None)
+        with torch_internals.DisableTorchFunction():
+            if forward and (call := _python_call(frame, types.MethodType(forward, module), False)):
+                opened = frame, module_call(module, call)
+                self._open, self._lookalike = (opened, None) if watched else (None, opened)
 
 
 def _python_call(frame: types.FrameType, function: Function, of_torch: bool) -> Call | None:
@@ -126,10 +160,12 @@ def _python_call(frame: types.FrameType, function: Function, of_torch: bool) -> 
     if inspect.ismethod(function) and variables.get(frame.f_code.co_varnames[0]) is not function.__self__:
         return None
     given: dict[str, Any] = {}
+    positional = 0
     parameters = inspect.signature(function, follow_wrapped=False).parameters
     for name, parameter in parameters.items():
         if parameter.kind is parameter.VAR_POSITIONAL:
             given |= {f"arg{position}": value for position, value in enumerate(variables[name], len(given))}
+            positional = len(given)
         elif not isinstance(variables[name], torch.autograd.function.FunctionCtx):
             given |= variables[name] if parameter.kind is parameter.VAR_KEYWORD else {name: variables[name]}
     defaults = {
@@ -137,7 +173,7 @@ def _python_call(frame: types.FrameType, function: Function, of_torch: bool) -> 
         for name, parameter in parameters.items()
         if parameter.default is not parameter.empty
     }
-    return call_of(given, defaults, of_torch)
+    return call_of(given, defaults, of_torch, function, positional)
 
 
 def _undispatched(function: Any) -> Function:

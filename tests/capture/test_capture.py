@@ -246,7 +246,7 @@ def test_an_earlier_graph_can_still_run_backward():
     [
         (lerp.OP, "never called lerp"),
         ("sofmax", "no function 'sofmax'"),
-        (nn.Softmax, "an Op or a function"),
+        (dict, "an Op or a function"),
         (softmax_op(), "1 of the model's 1 calls .* `translate`"),
     ],
 )
