@@ -47,6 +47,11 @@ def expected_gradient(node: Any, position: int) -> Any:
     return node._input_metadata[position]
 
 
+def leaf_of(node: Any) -> torch.Tensor | None:
+    """Return the leaf tensor whose gradient this autograd node accumulates, if it is such a node."""
+    return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None
+
+
 def arguments(op: OpOverload) -> list[Any]:
     """The arguments in the op's schema."""
     return op._schema.arguments

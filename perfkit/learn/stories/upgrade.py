@@ -198,7 +198,7 @@ class _StoredSnapshot(BaseModel, frozen=True):
     def take(cls, layer: Attention, label: str) -> "_StoredSnapshot":
         timed = layer.norm.weight.is_cuda
         shapes, budget_s = (SHAPES, 0.05) if timed else (_SMALL_SHAPES, 0.0)
-        taken = snapshot(by_shape(layer, shapes), label=label, budget_s=budget_s)
+        taken = snapshot(by_shape(layer, shapes), label=label, budget_s=budget_s, layers=False)
         return cls(index=taken.index, values=base64.b64encode(save(taken.tensors)).decode())
 
     def opened(self, live: bool) -> Snapshot:

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from perfkit.checking.tensors import replica
 from perfkit.device.tf32 import float32_as
+from perfkit.models.nested import copied
 from perfkit.models.runtime import CPU_PROVIDER
-from perfkit.plumbing.torch_internals import pytree
 
 Model = nn.Module | str | os.PathLike[str]
 
@@ -77,4 +77,4 @@ def inputs_for(args: Sequence[Any], model: Model) -> tuple[Any, ...]:
         like = tensor if first is None else first
         return replica(tensor).to(like.device, like.dtype if tensor.is_floating_point() else tensor.dtype)
 
-    return tuple(pytree.tree_map_only(Tensor, place, list(args)))
+    return tuple(copied(list(args), place))

@@ -24,11 +24,14 @@ class LayerCall:
     wrong_in: set[int] = field(default_factory=set)  # the indices of the passes
     random: bool = False
     evidence: Evidence = "none"
+    gradient: Score | None = None  # the worst of its inputs' and its weights' gradients
 
     @property
     def verdict(self) -> str:
         if self.wrong_in:
             return "wrong" if 0 in self.wrong_in else "wrong on new inputs"
+        if self.gradient and self.gradient.over_budget > 1:
+            return "wrong gradient"
         if self.random:
             return "random"
         return "not tested" if self.evidence in UNTESTED else "ok"
@@ -39,6 +42,7 @@ class Findings:
     calls: dict[tuple[str, int], LayerCall] = field(default_factory=dict)  # in the order of return
     notes: list[str] = field(default_factory=list)
     first: LayerCall | None = None
+    first_gradient: LayerCall | None = None  # in the order of the backward pass
     suspect: Suspect | None = None
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     finished: bool = True
@@ -60,6 +64,13 @@ class Findings:
         if earliest := step < self._first_step:
             self.first, self._first_step = layer_call, step
         return earliest
+
+    def add_gradient_score(self, layer_call: LayerCall, found: Score) -> bool:
+        """Add a score from the backward pass. Return True if it is the first wrong one."""
+        layer_call.gradient = max(found, layer_call.gradient or found, key=lambda score: score.over_budget)
+        if is_first := found.over_budget > 1 and self.first_gradient is None:
+            self.first_gradient = layer_call
+        return is_first
 
     def unfinished(self, pass_index: int, layer_call: LayerCall, reason: str) -> None:
         self.finished = False

@@ -2,7 +2,7 @@
 
 Three runs go in lockstep: the model, the reference, and the reference with every op rounded to the model's
 precision. At each module boundary the model is scored, and then all three continue from the reference's values.
-So an error does not spread to later layers, and no activation has to be kept.
+So an error does not spread to later layers, and no activation has to be kept, unless gradients are judged.
 """
 
 import math
@@ -23,6 +23,7 @@ from perfkit.device.tf32 import float32_as, has_tf32, tf32_allowed
 from perfkit.models.divergence.alignment import common_layers, log_run, matching_layers
 from perfkit.models.divergence.backend import Backend, weights
 from perfkit.models.divergence.findings import Findings, LayerCall
+from perfkit.models.divergence.gradients import Backward
 from perfkit.models.divergence.rounding import Score, coarsest, distance, is_plain, saturate, score
 from perfkit.models.divergence.stepping import (
     ROOT,
@@ -32,9 +33,9 @@ from perfkit.models.divergence.stepping import (
     hooked,
     layers_of,
     shallow_copy,
-    tensors_in,
 )
 from perfkit.models.divergence.suspect import Suspect
+from perfkit.models.nested import copied, tensors_in
 from perfkit.plumbing.torch_internals import pytree
 
 _MATMULS = ("mm", "attention", "transformer", "linear")
@@ -49,14 +50,24 @@ class _Frame:
     precision: str
 
 
-def compare_layers(reference: nn.Module, backend: Backend, passes: Sequence[Sequence[Any]]) -> Findings:
+def compare_layers(
+    reference: nn.Module,
+    backend: Backend,
+    passes: Sequence[Sequence[Any]],
+    keywords: Sequence[str] = (),
+    gradients: bool = False,
+) -> Findings:
+    """Compare the two on each pass's arguments, of which the last go by `keywords`."""
     model = backend.model
     assert isinstance(model, nn.Module)
     device = device_of(model, passes[0])
     reference_layers = layers_of(reference)
     model_layers = matching_layers(model, reference_layers)
-    run_model = partial(SteppedRun, "model", model, layers=model_layers, casting=backend.casting(device))
-    run_reference = partial(SteppedRun, layers=reference_layers)
+    new_run = partial(
+        SteppedRun, keywords=keywords, differentiated=_to_differentiate(passes[0]) if gradients else None
+    )
+    run_model = partial(new_run, "model", model, layers=model_layers, casting=backend.casting(device))
+    run_reference = partial(new_run, layers=reference_layers)
 
     with untouched(reference, ()), backend.products(device), hooked(reference_layers), hooked(model_layers):
         with float32_as("ieee"):
@@ -75,7 +86,13 @@ def compare_layers(reference: nn.Module, backend: Backend, passes: Sequence[Sequ
                     run_reference("reference", exact, args, **options) as reference_run,
                     run_reference("rounded reference", coarse, args, **options) as rounded_run,
                 ):
-                    lockstep.run_pass(model_run, reference_run, rounded_run, pass_index)
+                    runs = model_run, reference_run, rounded_run
+                    backward = Backward(runs, lockstep.findings) if gradients and not pass_index else None
+                    lockstep.run_pass(*runs, pass_index, backward)
+                if backward:
+                    inputs = backward.judge()
+                    if first := lockstep.findings.first_gradient:
+                        lockstep.first_wrong = lockstep.first_wrong or (first.layer, inputs)
 
     findings = lockstep.findings
     for key, call in findings.calls.items():
@@ -92,16 +109,26 @@ def compare_layers(reference: nn.Module, backend: Backend, passes: Sequence[Sequ
     if lockstep.first_wrong:
         name, (args, kwargs) = lockstep.first_wrong
         layers = model_layers.get(name, model), reference_layers.get(name, reference)
-        findings.suspect = Suspect(*layers, args, kwargs, backend, device)
+        findings.suspect = Suspect(*layers, args, kwargs, backend, device, gradients=findings.first is None)
     findings.device = device
     return findings
 
 
-def _paired(got: dict[str, Tensor], truth: dict[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
-    """Pair tensors by path, or by position where only one side uses a tuple or a keyword."""
+def _to_differentiate(args: Sequence[Any]) -> list[str]:
+    """Return the paths of the first tensor and of those that ask for a gradient. The others may be masks."""
+    tensors = enumerate(tensors_in(args).items())
+    return [path for i, (path, x) in tensors if x.is_floating_point() and (i == 0 or x.requires_grad)]
+
+
+def _paths(got: dict[str, Tensor], truth: dict[str, Tensor]) -> dict[str, str]:
+    """Map paths in `truth` to those in `got`, by position where only one side uses a tuple or a keyword."""
     if len(got) == len(truth) and got.keys() != truth.keys():
-        got = dict(zip(truth, got.values(), strict=True))
-    return {path: (got[path], tensor) for path, tensor in truth.items() if path in got}
+        return dict(zip(truth, got, strict=True))
+    return {path: path for path in truth if path in got}
+
+
+def _paired(got: dict[str, Tensor], truth: dict[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
+    return {path: (got[own], truth[path]) for path, own in _paths(got, truth).items()}
 
 
 @contextmanager
@@ -118,7 +145,7 @@ def _overwriting() -> Iterator[Any]:
         if (storage := tensor.untyped_storage()) not in saved:
             saved[storage] = storage.clone()
         with torch.inference_mode():
-            target = unexpanded(tensor)
+            target = unexpanded(tensor.data)  # which autograd does not count as a change
             target.copy_(saturate(values[tuple(map(slice, target.shape))], tensor.dtype))
 
     try:
@@ -150,7 +177,12 @@ class _Lockstep:
         self._leaves, self._overwrite = leaves, overwrite
 
     def run_pass(
-        self, model: SteppedRun, reference: SteppedRun, rounded: SteppedRun, pass_index: int
+        self,
+        model: SteppedRun,
+        reference: SteppedRun,
+        rounded: SteppedRun,
+        pass_index: int,
+        backward: Backward | None,
     ) -> None:
         calls = Counter[str]()
 
@@ -161,7 +193,7 @@ class _Lockstep:
             held = [weight for layer in layers for weight in weights(layer, recurse=name in self._leaves)]
             dtypes = [tensor.dtype for tensor in (*held, *tensors_in((inputs, truth)).values())]
             copies = pytree.tree_map(lambda leaf: replica(leaf) if is_plain(leaf) else leaf, inputs)
-            return _Frame(call, copies, coarsest(dtypes))
+            return _Frame(call, copied(copies), coarsest(dtypes))
 
         frames = [frame(ROOT, (model.args, {}), reference.args)]
         autocast, forwards_random = None, False
@@ -200,6 +232,10 @@ class _Lockstep:
                 if not current.call.random:
                     found = replace(found, evidence="none") if forwards_random else found
                     self._add_score(current, found, pass_index, step)
+            if backward:
+                boundaries = got, truth, rounded_step
+                paths = [_paths(boundary.tensors, truth.tensors) for boundary in boundaries]
+                backward.cut_at(boundaries, paths, current.call, current.precision, current.inputs)
 
             if got.entering:
                 frames.append(frame(got.name, got.value, truth.value))
@@ -211,19 +247,22 @@ class _Lockstep:
     def _compare(self, got: Boundary, truth: Boundary, rounded: Boundary, precision: str) -> list[Score]:
         """Score a boundary's tensors, and then overwrite them with the reference's values."""
         what = f"the input that it gives {got.name}" if got.entering else "its output"
-        pairs, rounded_tensors = _paired(got.tensors, truth.tensors), rounded.tensors
+        pairs, rounded_tensors = _paired(got.tensors, truth.tensors), rounded.tensors | rounded.state
         scores = []
         missing = [path for path in truth.tensors if path not in pairs]
         if missing and (got.name == ROOT or not pairs):
             scores.append(Score(math.inf, 0, math.inf, f"{what}{missing[0]} is missing"))
+        for path, expected in truth.state.items():  # another kind of cache is judged only by its effects
+            if path in got.state and got.state[path].shape == expected.shape:
+                pairs[path] = got.state[path], expected
         changed = []
         for path, (actual, expected) in pairs.items():
-            coarse = rounded_tensors.get(path, expected)
-            # Most inputs are the output before, which has been judged and replaced already.
-            if not (got.entering and torch.equal(actual, expected.to(actual))):
+            coarse, is_state = rounded_tensors.get(path, expected), path in truth.state
+            # Most inputs are the output before, which has been judged and replaced already. So is most of a cache.
+            if not ((got.entering or is_state) and torch.equal(actual, expected.to(actual))):
                 found = score(actual, expected, coarse, precision)
-                problem = found.problem and f"{what}{'' if got.entering else path} {found.problem}"
-                scores.append(replace(found, problem=problem))
+                name = f"what it leaves in {path}" if is_state else what if got.entering else what + path
+                scores.append(replace(found, problem=found.problem and f"{name} {found.problem}"))
                 changed.append((actual, expected))
             if not torch.equal(coarse, expected):
                 changed.append((coarse, expected))

@@ -15,6 +15,7 @@ from perfkit.plumbing.display import Figure, Table, Verdict, View, call_report
 from perfkit.plumbing.words import budgets, cell
 
 _SHOWN_ROWS = 8
+_LEFT_OUT = "Gradients were left out."
 
 
 class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
@@ -30,6 +31,9 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     budget: float
     over_budget: float
     verdict: str
+    gradient_error: float = math.nan
+    gradient_budget: float = math.nan
+    gradient_over_budget: float = math.nan
 
 
 class _Comparison(Verdict, BaseModel, ser_json_inf_nan="strings"):
@@ -46,7 +50,11 @@ class _Comparison(Verdict, BaseModel, ser_json_inf_nan="strings"):
 class Divergence(_Comparison):
     """`first` names the first wrong layer, or is None. `df` has a row for each call of each layer.
 
-    It is false if a layer is wrong, if a pass stopped early, or if every layer is NaN or random.
+    `first_gradient` is the first layer with a wrong gradient, in the order of the backward pass. It is `first` too
+    if the forward pass is right. `gradients` says whether they were asked for.
+
+    It is false if a layer is wrong, if a pass stopped early, if every layer is NaN or random, or if gradients were
+    asked for and there were none.
     """
 
     first: str | None
@@ -55,11 +63,18 @@ class Divergence(_Comparison):
     notes: list[str]
     evidence: Evidence = "values"  # the most that any layer's result could show
     finished: bool = True
+    gradients: bool = False
+    first_gradient: str | None = None
     _suspect: Suspect | None = PrivateAttr(None)
 
     @property
     def passed(self) -> bool:
-        return self.first is None and self.finished and self.evidence not in CANNOT_PASS
+        tested = self.evidence not in CANNOT_PASS and not self._lacks_gradients
+        return self.first is None and self.finished and tested
+
+    @property
+    def _lacks_gradients(self) -> bool:
+        return self.gradients and all(math.isnan(row.gradient_over_budget) for row in self.rows)
 
     @property
     def verdict(self) -> str:
@@ -68,7 +83,7 @@ class Divergence(_Comparison):
             return "wrong"
         if not self.finished:
             return "unfinished"
-        return "not tested" if self.evidence in UNTESTED else "ok"
+        return "not tested" if self.evidence in UNTESTED or self._lacks_gradients else "ok"
 
     @property
     def headline(self) -> str:
@@ -78,14 +93,20 @@ class Divergence(_Comparison):
             return "Unfinished: a pass stopped early, so some layers were not judged."
         if self.evidence != "values":
             return LIMITS[self.evidence]
+        if self._lacks_gradients:
+            return "No gradient was tested: no output depends on a weight or an input that requires one."
         worst = f"the worst uses {budgets(self.df.over_budget.max())} of its budget"
+        if self.gradients:
+            worst += f", and the worst gradient {budgets(self.df.gradient_over_budget.max())}"
+        end = "" if self.gradients else f" {_LEFT_OUT}"
         if skipped := sum(row.verdict != "ok" for row in self.rows):
-            return f"No judged layer is wrong: {worst}. Not judged: {skipped} of {len(self.rows)} calls."
-        return f"No layer is wrong: {worst}."
+            return f"No judged layer is wrong: {worst}. Not judged: {skipped} of {len(self.rows)} calls.{end}"
+        return f"No layer is wrong: {worst}.{end}"
 
     @property
     def df(self) -> pd.DataFrame:
-        return pd.DataFrame([row.model_dump() for row in self.rows], columns=list(Row.model_fields))
+        columns = [name for name in Row.model_fields if self.gradients or not name.startswith("gradient")]
+        return pd.DataFrame([row.model_dump() for row in self.rows], columns=columns)
 
     @property
     def wrong(self) -> list[str]:
@@ -127,6 +148,12 @@ class Divergence(_Comparison):
             summary = f"The output is off by {cell(self.output_error)} of its RMS. {summary}"
         wrong = table[table.verdict.str.startswith("wrong")]
         more = [f"{len(wrong)} calls are wrong: .df has them all."] if len(wrong) > _SHOWN_ROWS else []
+        if not self.gradients and _LEFT_OUT not in self.headline:
+            summary += f" {_LEFT_OUT}"
+        elif self.first_gradient not in (None, self.first):
+            summary += f" The first wrong gradient is that of {self.first_gradient}."
+        if self.gradients and (wrong.verdict == "wrong gradient").all():
+            wrong = wrong.drop(columns=["accumulated_error", "own_error", "budget", "over_budget"])
         notes = [summary, *self.notes, *more]
         return View(self.headline, notes, [Table(wrong.head(_SHOWN_ROWS))], [self.provenance])
 
@@ -153,7 +180,7 @@ class Backends(_Comparison):
                 "backend": name,
                 "ran_on": result.ran_on,
                 "output_error": result.output_error,
-                "worst_over_budget": result.df.over_budget.max(),
+                "worst_over_budget": result.df.filter(like="over_budget").max(axis=None),
                 "first_wrong": result.first,
                 "wall_ms": self.wall_ms[name],
             }
@@ -178,6 +205,8 @@ class Backends(_Comparison):
 
     def _view(self) -> View:
         notes = [f"{name}: {note}" for name, result in self.divergences.items() for note in result.notes]
+        if not all(result.gradients for result in self.divergences.values()):
+            notes.append(_LEFT_OUT)
         first_wrong = [
             result.first or ("none" if result.verdict == "ok" else f"({result.verdict})")
             for result in self.divergences.values()

@@ -29,6 +29,7 @@ BITS = {"float64": 47, "float32": 18, "tf32": 10, "float16": 11, "bfloat16": 8}
 RMS_MARGIN, PEAK_MARGIN = 4, 8
 _MASKED = -1e9  # at and below this, a value is a mask that stands for minus infinity
 _HALVES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+_NARROW_SUMS = ("embedding_dense_backward", "index_add", "index_put", "scatter_add")
 
 
 def coarsest(precisions: Iterable[str | torch.dtype | None]) -> str:
@@ -107,6 +108,22 @@ class Arithmetic(TorchDispatchMode):
         for tensor in filter(is_plain, pytree.tree_leaves(result)):
             tensor.copy_(coarse(tensor))
         return result
+
+
+class BackwardArithmetic(Arithmetic):
+    """Rounds a backward pass. Ops whose torch kernels keep a running sum in 16 bits really run in that dtype."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, half = op.name().removeprefix("aten::"), _HALVES.get(self.precision or "")
+        if not (half and (name in _NARROW_SUMS or (name == "native_layer_norm_backward" and args[0].is_cpu))):
+            return super().__torch_dispatch__(op, types, args, kwargs)
+
+        def cast(tree: Any, dtype: torch.dtype) -> Any:
+            return pytree.tree_map_only(
+                Tensor, lambda x: saturate(x, dtype) if x.is_floating_point() else x, tree
+            )
+
+        return cast(op(*cast(args, half), **(kwargs or {})), args[0].dtype)
 
 
 @dataclass(frozen=True)

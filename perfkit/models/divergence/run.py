@@ -1,9 +1,11 @@
 """`diverge` and `compare_backends`, which run a model beside its reference."""
 
+import math
 import os
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -18,8 +20,8 @@ from perfkit.models.divergence.findings import Findings, LayerCall
 from perfkit.models.divergence.layers import compare_layers
 from perfkit.models.divergence.nodes import compare_nodes
 from perfkit.models.divergence.result import Backends, Divergence, Row
-from perfkit.models.divergence.rounding import is_plain
-from perfkit.models.divergence.stepping import tensors_in
+from perfkit.models.divergence.rounding import Score, is_plain
+from perfkit.models.nested import copied, is_object, tensors_in
 from perfkit.models.runtime import open_session
 from perfkit.plumbing.torch_internals import pytree
 from perfkit.plumbing.words import first_few
@@ -43,12 +45,16 @@ def diverge(
     args: Sequence[Any],
     *,
     second_args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    gradients: bool = False,
 ) -> Divergence:
     """Run `model` beside `reference_model`, and name the first layer that is off by more than rounding.
 
     Each is a module or an ONNX file, and gets copies of `args` on its own device and in its own dtype.
     The reference runs with neither TF32 nor autocast. A second pass, which catches a stale cache, runs on
-    `second_args`: by default, `args` with their values shifted and scaled.
+    `second_args`: by default, `args` with their values shifted and scaled. A module also gets `kwargs`, in both.
+
+    With `gradients`, each layer's backward pass is judged too, for its inputs and for its weights.
     """
     backend = _as_backend(model)
     if isinstance(reference_model, Backend):
@@ -56,14 +62,20 @@ def diverge(
     Backend(reference_model)  # refuses anything but a module or a path
     if any(map(nn.parameter.is_lazy, [*weights(reference_model), *weights(backend.model)])):
         raise ValueError("A lazy module has no weights to compare yet. Run it once, and then copy it.")
-    _require_args(args, "args")
-    passes = [args, _other_values(args) if second_args is None else _require_args(second_args, "second_args")]
-    with _ONE_AT_A_TIME, torch.no_grad():
+    kwargs = kwargs or {}
+    first = _arguments(args, kwargs, "args")
+    second = _other_values(first) if second_args is None else _arguments(second_args, kwargs, "second_args")
+    passes = [first, second]
+    with _ONE_AT_A_TIME, torch.inference_mode(False) if gradients else nullcontext(), torch.no_grad():
         if not isinstance(backend.model, nn.Module):
+            if gradients or kwargs:
+                raise TypeError(
+                    "An ONNX file has no backward pass and no keywords. Leave out gradients and kwargs."
+                )
             return _result(compare_nodes(reference_model, backend, passes))
         if not isinstance(reference_model, nn.Module):
             raise TypeError("To compare a module with an ONNX file, give the module as the reference.")
-        return _result(compare_layers(reference_model, backend, passes))
+        return _result(compare_layers(reference_model, backend, passes, list(kwargs), gradients), gradients)
 
 
 def compare_backends(
@@ -72,12 +84,18 @@ def compare_backends(
     args: Sequence[Any],
     *,
     budget_s: float = 0.5,
+    gradients: bool = False,
 ) -> Backends:
-    """Run `diverge` and `measure` on each of several named backends. `budget_s` limits each one's timing."""
+    """Run `diverge` and `measure` on each of several named backends. `budget_s` limits each one's timing.
+
+    `gradients` is passed to `diverge`. Only the forward pass is timed.
+    """
     if not isinstance(backends, Mapping) or not backends or not all(isinstance(n, str) for n in backends):
         raise TypeError('backends is a dict of models by name, such as {"float16": half_model}.')
     named = {name: _as_backend(model) for name, model in backends.items()}
-    divergences = {name: diverge(reference_model, backend, args) for name, backend in named.items()}
+    divergences = {
+        name: diverge(reference_model, backend, args, gradients=gradients) for name, backend in named.items()
+    }
     timings = {name: _time(backend, args, budget_s) for name, backend in named.items()}
     environments = [divergence.environment for divergence in divergences.values()]
     return Backends(
@@ -93,12 +111,13 @@ def _as_backend(model: Model | Backend) -> Backend:
     return model if isinstance(model, Backend) else Backend(model)
 
 
-def _require_args(args: Sequence[Any], name: str) -> Sequence[Any]:
+def _arguments(args: Sequence[Any], kwargs: Mapping[str, Any], name: str) -> Sequence[Any]:
+    """Validate `args`, and return them with the values of `kwargs` after them."""
     if not isinstance(args, tuple | list):
         raise TypeError(
             f"{name} is a tuple of the model's arguments, such as (x,), not a {type(args).__name__}."
         )
-    if not tensors_in(args):
+    if not tensors_in(args := [*args, *kwargs.values()]):
         raise ValueError(f"{name} holds no dense tensor, so there is nothing to run the models on.")
     return args
 
@@ -136,11 +155,13 @@ def _notes(findings: Findings) -> list[str]:
     return notes
 
 
-def _result(findings: Findings) -> Divergence:
+def _result(findings: Findings, gradients: bool = False) -> Divergence:
     calls, first = findings.calls.values(), findings.first
     problem = first.worst.problem if first else ""
     if first and 0 not in first.wrong_in:
         problem = f"on new inputs {problem}. It was right on the first inputs, as a stale cache would be"
+    if not first and (first := findings.first_gradient) and first.gradient:
+        problem = first.gradient.problem
     rows = [
         Row(
             layer=call.layer,
@@ -153,8 +174,12 @@ def _result(findings: Findings) -> Divergence:
             budget=call.worst.budget,
             over_budget=call.worst.over_budget,
             verdict=call.verdict,
+            gradient_error=gradient.error,
+            gradient_budget=gradient.budget,
+            gradient_over_budget=gradient.over_budget,
         )
         for call in calls
+        for gradient in [call.gradient or Score(math.nan, math.nan, math.nan)]
     ]
     result = Divergence(
         environment=describe(findings.device),
@@ -164,6 +189,8 @@ def _result(findings: Findings) -> Divergence:
         notes=_notes(findings),
         evidence=strongest(call.evidence for call in calls),
         finished=findings.finished,
+        gradients=gradients,
+        first_gradient=findings.first_gradient.layer if findings.first_gradient else None,
     )
     result._suspect = findings.suspect
     return result
@@ -179,4 +206,6 @@ def _time(backend: Backend, args: Sequence[Any], budget_s: float) -> Timing:
         inputs = inputs_for(args, model)
         device = next(iter(tensors_in(inputs).values())).device
         with untouched(model, ()), torch.no_grad(), backend.products(device), backend.casting(device)():
-            return measure(lambda: model(*inputs), cache="warm", budget_s=budget_s, device=device)
+            # A model adds to a cache that it is given, so each call needs its own.
+            fresh = copied if any(map(is_object, inputs)) else tuple
+            return measure(lambda: model(*fresh(inputs)), cache="warm", budget_s=budget_s, device=device)

@@ -4,7 +4,6 @@ A forward cannot be paused from a hook, so each run has a thread. Only one threa
 """
 
 import contextvars
-import dataclasses
 import functools
 import os
 import threading
@@ -19,10 +18,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from perfkit.checking.primitives import flatten
 from perfkit.checking.tensors import unexpanded
 from perfkit.models.divergence.backend import autocast_dtype, inputs_for, weights
-from perfkit.models.divergence.rounding import Arithmetic, is_plain
+from perfkit.models.divergence.rounding import Arithmetic
+from perfkit.models.nested import copied, state_in, tensors_in, with_tensors
 from perfkit.plumbing import torch_internals
 
 ROOT = "(model)"
@@ -37,6 +36,7 @@ class Boundary:
     entering: bool
     value: Any
     autocast: torch.dtype | None
+    state: dict[str, Tensor]  # at an exit, the tensors in any cache that the module was given or returns
 
     @property
     def key(self) -> tuple[str, bool]:
@@ -47,16 +47,23 @@ class Boundary:
         return tensors_in(self.value)
 
 
-def tensors_in(value: Any, path: str = "") -> dict[str, Tensor]:
-    """Return the tensors in nested tuples, lists, dicts and dataclasses, by their paths."""
-    tensors = {}
-    for leaf_path, leaf in flatten(value, path).items():
-        if is_plain(leaf):
-            tensors[leaf_path] = leaf
-        elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-            fields = {field.name: getattr(leaf, field.name) for field in dataclasses.fields(leaf)}
-            tensors |= tensors_in(fields, leaf_path)
-    return tensors
+class _Alias(torch.autograd.Function):
+    """Gives a leaf's memory to a tensor that is no leaf, so that a layer may write to it in place."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        return leaf.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+def cut(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a leaf with the memory of `tensor`, and a stand-in for `tensor` whose gradient stops at that leaf."""
+    leaf = tensor.detach().requires_grad_()
+    with torch.enable_grad():
+        return leaf, _Alias.apply(leaf)
 
 
 def device_of(model: nn.Module, args: Any) -> torch.device:
@@ -98,24 +105,27 @@ def hooked(layers: dict[str, nn.Module]) -> Iterator[None]:
         return run if run and run.layers is layers and (run.stops is None or name in run.stops) else None
 
     @torch.compiler.disable
-    def enter(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def enter(name: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if run := run_pausing_at(name):
-            run.pause(name, True, (args, kwargs))
+            args, kwargs = run.pause(name, True, (args, kwargs))
             # A block may add to a list or a key-value cache that it is given, so such a block runs only once.
             if run.leaves is not None and (name in run.leaves or _holds_no_state((*args, *kwargs.values()))):
-                _call_with_other_values(module, args, kwargs)
+                _call_with_other_values(module, *copied((args, kwargs)))
+        return args, kwargs
 
     @torch.compiler.disable
-    def leave(name: str, module: nn.Module, args: Any, result: Any) -> None:
-        if run := run_pausing_at(name):
-            run.pause(name, False, result)
+    def leave(name: str, module: nn.Module, args: Any, kwargs: Any, result: Any) -> Any:
+        run = run_pausing_at(name)
+        return run.pause(name, False, result, (args, kwargs)) if run else result
 
     with ExitStack() as hooks:
         for name, module in layers.items():
             # Outside any hooks of the user's, so that what those do counts as the layer's work.
             before = functools.partial(enter, name)
             hooks.enter_context(module.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
-            hooks.enter_context(module.register_forward_hook(functools.partial(leave, name)))
+            hooks.enter_context(
+                module.register_forward_hook(functools.partial(leave, name), with_kwargs=True)
+            )
         yield
 
 
@@ -166,9 +176,21 @@ class SteppedRun:
     casting: Callable[[], AbstractContextManager[Any]] = nullcontext
     # The innermost layers, for a run that first calls each layer with other values.
     leaves: Collection[str] | None = None
+    keywords: Sequence[str] = ()  # the names of the last of `args`
+    differentiated: Collection[str] | None = (
+        None  # the paths in `args` that get gradients; None for no autograd
+    )
 
     def __post_init__(self) -> None:
         self.device, self.args = device_of(self.model, self.args), inputs_for(self.args, self.model)
+        cuts = {
+            path: cut(x) for path, x in tensors_in(self.args).items() if path in (self.differentiated or ())
+        }
+        self.inputs = {path: leaf for path, (leaf, _) in cuts.items()}
+        self.args = with_tensors(self.args, {path: alias for path, (_, alias) in cuts.items()})
+        self.replacements: dict[
+            str, Tensor
+        ] = {}  # by path, for the tensors at the boundary where it has paused
 
     def __enter__(self) -> "SteppedRun":
         self.arithmetic = Arithmetic()
@@ -199,11 +221,15 @@ class SteppedRun:
             if boundary.name == ROOT:
                 return
 
-    def pause(self, name: str, entering: bool, value: Any) -> None:
-        self._boundaries.put(Boundary(name, entering, value, autocast_dtype(self.device)))
+    def pause(self, name: str, entering: bool, value: Any, given: Any = None) -> Any:
+        """Wait at a boundary, and return the value to go on with. `given` is what a returning module was given."""
+        state = {} if entering else state_in((given, value))
+        self.replacements = {}
+        self._boundaries.put(Boundary(name, entering, value, autocast_dtype(self.device), state))
         if not self._resume.get():
             raise _Stop
         self._inside = [*self._inside, name] if entering else self._inside[:-1]
+        return with_tensors(value, self.replacements)
 
     def _wait(self) -> Boundary:
         boundary = self._boundaries.get()
@@ -221,10 +247,13 @@ class SteppedRun:
                     torch.cuda.set_device(self.device)
                     torch.cuda.set_stream(stream)
                     torch.cuda.synchronize()  # gives this thread the CUDA context, which cuBLAS expects
-                for setting in (torch.no_grad(), self.casting(), self.arithmetic):
+                autograd = torch.set_grad_enabled(self.differentiated is not None)
+                for setting in (autograd, self.casting(), self.arithmetic):
                     settings.enter_context(setting)
                 self.pause(ROOT, True, (self.args, {}))
-                self.pause(ROOT, False, self.model(*self.args))
+                count = len(self.args) - len(self.keywords)
+                kwargs = dict(zip(self.keywords, self.args[count:], strict=True))
+                self.pause(ROOT, False, self.model(*self.args[:count], **kwargs), self.args)
             except _Stop:
                 pass
             except BaseException as error:

@@ -1,5 +1,6 @@
 """Turn the first wrong layer into the arguments that `pk.check` takes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,8 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from perfkit.models.divergence.backend import Backend
-from perfkit.models.divergence.stepping import shallow_copy, tensors_in
+from perfkit.models.divergence.stepping import shallow_copy
+from perfkit.models.nested import copied, tensors_in
 from perfkit.plumbing.torch_internals import pytree
+
+
+class _WithWeights(nn.Module):
+    """Shows `pk.check` the weights of the layer that a function calls, so that it checks their gradients."""
+
+    def __init__(self, layer: nn.Module, call: Callable[..., Any]) -> None:
+        super().__init__()
+        self.layer, self.call = layer, call
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.call(self.layer, *inputs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +32,7 @@ class Suspect:
     kwargs: dict[str, Any]
     backend: Backend
     device: torch.device
+    gradients: bool = False  # whether its fault is in the backward pass
 
     def for_check(self) -> tuple[Any, Any, tuple[Any, ...]]:
         """Return the layer, its reference and its inputs, with the keyword arguments after the others."""
@@ -26,12 +40,21 @@ class Suspect:
         casting, count = self.backend.casting(self.device), len(self.args)
 
         def split(inputs: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+            inputs = copied(inputs)  # the layer may add to a cache
             return inputs[:count], dict(zip(self.kwargs, inputs[count:], strict=True))
 
+        def call(callee: nn.Module, *inputs: Any) -> Any:
+            # An in-place activation must not write to a tensor whose gradient is wanted.
+            args, kwargs = split(copied(inputs, lambda x: x.clone() if x.requires_grad else x))
+            return callee(*args, **kwargs)
+
+        def call_on_backend(callee: nn.Module, *inputs: Any) -> Any:
+            with self.backend.products(self.device), casting():
+                return call(callee, *inputs)
+
         def layer(*inputs: Any) -> Any:
-            args, kwargs = split(inputs)
-            with torch.no_grad(), self.backend.products(self.device), casting():
-                return module(*args, **kwargs)
+            with torch.no_grad():
+                return call_on_backend(module, *inputs)
 
         def reference(*inputs: Any) -> Any:
             # pk.check calls this in float64 and in float32, so the weights follow the inputs.
@@ -50,4 +73,6 @@ class Suspect:
             inputs = pytree.tree_map_only(
                 Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, inputs
             )
+        if self.gradients:
+            return _WithWeights(module, call_on_backend), _WithWeights(reference_module, call), inputs
         return layer, reference, inputs

@@ -1,4 +1,4 @@
-"""Find what changed between two snapshots: values, layouts and speed."""
+"""Find what changed between two snapshots: values, layers, layouts and speed."""
 
 import math
 import statistics
@@ -19,14 +19,27 @@ from perfkit.checking.evidence import (
     untested_tensors,
 )
 from perfkit.compare.noise import DRIFT, Change, change
+from perfkit.models.divergence.stepping import ROOT
 from perfkit.models.snapshot.file import Output, Run, Times
+from perfkit.models.snapshot.layers import LEFT_IN, differences
 from perfkit.models.snapshot.result import Snapshot
 from perfkit.models.snapshot.values import over_budget
 from perfkit.plumbing.display import Figure, Table, Verdict, View, call_report
 from perfkit.plumbing.words import budgets, cell, plural
 from perfkit.timing import Timing
 
-_COLUMNS = ["run", "values", "over_budget", "layout", "before_ms", "after_ms", "noise_ms", "speedup", "speed"]
+_COLUMNS = [
+    "run",
+    "values",
+    "over_budget",
+    "layout",
+    "before_ms",
+    "after_ms",
+    "noise_ms",
+    "speedup",
+    "speed",
+    "first_layer",
+]
 _FEWEST_PAIRS = 3
 _NO_VALUES = {
     "none": "it returns no tensor",
@@ -109,7 +122,7 @@ def compare(before: Snapshot, after: Snapshot, budget: float) -> Changes:
         notes.add(f"The budget for rounding is multiplied by {budget:g}.")
     for name in before.index.runs | after.index.runs:
         old, new = before.index.runs.get(name), after.index.runs.get(name)
-        row: dict[str, Any] = {"run": name, "values": "", "layout": "", "speed": ""}
+        row: dict[str, Any] = {"run": name, "values": "", "layout": "", "speed": "", "first_layer": ""}
         rows.append(row)
         if new is None:
             row["values"], problems = "missing", ["it was not run afterwards."]
@@ -121,6 +134,14 @@ def compare(before: Snapshot, after: Snapshot, budget: float) -> Changes:
             notes.add(f"{name}: not compared, since {cause}")
         else:
             problems = [*_values(row, old, new, before, after, budget), *_layouts(row, old, new)]
+            if old.layers is None or new.layers is None:
+                notes.add(_no_layers(old, new))
+            elif old.inputs == new.inputs:
+                for sentence in _layers(row, old, new, before, after, budget):
+                    if row["values"] == "changed":
+                        problems.append(sentence)
+                    else:
+                        notes.add(f"{name}: the outputs agree, but {sentence}")
             if old.times and new.times:
                 notes.add(_judge_speed(row, old.times, new.times, before, after))
             if row["speed"] == "slower":
@@ -169,6 +190,35 @@ def _values(
             else:
                 yield f"{name} changed in {int((a != b).sum()):,} of its {a.numel():,} elements."
     row |= {"values": "changed" if worst > 1 else "rounding" if worst else "identical", "over_budget": worst}
+
+
+def _no_layers(old: Run, new: Run) -> str:
+    if old.layers is None and new.layers is None:
+        return "The snapshots have no layers, so only their outputs are compared."
+    return f"The {'earlier' if old.layers is None else 'later'} snapshot has no layers, so only outputs are compared."
+
+
+def _layers(
+    row: dict[str, Any], old: Run, new: Run, before: Snapshot, after: Snapshot, budget: float
+) -> Iterator[str]:
+    """Fill in the first layer that changed, and yield a sentence about it."""
+    moved = differences(old.layers or (), new.layers or (), before.tensors, after.tensors, budget)
+    changed = [difference for difference in moved if difference.over_budget > 1]
+    for difference in changed:
+        # A cache that the model returns is one of its outputs, though only summaries of it are stored.
+        if difference.layer == ROOT and difference.place.startswith(LEFT_IN):
+            row |= {"values": "changed", "over_budget": max(row["over_budget"], difference.over_budget)}
+    if changed:
+        row["first_layer"] = changed[0].layer
+        sentence = f"the first layer that changed is {changed[0].layer}: {changed[0].problem}."
+        if moved[0].layer != changed[0].layer:
+            sentence += (
+                f" Smaller differences, which may have grown into this one, begin in {moved[0].layer}."
+            )
+        yield sentence
+    elif moved and row["values"] == "changed":
+        row["first_layer"] = moved[0].layer
+        yield f"the first layer that differs is {moved[0].layer}, though its summary is within rounding."
 
 
 def _layouts(row: dict[str, Any], old: Run, new: Run) -> Iterator[str]:

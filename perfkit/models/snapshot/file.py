@@ -25,6 +25,15 @@ class Output(BaseModel, frozen=True):
     device: str
 
 
+class LayerTensor(BaseModel, frozen=True):
+    """Describes a tensor that `layer` returned or gave to another. A summary of it is stored under `key`."""
+
+    layer: str
+    place: str
+    key: str
+    shape: list[int]
+
+
 class Times(BaseModel, frozen=True):
     method: Method
     samples_us: _Times  # of the last round
@@ -37,6 +46,7 @@ class Run(BaseModel, frozen=True):
     outputs: dict[str, Output] = {}
     times: Times | None = None
     error: str | None = None
+    layers: list[LayerTensor] | None = None  # in the order of the run; None if they were not recorded
 
 
 class Index(BaseModel, frozen=True):
@@ -79,11 +89,13 @@ def read(path: Path) -> tuple[Index, dict[str, Tensor]]:
         raise ValueError(f"{values} is cut short or altered: its checksum is not the one in {path.name}.")
     tensors = load(content)
     for name, run in index.runs.items():
+        intact = all(layer.key in tensors for layer in run.layers or ())
         for output in run.outputs.values():
             shape = [*output.shape, 2] if output.dtype.startswith("complex") else output.shape
             held = list(tensors[output.key].shape) if output.key in tensors else None
-            if held != shape or len(output.strides) != len(output.shape):
-                raise ValueError(f"{path} is damaged: the run {name!r} does not match {values.name}.")
+            intact = intact and held == shape and len(output.strides) == len(output.shape)
+        if not intact:
+            raise ValueError(f"{path} is damaged: the run {name!r} does not match {values.name}.")
     return index, tensors
 
 

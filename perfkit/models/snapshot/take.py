@@ -18,7 +18,10 @@ from perfkit.checking.primitives import is_dense
 from perfkit.checking.tensors import dtype_name
 from perfkit.device import describe
 from perfkit.kernel import emulated_launches
-from perfkit.models.snapshot.file import Index, Output, Run, Times
+from perfkit.models.divergence.stepping import layers_of
+from perfkit.models.nested import copied, is_object, state_in, tensors_in
+from perfkit.models.snapshot.file import Index, LayerTensor, Output, Run, Times
+from perfkit.models.snapshot.layers import record_layers
 from perfkit.models.snapshot.result import Snapshot
 from perfkit.plumbing.torch_internals import pytree
 from perfkit.plumbing.words import plural
@@ -28,18 +31,21 @@ from perfkit.timing import TimingWarning, measure
 Call = tuple[Callable[..., Any], Sequence[Any]]
 
 
-def snapshot(runs: Mapping[str, Call], *, label: str = "", budget_s: float = 0.5) -> Snapshot:
+def snapshot(
+    runs: Mapping[str, Call], *, label: str = "", budget_s: float = 0.5, layers: bool = True
+) -> Snapshot:
     """Record the outputs, strides and time of each run, as in `snapshot({"small": (model, (x,))})`.
 
     A module runs without autograd, and is left as it was. A run that raises is recorded with its error, since
     that may be what an upgrade changed. `label` names this side of a comparison, and is torch's version by
-    default. `budget_s` is `measure`'s, for each run; with 0, nothing is timed.
+    default. `budget_s` is `measure`'s, for each run; with 0, nothing is timed. With `layers`, a module runs
+    once more, and a small summary of each layer's tensors is kept, so that a comparison can name a layer.
     """
     if not isinstance(runs, Mapping) or not runs or not all(map(_is_run, runs.items())):
         raise TypeError('runs maps each name to a callable and its arguments: {"small": (model, (x,))}.')
     if not 0 <= budget_s < float("inf"):
         raise ValueError(f"budget_s is a number of seconds, or 0 to time nothing, not {budget_s!r}.")
-    collector = _Collector(budget_s)
+    collector = _Collector(budget_s, layers)
     index = Index(
         runs={name: collector.run(name, *call) for name, call in runs.items()},
         label=label or f"torch {torch.__version__}",
@@ -51,21 +57,44 @@ def snapshot(runs: Mapping[str, Call], *, label: str = "", budget_s: float = 0.5
 
 
 class _Collector:
-    def __init__(self, budget_s: float) -> None:
-        self.budget_s, self.device = budget_s, torch.device("cpu")
+    def __init__(self, budget_s: float, layers: bool) -> None:
+        self.budget_s, self.layers, self.device = budget_s, layers, torch.device("cpu")
         self.tensors: dict[str, Tensor] = {}
         self.notes: list[str] = []
 
     def run(self, name: str, fn: Callable[..., Any], args: Sequence[Any]) -> Run:
+        run = self._outputs_and_times(name, fn, args)
+        if run.error or not self.layers:
+            return run
+        layers: list[LayerTensor] | None = []
+        if isinstance(fn, nn.Module) and layers_of(fn):
+            # This run is apart from the others, since hooks take time and turn off some fused paths.
+            with untouched(fn, (args, state_in(args))), torch.no_grad():
+                try:
+                    layers = record_layers(fn, copied(args), self.tensors)
+                except Exception as error:
+                    layers = None
+                    self.notes.append(
+                        f"The layers of {name!r} are not kept: with hooks, it raises {_text(error)}"
+                    )
+        return run.model_copy(update={"layers": layers})
+
+    def _outputs_and_times(self, name: str, fn: Callable[..., Any], args: Sequence[Any]) -> Run:
         state = list(fn.state_dict().values()) if isinstance(fn, nn.Module) else []
         given = pytree.tree_leaves((args, state))
         inputs, launches = _fingerprint(given), emulated_launches()
-        with untouched(fn, args), torch.no_grad() if isinstance(fn, nn.Module) else contextlib.nullcontext():
+        is_module = isinstance(fn, nn.Module)
+        # A model adds to a cache that it is given, so each call needs its own.
+        fresh = copied if is_module and any(map(is_object, args)) else tuple
+        with (
+            untouched(fn, (args, state_in(args))),
+            torch.no_grad() if is_module else contextlib.nullcontext(),
+        ):
             try:
-                result = fn(*args)
+                result = fn(*fresh(args))
             except Exception as error:
-                return Run(inputs=inputs, error=without_paths(f"{type(error).__name__}: {error}"[:500]))
-            returned = _named_tensors(name, result)
+                return Run(inputs=inputs, error=_text(error))
+            returned = _named_tensors(name, result, self.notes)
             outputs = {place: self._keep(x) for place, x in returned.items()}
             gpus = [x.device for x in (*given, *returned.values()) if isinstance(x, Tensor) and x.is_cuda]
             self.device = gpus[0] if gpus else self.device
@@ -75,7 +104,9 @@ class _Collector:
                 return Run(inputs=inputs, outputs=outputs)
             device = gpus[0] if gpus else "cpu"
             with warnings.catch_warnings(action="ignore", category=TimingWarning):  # they become notes
-                timing = measure(lambda: fn(*args), cache="warm", budget_s=self.budget_s, device=device)
+                timing = measure(
+                    lambda: fn(*fresh(args)), cache="warm", budget_s=self.budget_s, device=device
+                )
         self.notes += timing.warnings
         times = Times(
             method=timing.method,
@@ -97,6 +128,10 @@ class _Collector:
         )
 
 
+def _text(error: Exception) -> str:
+    return without_paths(f"{type(error).__name__}: {error}"[:500])
+
+
 def _is_run(item: tuple[Any, Any]) -> bool:
     match item:
         case str(), [fn, tuple() | list()]:
@@ -104,7 +139,7 @@ def _is_run(item: tuple[Any, Any]) -> bool:
     return False
 
 
-def _named_tensors(name: str, result: Any) -> dict[str, Tensor]:
+def _named_tensors(name: str, result: Any, notes: list[str]) -> dict[str, Tensor]:
     """Name the tensors by torch's pytree paths, which saved snapshots hold and so must not change."""
     found = {}
     for path, x in pytree.tree_flatten_with_path(result)[0]:
@@ -113,6 +148,10 @@ def _named_tensors(name: str, result: Any) -> dict[str, Tensor]:
             found[place] = torch.as_tensor(np.array(x))
         elif is_dense(x):
             found[place] = x
+        elif fields := tensors_in(x, place):  # a dataclass
+            found |= fields
+        elif is_object(x):
+            notes.append(f"{place} is a {type(x).__name__}, and is not stored whole.")
         elif x is not None:
             raise TypeError(f"{place} of {name!r} is a {type(x).__name__}. Return dense tensors or numbers.")
     return found
