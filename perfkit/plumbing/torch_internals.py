@@ -3,8 +3,8 @@
 import inspect
 import sys
 import types
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -111,6 +111,19 @@ def custom_ops_among(words: Collection[str]) -> list[tuple[str, Any]]:
     return [
         (name, OPDEFS[name]) for name in sorted(OPDEFS) if all(part in words for part in name.split("::"))
     ]
+
+
+@contextmanager
+def custom_ops_profiled() -> Iterator[None]:
+    """Send custom ops through the dispatcher. Recent versions take a shortcut, which the profiler does not see."""
+    ops = [op._opoverload for op in OPDEFS.values() if getattr(op._opoverload, "_pyobj_dispatcher", None)]
+    for op in ops:
+        op._enable_pyobj_dispatch(False)
+    try:
+        yield
+    finally:
+        for op in ops:
+            op._enable_pyobj_dispatch(True)
 
 
 def custom_op_body(op: torch.library.CustomOpDef) -> Callable[..., Any]:

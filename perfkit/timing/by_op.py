@@ -137,7 +137,7 @@ def _recording(activities: list[ProfilerActivity]) -> Iterator[list[Any]]:
         raise RuntimeError("torch's profiler is already running, and a second would empty it. Stop it first.")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or recent versions log each start and stop to stderr
     events: list[Any] = []
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), torch_internals.custom_ops_profiled():
         warnings.filterwarnings("ignore", message=".*Profiler clears events")
         with profile(activities=activities) as profiler:
             yield events

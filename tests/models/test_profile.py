@@ -16,7 +16,7 @@ import perfkit as pk
 from perfkit.device import Limits
 from perfkit.models.profile.of_torch import entries
 from perfkit.models.profile.work import count_work
-from perfkit.timing.by_op import BETWEEN, RUN, TO_GPU, TO_HOST, attribute
+from perfkit.timing.by_op import BETWEEN, RUN, TO_GPU, TO_HOST, Call, Run, attribute
 from perfkit.timing.records import LostRecordsError
 
 
@@ -183,14 +183,17 @@ def gpu_trace():
     ]
 
 
+def made_up_limits():
+    mixes = dict.fromkeys(["read", "read 2, write 1", "copy", "read 1, write 2", "write"], (21, 21))
+    return Limits(gpu="made up", total_bytes=[1, 10**6], stream_us=mixes, tflops={})
+
+
 def test_each_kernel_goes_to_the_outermost_op_that_launched_it():
     (run,) = attribute(gpu_trace(), on_gpu=True)
     x = torch.randn(8, 8)
     work = count_work(lambda: (F.linear(x, x), x.view(64), x.sort(), x.mm(x)))
     work = [call._replace(device=torch.device("cuda")) if call.traffic.flops else call for call in work]
-    mixes = dict.fromkeys(["read", "read 2, write 1", "copy", "read 1, write 2", "write"], (21, 21))
-    limits = Limits(gpu="made up", total_bytes=[1, 10**6], stream_us=mixes, tflops={})
-    found = entries(run, work, True, limits)
+    found = entries(run, work, True, made_up_limits())
     assert {(entry.op, entry.device): entry.us for entry in found} == {
         ("linear", "cuda"): 105,
         ("mine", "cuda"): 30,
@@ -207,6 +210,14 @@ def test_each_kernel_goes_to_the_outermost_op_that_launched_it():
     ):
         assert finding in repr(profile)
     assert len(profile.plot().axes[0].get_legend().get_texts()) == 4
+
+
+def test_a_sum_of_gradients_has_a_limit_although_it_is_not_in_place_while_counted():
+    x = torch.randn(8, 8, requires_grad=True)
+    work = count_work(lambda: (x.sin() + x.cos()).sum().backward())
+    work = [call._replace(device=torch.device("cuda")) for call in work if call.op.startswith("add")]
+    run = Run(100, [Call("add", 0, 30), Call("add_", 0, 40)])
+    assert [entry.limit_us for entry in entries(run, work, True, made_up_limits())] == [21, 21]
 
 
 def test_a_kernel_that_the_profiler_dropped_is_noticed():

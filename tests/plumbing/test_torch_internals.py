@@ -57,6 +57,16 @@ def test_a_dispatch_mode_sees_ops_with_their_schemas():
     assert internals.operator_name(torch.ops.aten.mm) == "aten.mm"
 
 
+def test_the_profiler_sees_a_custom_op():
+    @torch.library.custom_op("perfkit_tests::seen", mutates_args=())
+    def seen(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    with internals.custom_ops_profiled(), torch.profiler.profile() as profiler:
+        seen(torch.ones(1))
+    assert "perfkit_tests::seen" in [event.name() for event in internals.raw_events(profiler)]
+
+
 def test_batch_norms_and_dropouts_have_one_base_class_each():
     assert all(issubclass(kind, internals.BatchNorm) for kind in (nn.BatchNorm1d, nn.SyncBatchNorm))
     assert all(issubclass(kind, internals.Dropout) for kind in (nn.Dropout, nn.Dropout2d, nn.AlphaDropout))

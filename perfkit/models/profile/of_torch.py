@@ -32,7 +32,8 @@ def profile_torch(
         model(*args, **kwargs)
 
     def run_eagerly() -> None:
-        with uncompiled():
+        with uncompiled(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*when there are global hooks")  # those of `untouched`
             run()
 
     reset = object_restorer((args, kwargs))  # or a KV cache would be longer in each run
@@ -71,8 +72,8 @@ def profile_torch(
         )
     if sum(entry.flops for entry in typical) < sum(op_work.traffic.flops for op_work in work):
         notes.append("Some ops differ from run to run, so they have no FLOPs and no limit.")
-    seen = {op_work.op for op_work in work} | {TO_GPU, TO_HOST, BETWEEN}
-    if unknown := [entry.op for entry in typical if entry.device == "cuda" and entry.op not in seen]:
+    seen = {_family(op_work.op) for op_work in work} | {TO_GPU, TO_HOST, BETWEEN}
+    if unknown := [entry.op for entry in typical if entry.device == "cuda" and _family(entry.op) not in seen]:
         names = first_few(unknown)
         notes.append(f"No op of torch's describes the work of {names}, so its FLOPs and limit are left out.")
     if _is_training(model):
@@ -91,32 +92,40 @@ def profile_torch(
 
 def entries(run: Run, work: Sequence[Work], on_gpu: bool, gpu_limits: Limits | None) -> list[Entry]:
     """Group one run's calls by op and device, and add the work that was counted in another run."""
-    counted: dict[tuple[str, str], list[Work]] = defaultdict(list)
+    counted: dict[str, list[Work]] = defaultdict(list)
     for op_work in work:
-        if op_work.device:
-            counted[op_work.op, op_work.device.type].append(op_work)
-    times: dict[tuple[str, str], list[float]] = defaultdict(list)
+        counted[_family(op_work.op)].append(op_work)
+    timed_calls = Counter(_family(call.op) for call in run.calls)
+    in_order = {op: iter(calls if len(calls) == timed_calls[op] else ()) for op, calls in counted.items()}
+    on_cpu = {op_work.op for op_work in work if _is_on(op_work, "cpu")}
+    groups: dict[tuple[str, str], list[tuple[float, Work | None]]] = defaultdict(list)
     for call in run.calls:
+        paired = next(in_order.get(_family(call.op), iter(())), None)
         if call.gpu_us is not None:
-            times[call.op, "cuda"].append(call.gpu_us)
-        elif not on_gpu or (call.op, "cpu") in counted:  # any other is a view, or waited for a copy
-            times[call.op, "cpu"].append(call.host_us)
+            groups[call.op, "cuda"].append((call.gpu_us, paired))
+        elif not on_gpu or (_is_on(paired, "cpu") if paired else call.op in on_cpu):
+            groups[call.op, "cpu"].append((call.host_us, paired))  # any other is a view, or waited for a copy
 
     found = []
-    timed_calls, counted_calls = (
-        Counter(call.op for call in run.calls),
-        Counter(op_work.op for op_work in work),
-    )
-    for (op, device), us in times.items():
-        same = counted[op, device] if timed_calls[op] == counted_calls[op] else []
+    for (op, device), group in groups.items():
+        same = [op_work for _, op_work in group if op_work and _is_on(op_work, device)]
         limit_us = None
         if gpu_limits and same and device == "cuda" and all(op_work.is_counted for op_work in same):
             limit_us = sum(gpu_limits.floor_us(op_work.traffic, op_work.dtype) for op_work in same)
-        flops = sum(op_work.traffic.flops for op_work in same)
-        found.append(Entry(op=op, device=device, calls=len(us), us=sum(us), flops=flops, limit_us=limit_us))
+        us, flops = sum(us for us, _ in group), sum(op_work.traffic.flops for op_work in same)
+        found.append(Entry(op=op, device=device, calls=len(group), us=us, flops=flops, limit_us=limit_us))
     if not on_gpu:
         found.append(Entry(op=BETWEEN, device="cpu", calls=0, us=max(0.0, run.wall_us - _total_us(found))))
     return found
+
+
+def _family(op: str) -> str:
+    """Drop the mark of an in-place op. Autograd sums gradients with `add_`, but with `add` while it is watched."""
+    return op.removesuffix("_")
+
+
+def _is_on(op_work: Work, device_type: str) -> bool:
+    return op_work.device is not None and op_work.device.type == device_type
 
 
 def _total_us(table: Sequence[Entry]) -> float:
