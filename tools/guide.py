@@ -23,7 +23,7 @@ from perfkit.device import default_device, describe
 from perfkit.plumbing.files import write_atomically
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "guide.md"
-_FILE_NAME = re.compile(r"(?:#|//) (\S+\.(?:py|cu))\n")
+_FILE_NAME = re.compile(r"(?:#|//) (\S+\.(?:py|cu|yml))\n")
 _PROVENANCE = re.compile(r"^The outputs on this page are from .*$", re.MULTILINE)
 
 

@@ -15,12 +15,12 @@ def split(text: str) -> tuple[Path, str]:
     file, name = (text, "") if text.endswith(".py") else text.rpartition(":")[::2]
     if not file.endswith(".py"):
         raise ValueError(
-            f"There is no op {text!r}. Choose from: {', '.join(shipped.NAMES)}, or give file.py:NAME."
+            f"There is no op {text!r}. Choose from: {', '.join(shipped.NAMES)}, or give file.py:NAME or a folder."
         )
     return Path(file).expanduser(), name
 
 
-def from_file(path: Path, source: bytes, name: str) -> Op:
+def run_file(path: Path, source: bytes) -> dict[str, object]:
     """Run the file as Python runs a script, with its folder first on the path, but not as `__main__`."""
     if str(path.parent) not in sys.path:
         sys.path.insert(0, str(path.parent))
@@ -36,12 +36,17 @@ def from_file(path: Path, source: bytes, name: str) -> Op:
         ]
         where = f" at line {lines[-1]}" if lines else ""
         raise ValueError(f"{path} failed{where}. {type(error).__name__}: {error}") from None
+    return vars(module)
 
-    found = {key: value for key, value in vars(module).items() if isinstance(value, Op)}
+
+def from_file(path: Path, source: bytes, name: str) -> Op:
+    """Run the file, and return its Op of that name. With no name, it must have only one."""
+    names = run_file(path, source)
+    found = {key: value for key, value in names.items() if isinstance(value, Op)}
     if name in found or (not name and len(found) == 1):
         return found[name or next(iter(found))]
-    if name in vars(module):
-        problem = f"{name} in {path} is a {type(vars(module)[name]).__name__}, not a pk.Op."
+    if name in names:
+        problem = f"{name} in {path} is a {type(names[name]).__name__}, not a pk.Op."
     else:
         problem = f"{path} has no {name!r}." if name else f"Name an Op, as in {path.name}:NAME."
     raise ValueError(f"{problem} " + (f"Its Ops are: {', '.join(found)}." if found else "It defines no Op."))

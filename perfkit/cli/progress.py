@@ -8,6 +8,7 @@ from pathlib import Path
 from perfkit.fingerprint import digest
 from perfkit.plumbing.files import unused_old_name
 from perfkit.results import load
+from perfkit.results.folder import RESULTS, UNFINISHED
 from perfkit.sweep.checkpoint import claimed, unfinished_folder
 
 
@@ -20,7 +21,7 @@ def checkpoint_for(command: Sequence[str], out: Path | None, resume: bool) -> It
     if out is None:
         results = beside = unfinished_folder() / f"{digest(Path.cwd(), command)}.json"
     else:
-        results, beside = out / "results.json", out / "unfinished.json"
+        results, beside = out / RESULTS, out / UNFINISHED
     with claimed(results):
         path = beside if beside.exists() or (results.exists() and not _is_unfinished(results)) else results
         if path.exists() and not resume:

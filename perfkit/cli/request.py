@@ -32,6 +32,7 @@ class Request:
     def read(
         cls,
         name: str,
+        op: Op | None,
         cases: Path | None,
         dtypes: list[str],
         isolate: bool,
@@ -39,13 +40,14 @@ class Request:
         check: bool = True,
         explain: bool = False,
     ) -> "Request":
+        """`op` is the one that `name` stands for, if that is already loaded."""
         listed = read_cases(cases) if cases else None
         if name in shipped.NAMES:
             op, rebuild, command = shipped.load(name), None, [name]
         else:
             path, variable = op_file.split(name)
             rebuild = functools.partial(op_file.from_file, path.resolve(), path.read_bytes(), variable)
-            op, command = rebuild(), [f"{_shortest(path)}:{variable}" if variable else _shortest(path)]
+            op, command = op or rebuild(), [f"{_shortest(path)}:{variable}" if variable else _shortest(path)]
         command += ["--cases", _shortest(cases)] if cases else []
         command += ["--dtype", *dtypes] if dtypes else []
         command += ["--timeout", f"{timeout_s:g}"] if timeout_s else []

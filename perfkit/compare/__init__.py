@@ -2,5 +2,6 @@
 
 from perfkit.compare.comparison import Comparison, compare
 from perfkit.compare.pairs import Pair
+from perfkit.compare.several import Comparisons
 
-__all__ = ["Comparison", "Pair", "compare"]
+__all__ = ["Comparison", "Comparisons", "Pair", "compare"]

@@ -1,16 +1,19 @@
 """`compare`, and the `Comparison` that it returns."""
 
+import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypedDict, Unpack, overload
 
 import pandas as pd
 
 from perfkit.cases import describe
+from perfkit.compare import costs
 from perfkit.compare.conditions import conditions, doubts, mismatches
 from perfkit.compare.display import comparison_view
-from perfkit.compare.headline import headline, missing_evidence
+from perfkit.compare.headline import growth_warnings, headline, missing_evidence
 from perfkit.compare.matching import (
     Match,
     by_key,
@@ -21,31 +24,65 @@ from perfkit.compare.matching import (
     named_variants,
     ran,
 )
-from perfkit.compare.pairs import VERDICTS, Pair, judge, require_float16_gain
+from perfkit.compare.pairs import VERDICTS, Pair, forbid_growth, judge, require_float16_gain
+from perfkit.compare.several import Comparisons, compare_each
 from perfkit.plumbing.display import Figure, Verdict, View, call_report
 from perfkit.results import Results, load
+from perfkit.results.folder import holds_several, load_each
 
 Source = Results | str | os.PathLike[str]
 
 
+class _Options(TypedDict, total=False):
+    variants: Sequence[str] | None
+    float16: bool
+    fail_on: Sequence[str]
+
+
+@overload
+def compare(before: Results, after: Results | None = None, **options: Unpack[_Options]) -> "Comparison": ...
+@overload
+def compare(
+    before: Source, after: Source | None = None, **options: Unpack[_Options]
+) -> "Comparison | Comparisons": ...
 def compare(
     before: Source,
     after: Source | None = None,
     *,
     variants: Sequence[str] | None = None,
     float16: bool = False,
-) -> "Comparison":
+    fail_on: Sequence[str] = (),
+) -> "Comparison | Comparisons":
     """Check for regressions. It passes if no case is over 5% slower, less accurate, wrong, missing or unchecked.
 
     Args:
         before, after: results, their files, or the folders that they were exported to. Each variant is compared
-            with itself. With `before` alone, its subject is compared with its baseline.
+            with itself. With `before` alone, its subject is compared with its baseline. A folder that has a folder
+            for each of several Ops, as `perfkit run` writes it, gives one verdict for them all.
         variants: two variants or peers to compare with each other instead: before, then after.
         float16: also require that each case is faster in float16 than in float32.
+        fail_on: "wall", "memory" or both, to fail where wall time or peak memory grew. Otherwise that is a warning.
     """
-    old = _results(before)
-    new = old if after is None else _results(after)
-    if after is not None and new is old:
+    fail_on = [fail_on] if isinstance(fail_on, str) else list(fail_on)
+    if unknown := [cost for cost in fail_on if cost not in costs.NOUNS]:
+        raise ValueError(f'A comparison can fail on "wall" and on "memory", but not on {unknown[0]!r}.')
+    one = functools.partial(compare_one, variants=variants, float16=float16, fail_on=fail_on)
+    if holds_several(before) or holds_several(after):
+        return compare_each(_each(before), None if after is None else _each(after), one)
+    return one(_results(before), None if after is None else _results(after))
+
+
+def compare_one(
+    old: Results,
+    after: Results | None = None,
+    *,
+    variants: Sequence[str] | None = None,
+    float16: bool = False,
+    fail_on: Sequence[str] = (),
+) -> "Comparison":
+    """Do as `compare` does, for the results of one Op."""
+    new = old if after is None else after
+    if after is old:
         new = old.model_copy()
     old_rows, new_rows = by_key(old), by_key(new)
     if old.op != new.op and not old_rows.keys() & new_rows.keys() and not variants:
@@ -71,8 +108,9 @@ def compare(
     pairs = [judge(*match, overridden, old is new) for match in matches if not _is_left_out(match, new)]
     if float16:
         pairs = [require_float16_gain(pair, *float32_and_float16(new_rows, pair.row)) for pair in pairs]
+    pairs = [forbid_growth(pair, fail_on) for pair in pairs]
     pairs.sort(key=_worst_first)
-    return Comparison(old, new, names, variants is not None, float16, pairs, left_out)
+    return Comparison(old, new, names, variants is not None, float16, pairs, left_out, tuple(fail_on))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -86,6 +124,7 @@ class Comparison(Verdict):
     float16: bool
     pairs: list[Pair]  # the worst first
     left_out: int = 0  # how many more are not recorded, or were not reached by an unfinished sweep
+    fail_on: tuple[str, ...] = ()
 
     @property
     def passed(self) -> bool:
@@ -108,8 +147,9 @@ class Comparison(Verdict):
 
     @property
     def warnings(self) -> list[str]:
-        """Sentences on why the two sides may not be comparable."""
-        return [*mismatches(self.before, self.after).values(), *doubts(self.before, self.after)]
+        """Sentences on wall time or peak memory that grew, and on why the two sides may not be comparable."""
+        unlike = mismatches(self.before, self.after).values()
+        return [*unlike, *growth_warnings(self), *doubts(self.before, self.after)]
 
     @property
     def differences(self) -> pd.DataFrame:
@@ -133,17 +173,20 @@ class Comparison(Verdict):
         """Long form, the worst first: a line for each case, dtype, variant and phase."""
         columns = ["case", "dtype", "label", "variant", "role", "phase", "before_us", "after_us", "noise_us"]
         columns += ["speedup", "verdict", "case_verdict", "passed", "faults"]
+        columns += ["before_wall_us", "after_wall_us", "before_peak_bytes", "after_peak_bytes"]
         lines = [
             (
                 *(describe(pair.row.case), pair.row.dtype, pair.row.label),
                 *(self.variant_of(pair), pair.row.role),
                 *(phase, change.before_us, change.after_us, change.noise_us, change.speedup, change.verdict),
                 *(pair.verdict, not pair.fails, ", ".join(pair.faults)),
+                *(costs.wall_us(row, phase) for row in (pair.before, pair.after)),
+                *(costs.peak_bytes(row, phase) for row in (pair.before, pair.after)),
             )
             for pair in self.pairs
             for phase, change in pair.changes.items()
         ]
-        return pd.DataFrame(lines, columns=columns)
+        return pd.DataFrame(lines, columns=columns).astype(dict.fromkeys(columns[-4:], float))
 
     def plot(self) -> Figure:
         """Draw each case's speed-up with its noise, the worst first. With no speed-ups, draw each case's error."""
@@ -171,5 +214,11 @@ def _results(source: Source) -> Results:
     return source if isinstance(source, Results) else load(source)
 
 
-def _worst_first(pair: Pair) -> tuple[bool, bool, int, float]:
-    return not pair.gated, not pair.faults, VERDICTS.index(pair.verdict), -pair.slowdown
+def _each(source: Source) -> list[Results]:
+    return (
+        load_each(source) if not isinstance(source, Results) and holds_several(source) else [_results(source)]
+    )
+
+
+def _worst_first(pair: Pair) -> tuple[bool, bool, bool, int, float]:
+    return not pair.gated, not pair.faults, not pair.growth, VERDICTS.index(pair.verdict), -pair.slowdown

@@ -5,6 +5,7 @@ from collections import Counter
 from perfkit.compare.noise import DRIFT
 from perfkit.plumbing.words import plural
 from perfkit.results import Results
+from perfkit.results.rows import commit_words
 
 # The conditions that change the numbers by themselves: what a headline calls each, and its effect.
 _OTHER_GPU = ("GPUs", "The speed-ups compare the machines as well as the code.")
@@ -33,6 +34,7 @@ def conditions(results: Results) -> dict[str, str]:
         "timer": " and ".join(sorted(methods)),
         "error budget": results.budget_override or "default",
         "declared contract": "; ".join(results.declared),
+        "commit": commit_words(results.rows),
         "source hash": results.source_hash,
         "date": environment.date,
     }

@@ -4,6 +4,7 @@ import statistics
 from collections import Counter
 from typing import TYPE_CHECKING
 
+from perfkit.compare import costs
 from perfkit.compare.accuracy import same_check
 from perfkit.compare.conditions import mismatches
 from perfkit.compare.matching import ran
@@ -77,7 +78,8 @@ def headline(comparison: "Comparison") -> str:
         others_timed = comparison.after.timed
         parts.append("It was not timed." if others_timed else "Nothing was timed.")
     elif not faults:  # a mean is given only where there is no failure for it to hide
-        parts += _gains(gated)
+        parts += _gains(gated) + _lagging_wall_time(gated, noun)
+    parts += _growth(comparison, gated, noun)
     if comparison.left_out:
         parts.append(f"Left out, as not recorded: {plural(comparison.left_out, f'more {noun}')}.")
     return " ".join([*parts, *_caveats(comparison, gated)])
@@ -115,6 +117,45 @@ def _gains(gated: list[Pair]) -> list[str]:
         return [f"The speed-up is {_rough_ratio(gain)}." for gain in gains]
     low, high, mean = map(_rough_ratio, (min(gains), max(gains), statistics.geometric_mean(gains)))
     return [f"Speed-ups are {low} to {high} (geometric mean {mean})."]
+
+
+def _lagging_wall_time(gated: list[Pair], noun: str) -> list[str]:
+    """Return a sentence on the speed-ups that a caller in eager mode would hardly feel."""
+    lagging = [
+        gain
+        for pair in gated
+        if (total := pair.changes["total"]).verdict == "faster" and total.speedup > 1
+        if (gain := costs.lagging_wall_gain(pair.before, pair.after, total.speedup))
+    ]
+    if not lagging:
+        return []
+    span = " to ".join(dict.fromkeys(map(_rough_ratio, (min(lagging), max(lagging)))))
+    return [f"In wall time, the speed-up is only {span} in {plural(len(lagging), noun)}."]
+
+
+def _growth(comparison: "Comparison", gated: list[Pair], noun: str) -> list[str]:
+    """Return sentences on wall time and peak memory that grew, where the tally does not count that as a fault."""
+    found = []
+    for cost, name in costs.NOUNS.items():
+        if cost not in comparison.fail_on and (count := sum(cost in pair.growth for pair in gated)):
+            found.append(f"{name.capitalize()} grew in {plural(count, noun)}.")
+    measured = (costs.peak_bytes(pair.after, "total") is not None for pair in gated)
+    if "memory" in comparison.fail_on and not any(measured):
+        found.append("Peak memory was not measured.")
+    return found
+
+
+def growth_warnings(comparison: "Comparison") -> list[str]:
+    """Return a warning for wall time and for peak memory, with the worst case, if it grew and that is no failure."""
+    found = []
+    for cost, name in costs.NOUNS.items():
+        grown = [pair for pair in comparison.pairs if pair.gated and cost in pair.growth]
+        if grown and cost not in comparison.fail_on:
+            worst = max(grown, key=lambda pair: pair.growth[cost].ratio)
+            others = f" It grew less in {len(grown) - 1:,} more." if grown[1:] else ""
+            where = f"{worst.row.variant} on {worst.name}"
+            found.append(f"{name.capitalize()} grew for {where}: {worst.growth[cost].words}.{others}")
+    return found
 
 
 def _caveats(comparison: "Comparison", gated: list[Pair]) -> list[str]:

@@ -1,10 +1,11 @@
 """One case before and after: its verdict, and the faults that fail the regression check."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 
 from perfkit.cases import describe
-from perfkit.compare import noise
+from perfkit.compare import costs, noise
 from perfkit.compare.accuracy import accuracy_loss
 from perfkit.compare.matching import ran
 from perfkit.compare.noise import Change
@@ -26,6 +27,7 @@ class Pair:
     verdict: str
     changes: dict[str, Change]  # by phase
     faults: dict[str, str]  # the details of each fault, by its kind, such as "slower"
+    growth: dict[str, costs.Growth] = field(default_factory=dict)  # of "wall" and "memory", where they grew
 
     @property
     def row(self) -> Row:
@@ -84,7 +86,8 @@ def judge(before: Row | None, after: Row | None, gated: bool, overridden: bool, 
     if after.status == "unchecked":  # it is credited with no speed-up, but a slowdown is still a fault
         pair = unjudged("unchecked", "it was timed without a check, so it may be wrong")
         if before and before.timings and not lost and not _is_faulty(before):
-            return replace(pair, faults=pair.faults | _timed(before, after, gated).faults)
+            timed = _timed(before, after, gated)
+            return replace(pair, faults=pair.faults | timed.faults, growth=timed.growth)
         return pair
     if before is None or not ran(before):
         return unjudged("right" if one_sweep or not after.timings else "new")
@@ -111,7 +114,7 @@ def _fixed(pair: Pair) -> Pair:
         phase: change if change.verdict == "faster" else replace(change, verdict="fixed")
         for phase, change in pair.changes.items()
     }
-    return replace(pair, verdict=_worst(changes), changes=changes, faults={})
+    return replace(pair, verdict=_worst(changes), changes=changes, faults={}, growth={})
 
 
 def _timed(before: Row, after: Row, gated: bool) -> Pair:
@@ -127,7 +130,7 @@ def _timed(before: Row, after: Row, gated: bool) -> Pair:
     changes["total"] = noise.change(list(before.timings.values()), [after.timings[phase] for phase in phases])
     verdict = _worst(changes)
     faults = {"slower": ", and ".join(slower) or "the total rose by over 5%"} if verdict == "slower" else {}
-    return Pair(before, after, gated, verdict, changes, faults)
+    return Pair(before, after, gated, verdict, changes, faults, costs.growth(before, after))
 
 
 def _worst(changes: dict[str, Change]) -> str:
@@ -137,6 +140,12 @@ def _worst(changes: dict[str, Change]) -> str:
 def _times_us(row: Row | None) -> dict[str, float]:
     times = {phase: timing.device_us for phase, timing in row.timings.items()} if row else {}
     return times | {"total": sum(times.values())} if times else {}
+
+
+def forbid_growth(pair: Pair, fail_on: Collection[str]) -> Pair:
+    """Return `pair`, with a fault for each cost in `fail_on` that grew."""
+    faults = {costs.FAULTS[cost]: grown.words for cost, grown in pair.growth.items() if cost in fail_on}
+    return replace(pair, faults=pair.faults | faults)
 
 
 def float16_change(single: Row | None, half: Row | None) -> Change | None:

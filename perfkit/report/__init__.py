@@ -8,6 +8,7 @@ from perfkit.report.export import export_comparison, export_results
 from perfkit.report.hardware import plot_limits, plot_multiprocessors
 from perfkit.report.heatmap import plot_gain_map
 from perfkit.report.profile import plot_profile
+from perfkit.report.several import export_comparisons, export_overview
 from perfkit.report.snapshots import plot_speed_changes
 from perfkit.report.speedups import plot_comparison
 from perfkit.report.style import Plot, export_figure
@@ -17,7 +18,9 @@ from perfkit.report.tuning import export_tuning, plot_tuning
 __all__ = [
     "Plot",
     "export_comparison",
+    "export_comparisons",
     "export_figure",
+    "export_overview",
     "export_results",
     "export_tuning",
     "plot_backends",

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from perfkit.cases import describe
-from perfkit.compare import Comparison, Pair
+from perfkit.compare import Comparison, Pair, costs
 from perfkit.compare.conditions import conditions
 from perfkit.compare.display import further_failures, notes, provenance_lines
 from perfkit.compare.matching import by_key, float32_and_float16, ran
@@ -23,6 +23,10 @@ from perfkit.results.rows import RowKey, status_labels
 
 _BAR_WIDTH = 10
 _MOST_KERNELS, _MOST_NOTES = 12, 10
+_COSTS_NOTE = (
+    "Speed-ups are in GPU time. Wall time runs from the call until the GPU is idle, and is much noisier. "
+    "Peak memory is the most that a pass added to torch's GPU memory. Bold marks the pass in which either grew most."
+)
 
 
 def description(comparison: Comparison, why: Why | None = None) -> str:
@@ -110,7 +114,7 @@ class Tables:
             names[len(shown) - 1 :] = ["<br>".join(names[len(shown) - 1 :])]
             for name, (phase, change) in zip([*names, "", ""], shown.items(), strict=False):
                 verdict = f"**{change.verdict}**" if change.verdict in pair.faults else change.verdict
-                yield [name, text(phase, 30), *_change_cells(change), verdict]
+                yield [name, text(phase, 30), *_change_cells(change), verdict, *_cost_cells(pair, phase)]
 
         pairs = [pair for pair in self.comparison.pairs if pair.gated == gated]
         if not any(pair.after and pair.after.timings for pair in pairs):
@@ -124,8 +128,20 @@ class Tables:
                 "A bar shows time: █ on both sides, ░ saved, + added. "
                 f"A pass is faster or slower when it moved by more than {THRESHOLD:.0%} and more than its noise."
             )
+        if gated and any(costs.peak_bytes(pair.after, "total") is not None for pair in pairs):
+            note = f"{note} {_COSTS_NOTE}".strip()
         after_column = "after_us" if timed_before else "device_us"
-        columns = ["case", "pass", "before_us", after_column, "gain", "time", "verdict"]
+        columns = [
+            "case",
+            "pass",
+            "before_us",
+            after_column,
+            "gain",
+            "time",
+            "verdict",
+            "wall_us",
+            "peak_mib",
+        ]
         return table(title, columns, map(lines, pairs), "comparison.csv", note, folded=not gated)
 
     def peer_and_limit(self) -> Section | None:
@@ -310,6 +326,22 @@ def _largest_error(row: Row | None) -> str:
 
 def _change_cells(change: Change) -> Line:
     return [change.before_us, change.after_us, change.speedup, _time_bar(change)]
+
+
+def _cost_cells(pair: Pair, phase: str) -> Line:
+    """Return a pass's wall time and peak memory, each as "before → after". On a CPU there is neither to add."""
+    rows = [row for row in (pair.before, pair.after) if row and row.timings]
+    if all(timing.method == "wall" for row in rows for timing in row.timings.values()):
+        return ["", ""]
+    cells: Line = []
+    for cost, read, unit in (("wall", costs.wall_us, 1), ("memory", costs.peak_bytes, 2**20)):
+        values = (read(row, phase) for row in rows)
+        words = "&nbsp;→&nbsp;".join(
+            "none" if value is None else number(value / unit) if value else "0" for value in values
+        )
+        grew = cost in pair.growth and pair.growth[cost].phase == phase
+        cells.append(f"**{words}**" if grew else words)
+    return cells
 
 
 def _time_bar(change: Change) -> str:

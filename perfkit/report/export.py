@@ -17,7 +17,7 @@ from perfkit.results.private import publishable, without_real_paths
 
 def export_comparison(comparison: Comparison, folder: str | os.PathLike[str]) -> Path:
     """Write the export in `folder`, and return it. All files are made first, so an error changes nothing."""
-    public = _published(comparison)
+    public = published(comparison)
     files = {"results.json": public.after.as_json().encode()}
     if public.before is not public.after:
         files["results-before.json"] = public.before.as_json().encode()
@@ -50,7 +50,7 @@ def _about_named_variants(comparison: Comparison) -> Results:
     )
 
 
-def _published(comparison: Comparison) -> Comparison:
+def published(comparison: Comparison) -> Comparison:
     """Return the same comparison, without this machine's paths, host name or user name."""
     before, after = comparison.before, comparison.after
     return compare(
@@ -58,6 +58,7 @@ def _published(comparison: Comparison) -> Comparison:
         None if after is before else publishable(after),
         variants=without_real_paths(comparison.variants) if comparison.named else None,
         float16=comparison.float16,
+        fail_on=comparison.fail_on,
     )
 
 

@@ -23,10 +23,13 @@ def rerun(comparison: Comparison) -> str:
     before, after = comparison.before, comparison.after
     first, second = comparison.variants or (None, "")
     # `perfkit run` has no flag for a subject or a baseline, so a second command gives those.
-    named = comparison.named or comparison.float16 or (after.command and _choices(after))
+    named = (
+        comparison.named or comparison.float16 or comparison.fail_on or (after.command and _choices(after))
+    )
     flags = ["--variants", first, second] if named and first is not None else []
     if comparison.float16:
         flags.append("--float16")
+    flags += [word for cost in comparison.fail_on for word in ("--fail-on", cost)]
     if before is after:
         steps, folders = [_sweep(after, "results.json", "rerun")], ["rerun"]
     else:

@@ -17,7 +17,7 @@ from perfkit.plumbing.files import write_atomically
 from perfkit.results.display import results_view
 from perfkit.results.explained import explanation_of
 from perfkit.results.limit import limit_caveats
-from perfkit.results.rows import POINT, Row, kernel_table, last_variant, long_table
+from perfkit.results.rows import COMPLETED, POINT, Row, commit_words, kernel_table, last_variant, long_table
 from perfkit.results.verdict import caveats, verdict
 from perfkit.results.weighted import weighted_table
 from perfkit.timing.result import Cache
@@ -63,6 +63,17 @@ class Results(Verdict, BaseModel, frozen=True):
         A variant that is wrong or unchecked in any case is credited with no speed-up.
         """
         return weighted_table(self.df, self.baseline)
+
+    @property
+    def commit(self) -> str | None:
+        """The git commit that the rows were measured at, or None unless they all name the same one."""
+        commits = {row.commit for row in self.rows if row.commit or row.status in COMPLETED}
+        return commits.pop() if len(commits) == 1 else None
+
+    @property
+    def dirty(self) -> bool | None:
+        """Whether any row was measured with uncommitted changes, or None if no row names a commit."""
+        return max((bool(row.dirty) for row in self.rows if row.commit), default=None)
 
     @property
     def counted(self) -> bool:
@@ -140,6 +151,8 @@ class Results(Verdict, BaseModel, frozen=True):
                 how += f", timed by {' and '.join(sorted(methods))}"
             others = (f"also on {environment}" for environment in self.environments[1:])
             sentences = [self.environment.provenance(self.origin, *others, how)]
+        if commits := commit_words(self.rows):
+            sentences.append(f"The code is from commit {commits}.")
         if any(row.status == "unchecked" for row in self.rows):
             which = "some" if any(row.status in ("ok", "wrong") for row in self.rows) else "these"
             sentences.append(f"UNCHECKED: {which} times are of code that may be wrong.")

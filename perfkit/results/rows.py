@@ -23,10 +23,11 @@ _COLUMNS += ["moved_bytes", "flops", "no_limit"]
 _TIMES = ["device_us", "wall_us", "host_us"]
 _NUMBERS = [*_TIMES, "noise", "peak_bytes", "limit_us", "error_over_budget", "moved_bytes", "flops"]
 
-# Why a row is not "ok", or why it proves nothing. With "setup" and "too large", no variant was reached.
+# Why a row is not "ok", or why it proves nothing. With the first three, no variant was reached.
 Cause = Literal[
     "setup",
     "too large",
+    "not loaded",
     "exception",
     "out of memory",
     "gpu fault",
@@ -65,6 +66,9 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     checked_case: dict[str, Any] | None = None  # a smaller case, checked since this one's check did not fit
     weaker: str | None = None  # why the verdict is weaker than one against float64
     code_hash: str | None = None  # of this variant, and of the inputs and the reference that it was held to
+    # Of the repository that holds the Op's code. It is kept by row, since a resumed sweep may span several.
+    commit: str | None = Field(None, pattern=r"^[0-9a-f]{40,64}$")
+    dirty: bool | None = None  # whether that repository had uncommitted changes
     gpu: str | None = None
     gpu_id: str | None = None  # tells two cards of one model apart
     error_over_budget: float | None = None
@@ -119,7 +123,10 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
             return self
         taken = sorted([*earlier.measurements, *self.measurements], key=summed_us)
         median = taken.pop(len(taken) // 2)
-        return self.model_copy(update={"timings": median, "other_timings": taken})
+        update: dict[str, Any] = {"timings": median, "other_timings": taken}
+        if earlier.measurements and (earlier.commit, earlier.dirty) != (self.commit, self.dirty):
+            update |= {"commit": None, "dirty": None}
+        return self.model_copy(update=update)
 
     @property
     def tested(self) -> bool:
@@ -148,6 +155,16 @@ def last_variant(rows: Sequence[Row]) -> str:
     followed = {name for names in by_point.values() for name in names[:-1]}
     names = list(dict.fromkeys(row.variant for row in ours))
     return ([name for name in names if name not in followed] or names)[-1]
+
+
+def commit_words(rows: Sequence[Row]) -> str:
+    """Name the commits that the rows were measured at, as in "0123456789ab (dirty)". It is empty if none has one."""
+    names = dict.fromkeys(
+        f"{row.commit[:12]}{' (dirty)' if row.dirty else ''}" if row.commit else "unknown"
+        for row in rows
+        if row.commit or row.status in COMPLETED
+    )
+    return " and ".join(names) if names.keys() - {"unknown"} else ""
 
 
 def long_table(rows: Sequence[Row], baseline: str) -> pd.DataFrame:

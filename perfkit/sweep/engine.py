@@ -22,6 +22,7 @@ from perfkit.results import Results, Row
 from perfkit.results.recording import sweep_listeners
 from perfkit.results.rows import RowKey
 from perfkit.sweep import checkpoint, faults, no_gpu
+from perfkit.sweep.commit import commit_of
 from perfkit.sweep.job import Cancelled, Job
 from perfkit.sweep.outcome import Outcome, unchecked
 from perfkit.sweep.runner import Machine, Runner
@@ -126,6 +127,8 @@ class Sweep:
                 yield self._keep(index, row)
         if self.recorded is not None:
             return
+        # Only the rows that are measured now get it. A search for hard inputs saves none of its many sweeps.
+        commit = commit_of(self.op) if self.job.timed and (to_measure or self.retakes) else {}
         measured = (
             self._measure_on_executor(self.executor, to_measure)
             if self.executor
@@ -133,7 +136,7 @@ class Sweep:
         )
         with contextlib.suppress(Cancelled), contextlib.closing(measured):
             for index, name, outcome in measured:
-                row = self._row(*self.points[index], name, **outcome)
+                row = self._row(*self.points[index], name, **outcome, **commit)
                 if earlier := self._rows.get((index, self.names.index(name))):
                     row, self._machines_in_checkpoint = row.after(earlier), None  # the file is written anew
                 self._keep(index, row)

@@ -90,6 +90,73 @@ def test_on_dask_all_of_a_case_runs_on_one_worker_and_isolation_still_holds():
     assert "aborted" in isolated.rows[1].message
 
 
+@pytest.mark.gpu
+def test_on_dask_two_workers_take_turns_on_one_gpu_and_time_with_cupti(tmp_path):
+    distributed, dask = pytest.importorskip("distributed"), pytest.importorskip("dask")
+    log = tmp_path / "calls"
+    source = """__global__ void twice(const float* x, float* y) {
+        int i = blockIdx.x * blockDim.x + threadIdx.x;
+        y[i] = 2 * x[i];
+    }"""
+    kernel = pk.Kernel(source, "twice")
+
+    def cuda(x):
+        with log.open("a") as file:
+            print(os.getpid(), len(x), file=file)
+        y = torch.empty(x.shape, device=x.device)
+        kernel(x.contiguous(), y, grid=len(x) // 64, block=64)
+        return y
+
+    def inputs(n, grad, dtype, device):
+        return (torch.randn(n, dtype=dtype, device=device, requires_grad=grad),)
+
+    def op(variants, grad, count):
+        cases = [{"n": 64 * blocks, "grad": grad} for blocks in range(1, count + 1)]
+        return pk.Op("double", inputs, lambda x: x * 2, variants, cases, peers={})
+
+    def start():
+        """Pay for the imports and for CUPTI in both workers at once, on the thread that will run the sweep."""
+        from torch.utils.flop_counter import FlopCounterMode
+
+        from perfkit.sweep import runner
+
+        runner.limits = lambda *args, **kwargs: None  # measuring them would take 20 s
+        x = torch.ones(64, device="cuda", requires_grad=True)
+        with FlopCounterMode(display=False):
+            x.sin().sum().backward()
+        pk.check(torch.neg, torch.neg, (x,))
+        pk.measure(x.neg, budget_s=0.01)
+        return os.getpid()
+
+    torch.cuda.init()  # after which a forked worker could not use the GPU
+    settings = {"distributed.worker.multiprocessing-method": "spawn", "distributed.diagnostics.nvml": False}
+    # CUDA's libraries would count against Dask's memory limit, at which it pauses or kills a worker.
+    options = {"threads_per_worker": 1, "memory_limit": 0, "dashboard_address": None, "host": "127.0.0.1"}
+    with (
+        dask.config.set(settings),
+        distributed.LocalCluster(n_workers=2, processes=True, **options) as cluster,
+        distributed.Client(cluster) as client,
+    ):
+        pids = client.gather(
+            [client.submit(start, workers=[worker], pure=False) for worker in client.nthreads()]
+        )
+        on_dask = {"executor": client.get_executor(), "progress": False}
+        forward = pk.sweep(op({"cuda": cuda, "wrong": lambda x: x * 3}, False, 4), **on_dask)
+        backward = pk.sweep(op({"torch": lambda x: x * 2}, True, 1), **on_dask)
+
+    assert [row.status for row in forward.rows] == ["ok", "wrong"] * 4, forward
+    assert backward.passed, backward
+    assert set(backward.rows[0].timings) == {"forward", "backward"}
+    rows = [*forward.rows, *backward.rows]
+    assert {row.gpu for row in rows} == {torch.cuda.get_device_name()}
+    assert len({row.gpu_id for row in rows}) == 1
+    assert {timing.method for row in rows for timing in row.timings.values()} == {"cupti"}, forward.provenance
+    assert [launch.short_name for launch in forward.rows[0].timings["forward"].kernels] == ["twice"]
+    turns = [line.split() for line, _ in itertools.groupby(log.read_text().splitlines())]
+    assert len(turns) == 4, "the calls of two cases were interleaved"
+    assert {int(pid) for pid, _ in turns} == set(pids) - {os.getpid()}
+
+
 def test_rows_from_several_gpus_say_so_and_so_does_a_comparison_across_them():
     def spread(*names):
         rows = [row(10, n=n, gpu=name, gpu_id=name) for n, name in enumerate(names)]
