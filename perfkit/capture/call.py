@@ -70,6 +70,8 @@ class Call:
 
 
 def _plain(value: Any) -> Any:
+    if value is None or type(value) in (int, bool):
+        return value
     if isinstance(value, dict):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -39,8 +39,8 @@ _SPELT_OUT: list[tuple[list[set[str]], list[str]]] = [
     ([_PRODUCTS, {"softmax"}], [ATTENTION]),
     ([{"conv2d"}], ["conv2d"]),
     ([{"batch_norm"}], ["batch_norm"]),
-    ([_PRODUCTS | {"linear", "addmm"}, {"add", "addmm"}], ["linear", "addmm"]),
-    ([_PRODUCTS | {"linear"}], ["linear", "matmul"]),
+    ([_PRODUCTS | {"linear", "addmm"}, {"add", "addmm", "linear"}], ["linear", "addmm"]),
+    ([_PRODUCTS], ["linear", "matmul"]),
     ([{"layer_norm", "var", "var_mean", "std"}], ["layer_norm"]),
     ([{"rsqrt", "sqrt"}, {"sub"}], ["layer_norm"]),
     ([{"rms_norm", "rsqrt", "sqrt"}], ["rms_norm"]),
@@ -65,7 +65,7 @@ class Fitter:
 
     def __init__(self, op: Op) -> None:
         self.op = op
-        self._examples = op.points([*op.small_cases, *op.cases])[:3]
+        self._examples = op.points([*op.small_cases, *op.cases])[:3] or _made_up(op)
         self._device = torch.device("meta")
         self._known: dict[Any, list[tuple[dict[str, Any], _Slots, Call]]] = {}
         self._confirmed: set[str] = set()
@@ -77,14 +77,11 @@ class Fitter:
         called = self._called()
         # The torch function that the reference calls, in a list, which is empty unless there is just one.
         self.wrapped_functions = called if len(called) == 1 else []
-        # The torch functions that may do what the reference spells out, if the Op does not say what to watch.
-        used = (
-            set()
-            if op.watch or self.wrapped_functions
-            else {function.__name__.strip("_") for function in called}
-        )
+        # Other functions that may do the same, if the Op does not say what to watch.
+        used = {function.__name__.strip("_") for function in called}
         names = next((names for signs, names in _SPELT_OUT if all(used & sign for sign in signs)), [])
-        self.guessed = [torch_functions(name)[0] for name in names]
+        unwatched = [] if op.watch else [name for name in names if len(called) > 1 or name not in used]
+        self.guessed = [torch_functions(name)[0] for name in unwatched]
 
     def _called(self) -> list[Function]:
         """Return the torch functions that the reference calls."""
@@ -157,8 +154,11 @@ class Fitter:
                 if not form.again:
                     yield case, form, self._named_differences(expected, form.call)
                 elif found := differences(expected, form.call):
-                    names = dict(zip(form.call.values, form.sources, strict=True))
-                    yield case, form, [_renamed(item, names.get(item.name, item.name)) for item in found]
+                    names = dict(
+                        zip(expected.values, self.op.argument_names(len(expected.values)), strict=True)
+                    )
+                    names |= zip(form.call.values, form.sources, strict=True)
+                    yield case, form, [_renamed(item, names[item.name]) for item in found]
                 elif (runs := runs + 1) <= _MAX_RUNS:
                     yield case, form, self._run_both(case, form, call)
 
@@ -278,6 +278,7 @@ class Fitter:
         slots, seen = _slots(form), self._seen(form)
         settings = {name: single(value) for name, value in call.settings().items()}
         sizes = [size for x in (*call.tensors.values(), *form.tensors.values()) for size in x.shape]
+        sizes += [size * sizes[-1] for size in sizes]  # as a hidden size is heads * head_dim
         choices = {}
         for key, places in self._places(form).items():
             found = [slots[slot] for slot in sorted(places, key=lambda slot: slot != (key, None))]
@@ -362,6 +363,16 @@ def _slots(call: Call) -> _Slots:
         for place in range(-len(value), len(value)) if isinstance(value, list) else ():
             slots[name, place] = value[place]
     return slots
+
+
+def _made_up(op: Op) -> list[tuple[Case, str]]:
+    """Return an example for an Op that has no cases yet, if its keys are plainly sizes."""
+    keys = inspect.signature(op.inputs).parameters.keys() - {*RESERVED, "device", *op.defaults}
+    with contextlib.suppress(Exception):
+        (example,) = op.points([dict.fromkeys(keys, 4)], op.dtypes[:1])
+        if op.make(*example, torch.device("meta"))[0].dim() > 1:
+            return [example]
+    return []
 
 
 def _changes_call(key: str, seen: list[tuple[dict[str, Any], _Slots, Call]]) -> bool:

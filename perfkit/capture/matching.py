@@ -41,6 +41,8 @@ def differences(expected: Call, found: Call) -> list[Difference]:
         if mine == other or (type(mine) is type(other) is float and math.isclose(mine, other, rel_tol=1e-6)):
             continue
         text = f"{name} is {_shown(other)} in the model and {_shown(mine)} in the Op"
+        if name in harmless and name.startswith("running"):
+            text = f"only {'the Op' if other is None else 'the model'} updates a {name}"
         result.append(Difference(name, text, name in harmless))
     return result
 

@@ -22,7 +22,7 @@ from perfkit.plumbing.words import plural
 # Each distinct call or case, with the name of the module that made it, once for each time.
 _Calls = list[tuple[Call, list[str]]]
 _Cases = list[tuple[Case, list[str]]]
-_WATCH = " If it computes the op with another function or module class, list that in the Op's `watch`."
+_WATCH = " If the model computes the op with another function or module class, list that in the Op's `watch`."
 _MAX_REASONS = 4
 
 
@@ -59,9 +59,6 @@ def capture(
         seen = [
             (call, callers) for call, callers in found.values() if not (fitter and fitter.is_unrelated(call))
         ]
-        if fitter and any(not (call.of_torch or fitter.is_guess(call)) for call, _ in seen):
-            # The model calls the Op's own functions, so there is no need to guess.
-            seen = [(call, callers) for call, callers in seen if not fitter.is_guess(call)]
         if not seen:
             name = op.name if isinstance(op, Op) else getattr(op, "__name__", str(op))
             hint = _WATCH if fitter else ""
@@ -126,7 +123,12 @@ def _op_cases(fitter: Fitter, seen: _Calls) -> _Cases:
     cases: _Cases = []
     ignored = Counter[str]()
     left_out: dict[str, list[str]] = {}  # a description of each call, by the kind of difference
-    for call, callers in seen:
+    certain: list[Call] = []
+    for call, callers in sorted(seen, key=lambda item: fitter.is_guess(item[0])):
+        # Once a call that is certainly the Op's fits, only a module that stands in for torch's function is tried.
+        is_module = isinstance(call.function, torch.nn.Module)
+        if fitter.is_guess(call) and any(not (is_module and other.of_torch) for other in certain):
+            continue
         try:
             case, notices = fitter.case(call)
         except MisfitError as error:
@@ -136,27 +138,27 @@ def _op_cases(fitter: Fitter, seen: _Calls) -> _Cases:
         else:
             cases.append((case, callers))
             ignored.update(dict.fromkeys(notices, len(callers)))
+            certain += [] if fitter.is_guess(call) else [call]
     if left_out:
-        total, kinds = (
-            sum(len(callers) for _, callers in seen),
-            sorted(left_out.values(), key=len, reverse=True),
-        )
-        lines = [
-            f"{sum(map(len, kinds)):,} of the model's {total:,} calls are not cases of {fitter.op.name}."
-        ]
-        lines += [
-            f"Capture leaves out {plural(len(texts), 'call')} like {texts[0]}"
-            for texts in kinds[:_MAX_REASONS]
-        ]
-        lines += [
-            "To take a call in spite of that, give the Op a `translate` from the call's keys to its own."
-        ]
+        message = _why_left_out(fitter.op, list(left_out.values()), sum(len(callers) for _, callers in cases))
         if not cases:
-            raise ValueError(" ".join(lines) + _WATCH)
-        warnings.warn(" ".join(lines), stacklevel=3)
+            raise ValueError(message + _WATCH)
+        warnings.warn(message, stacklevel=3)
     for notice, calls in ignored.items():
         warnings.warn(f"{fitter.op.name} takes in {plural(calls, 'call')}, although {notice}", stacklevel=3)
     return cases
+
+
+def _why_left_out(op: Op, kinds: list[list[str]], fitting: int) -> str:
+    count = sum(map(len, kinds))
+    commonest = sorted(kinds, key=len, reverse=True)[:_MAX_REASONS]
+    reasons = " ".join(
+        f"Capture leaves out {plural(len(texts), 'call')} like {texts[0]}" for texts in commonest
+    )
+    return (
+        f"{count:,} of the model's {count + fitting:,} calls are not cases of {op.name}. {reasons} "
+        "To take a call in as it is, give the Op a `translate` from the call's keys to its own."
+    )
 
 
 def _merged(cases: _Cases) -> Cases:

@@ -44,8 +44,9 @@ def altered(args: Sequence[Any], names: Sequence[str], case: Case) -> tuple[Any,
     tensors, new = named_tensors(args, names), {}
     for name, wanted in traits(case).items():
         # The case's own name for a tensor may not be the reference's. Its shape then tells which is meant.
-        if name in tensors:
-            matches = [tensors[name]]
+        # It is `W` where `inputs` has a width of that name and the reference a weight `w`.
+        if known := [key for key in (name, name.lower(), name.upper()) if key in tensors]:
+            matches = [tensors[known[0]]]
         else:
             matches = [x for x in tensors.values() if list(x.shape) == case.get(name)]
         if len(matches) != 1:

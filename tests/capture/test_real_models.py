@@ -60,7 +60,7 @@ def op_of(inputs, reference, case, **options):
 
 
 def runs(op, cases, device="cpu"):
-    """Whether every case can be built, checked and timed. A plain bfloat16 reference may miss its own budget."""
+    """Whether every case can be built, checked and timed. A reference that is spelt out may miss its budget."""
     rows = pk.sweep(op, cases, variants=["mine"], device=device, progress=False).rows
     return {row.status for row in rows} <= {"ok", "wrong"} and all(row.timings for row in rows)
 
@@ -166,6 +166,19 @@ def test_keys_that_show_only_as_a_product_are_found():
     assert [case[key] for key in ("batch", "seq", "hidden")] == [2, 16, 176]
 
 
+@pytest.mark.parametrize("cases", [[], [{"m": 8, "n": 8, "k": 8}]])
+def test_a_plain_product_takes_linear_layers_even_with_no_cases_yet(cases):
+    def inputs(m, n, k, dtype, device):
+        return randn(dtype, device, (m, k), (k, n))
+
+    with torch.no_grad():
+        found = quietly(*build("llama"), pk.Op("gemm", inputs, lambda a, b: a @ b, {"mine": torch.mm}, cases))
+    assert (calls(found), [found[1][key] for key in ("m", "n", "k", "b.strides")]) == (
+        15,
+        [32, 32, 64, [1, 64]],
+    )
+
+
 def test_generation_gives_the_prefill_and_each_step():
     model, (tokens,) = build("llama")
     options = {"kwargs": {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False}}
@@ -185,7 +198,7 @@ def test_a_training_step_has_gradients_and_its_dropout_is_not_hidden():
         torch.optim.SGD(model.parameters(), lr=1).step()
 
     model, (x,) = real_models.build("resnet")
-    with pytest.warns(UserWarning, match="although running_mean is a tensor"):
+    with pytest.warns(UserWarning, match="13 calls, although only the model updates a running_mean"):
         cases = pk.capture(step, (model, x), OPS["batch_norm_training"])
     assert all(cases[0][f"{name}.requires_grad"] for name in "xwb")
     assert runs(OPS["batch_norm_training"], cases[-1:])
