@@ -12,7 +12,9 @@ def plot_speed_changes(table: pd.DataFrame, title: str, caption: str) -> Plot:
     """Draw each run's change in time against its noise. `table` is `Changes.df`."""
     judged = table[table.speedup.notna()].reset_index()
     if judged.empty:
-        raise ValueError("No run's speed was judged, so there is nothing to plot. The table says why.")
+        return Plot(
+            "No run's speed was judged, so there is nothing to plot. The table says why.", 0.8, caption
+        )
     figure = Plot(title, 2.0 + 0.3 * len(judged), caption)
     axes = tidy(figure.subplots())
     axes.use_sticky_edges = False

@@ -181,3 +181,10 @@ def test_products_of_8_bit_matrices_have_wide_results():
     floating = internals.float8_product(small, small.T, scale)
     assert (whole.dtype, floating.dtype) == (torch.int32, torch.bfloat16)
     assert whole.unique().tolist() == floating.unique().tolist() == [128]
+
+
+def test_only_a_node_that_accumulates_has_a_leaf():
+    x = torch.ones(2, requires_grad=True)
+    node = x.sin().grad_fn
+    assert internals.leaf_of(node.next_functions[0][0]) is x
+    assert internals.leaf_of(node) is None

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import copy
+import functools
 import inspect
 import itertools
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from perfkit.device import default_device
 from perfkit.fingerprint import code_hash
 from perfkit.fingerprint.released import text_hash
 from perfkit.kernel import emulate
+from perfkit.learn.stories.skipped import Skipped as Skipped
 from perfkit.models.profile import Profile, profile
 from perfkit.models.snapshot import Snapshot, snapshot
 from perfkit.models.snapshot.file import Index
@@ -84,6 +86,39 @@ def with_kernel(layer: Attention, project: Project, pack: Callable[[Tensor], Ten
     for name in ("query", "key", "value", "output"):
         setattr(engine, name, _Projection(getattr(engine, name), project, pack))
     return engine
+
+
+def engine(model: nn.Module, project: Project, pack: Callable[[Tensor], Tensor]) -> nn.Module:
+    """Return a copy of any model in which each `nn.Linear` is `project(x, pack(weight), bias)`."""
+
+    def forward(packed: Tensor, bias: Tensor, x: Tensor) -> Tensor:
+        return project(x.reshape(-1, x.shape[-1]), packed, bias).view(*x.shape[:-1], -1)
+
+    model = copy.deepcopy(model)
+    for linear in _linears(model):
+        vars(linear)["forward"] = functools.partial(forward, pack(linear.weight.detach()), _bias(linear))
+    return model
+
+
+def first_weights(model: nn.Module) -> tuple[Tensor, Tensor]:
+    """Return the weight and the bias of the model's first `nn.Linear`, or made-up ones if it has none."""
+    if linears := _linears(model):
+        return linears[0].weight.detach(), _bias(linears[0])
+    print("This model has no nn.Linear, so the kernel is left out of it, and is tried on a made-up weight.")
+    return normal(64, 64).to(default_device()), normal(64).to(default_device())
+
+
+def _linears(model: nn.Module) -> list[nn.Linear]:
+    return [module for module in model.modules() if type(module) is nn.Linear]
+
+
+def _bias(linear: nn.Linear) -> Tensor:
+    return linear.weight.new_zeros(linear.out_features) if linear.bias is None else linear.bias.detach()
+
+
+def is_shipped(model: nn.Module) -> bool:
+    """Return whether `model` is the layer that the recordings are of, and not the reader's own."""
+    return type(model) is Attention
 
 
 def by_shape(layer: Attention, shapes: list[tuple[int, int]]) -> dict[str, Call]:
@@ -246,13 +281,13 @@ def _measure(project: Project, pack: Callable[[Tensor], Tensor]) -> _Measured:
     device = default_device()
     on_gpu = device.type == "cuda"
     layer = Attention().to(device) if on_gpu else Attention(width=80, heads=4)
-    engine = with_kernel(layer, project, pack)
+    ours_layer = with_kernel(layer, project, pack)
     with emulate():  # affects only CPU tensors
-        ours = _StoredSnapshot.take(engine, "with our kernel")
+        ours = _StoredSnapshot.take(ours_layer, "with our kernel")
     return _Measured(
         plain=_StoredSnapshot.take(layer, "torch's layer"),
         ours=ours,
-        profile=profile(engine, (normal(32, 128, 768).to(device),)) if on_gpu else None,
+        profile=profile(ours_layer, (normal(32, 128, 768).to(device),)) if on_gpu else None,
     )
 
 

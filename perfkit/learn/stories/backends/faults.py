@@ -51,3 +51,20 @@ def engine(resnet: nn.Module, *, cache: bool, shortcut: bool) -> nn.Module:
     if isinstance(avgpool, nn.AdaptiveAvgPool2d) and avgpool.output_size in (1, (1, 1)):
         model.avgpool = ShortcutAvgPool() if shortcut else AvgPool()
     return model
+
+
+def has_both_faults(model: nn.Module) -> bool:
+    return len(_faulty_layers(model)) == 2
+
+
+def planted(model: nn.Module) -> str:
+    """Return a sentence that says where `engine` planted faults in this copy."""
+    if names := _faulty_layers(model):
+        return f"Planted in this model: a fault in {' and one in '.join(names)}."
+    return "No fault is planted, since this model lacks a ResNet's pooling layers. It is only a float16 copy."
+
+
+def _faulty_layers(model: nn.Module) -> list[str]:
+    return [
+        name for name, layer in model.named_children() if isinstance(layer, CachingMaxPool | ShortcutAvgPool)
+    ]

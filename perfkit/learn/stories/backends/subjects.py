@@ -20,7 +20,9 @@ from torch import Tensor, nn
 from perfkit.device import default_device
 from perfkit.fingerprint import reachable
 from perfkit.models import Backends, Divergence
+from perfkit.models.nested import state_in
 from perfkit.models.profile import Profile
+from perfkit.models.runtime import open_session
 from perfkit.results.recording import NotRecordedError, measured_or_recorded, measuring
 
 WEIGHTS_VARIABLE = "PERFKIT_RESNET50"
@@ -64,6 +66,27 @@ def resnet50(device: torch.device) -> nn.Module:
     return model
 
 
+def is_shipped(model: nn.Module) -> bool:
+    """Return whether `model` came from `resnet50`, and is not the reader's own."""
+    return getattr(model, "checkpoint", None) == _CHECKPOINT and not hasattr(model, "has_own_weights")
+
+
+def prepared(model: nn.Module, x: Tensor) -> tuple[nn.Module, Tensor]:
+    """Return the model and its input as the notebook needs them: in float32, in eval mode, and on its device."""
+    if not (isinstance(model, nn.Module) and isinstance(x, Tensor)):
+        raise TypeError(
+            f"This notebook needs a torch.nn.Module and one tensor, not a {type(model).__name__} and a "
+            f"{type(x).__name__}. Wrap a model that takes several arguments in a module that takes one."
+        )
+    if is_shipped(model) and not measuring():
+        # A hash does not see the values of weights, but it does see this attribute.
+        if not all(weight.is_meta for weight in model.state_dict().values()):
+            vars(model)["has_own_weights"] = True
+    else:
+        model = model.to(device(), torch.float32).eval()
+    return model, x.to(device(), torch.float32 if x.is_floating_point() else x.dtype)
+
+
 def _load_missing_weights(model: nn.Module, device: torch.device) -> None:
     if missing := {name: weight for name, weight in model.state_dict().items() if weight.is_meta}:
         saved = load_file(os.environ.get(WEIGHTS_VARIABLE) or _download_weights())
@@ -93,6 +116,28 @@ def images(count: int, device: torch.device) -> Tensor:
     batch = torch.stack([F.interpolate(noise, size, mode="bilinear") for noise in scales]).sum(0) * 0.7
     vars(batch)["description"] = description  # so that the small batch matches a recording of the large one
     return batch
+
+
+def exportable(model: nn.Module, x: Tensor) -> bool:
+    """Return whether the model can be compared as an ONNX file. If it cannot, print a sentence that says why."""
+    if getattr(model, "checkpoint", None) == _CHECKPOINT:
+        return True
+    if reason := _onnx_obstacle(model, x):
+        print(f"ONNX Runtime is skipped, since {reason}.")
+    return not reason
+
+
+def _onnx_obstacle(model: nn.Module, x: Tensor) -> str:
+    if sum(weight.nbytes for weight in model.state_dict().values()) >= 2**31:
+        return "the model's weights take over 2 GB"
+    with torch.no_grad():
+        if state_in(model(x)):
+            return "the model returns a cache, which an ONNX graph cannot do"
+    try:
+        open_session(exported(model, x))
+    except Exception as error:  # the exporter and the runtime share no class of error
+        return f"exporting or loading the model raises {type(error).__name__}"
+    return ""
 
 
 def exported(model: nn.Module, x: Tensor) -> Path:
