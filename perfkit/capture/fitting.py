@@ -147,9 +147,12 @@ class Fitter:
     def _trials(self, call: Call, dtype: str) -> Iterator[tuple[Case, Form, list[Difference]]]:
         """Yield the cases that are worth trying, each with the ways in which it differs from `call`."""
         runs = 0
+        made: dict[str, Call | None] = {}  # since many forms lead to the same case
         for form in self._forms(call):
             for case in itertools.islice(self._guesses(form.call, call), _MAX_TRIALS):
-                if not (expected := self._expected(case, dtype, form.call)):
+                if (key := repr((case, form.again is None))) not in made:
+                    made[key] = self._expected(case, dtype, form.call)
+                if not (expected := made[key]):
                     continue
                 if not form.again:
                     yield case, form, self._named_differences(expected, form.call)
@@ -180,7 +183,7 @@ class Fitter:
 
     def _forms(self, call: Call) -> Iterator[Form]:
         """Yield the call as it is and folded. Then, if names do not decide, yield its tensors in each arrangement."""
-        wraps = call.of_torch and bool(self.wrapped_functions)
+        wraps = call.of_torch and bool(self.wrapped_functions) and not self.is_guess(call)
         if wraps or not (call.of_torch or isinstance(call.function, torch.nn.Module)):
             yield Form(call, call.tensors)
             if as_folded := folded(call, next(iter(self._ranks(call)), 2)):
@@ -295,7 +298,7 @@ class Fitter:
             else:
                 # The key is no size, or it shows only indirectly, as in a first dimension of batch * seq.
                 named = [value for name, value in settings.items() if len(key) > 2 and key.lower() in name]
-                indirect = [*sizes, 1] if type(usual[0]) is int and _changes_call(key, seen) else []
+                indirect = [*sizes, 1] if type(usual[0]) is int and _is_indirect(key, seen) else []
                 alike = [value for value in settings.values() if type(value) is type(usual[0])]
                 options = [*found, *named, *indirect, *usual, *(alike if form.function is None else [])]
             choices[key] = list({repr(value): value for value in options}.values())
@@ -375,8 +378,11 @@ def _made_up(op: Op) -> list[tuple[Case, str]]:
     return []
 
 
-def _changes_call(key: str, seen: list[tuple[dict[str, Any], _Slots, Call]]) -> bool:
+def _is_indirect(key: str, seen: list[tuple[dict[str, Any], _Slots, Call]]) -> bool:
+    """Return whether a key changes the call, although no slot holds its value."""
     first, slots, _ = seen[0]
+    if any(all(case.get(key) == theirs.get(slot) for case, theirs, _ in seen) for slot in slots):
+        return False
     return any(case == {**first, key: case.get(key)} and theirs != slots for case, theirs, _ in seen)
 
 

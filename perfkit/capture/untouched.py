@@ -43,15 +43,14 @@ def untouched(
                     undo.callback(setattr, x, "grad", x.grad)
                     x.grad = None
                 if lazily and type(x) is nn.Parameter and x.nbytes > _LARGE_BYTES:
-                    uncopied.setdefault(id(x.untyped_storage()), []).append(x)
+                    uncopied.setdefault(_address(x), []).append(x)
                 else:
                     _keep_values(x, undo)
 
     def before_write(tree: Any) -> None:
         for x in pytree.tree_leaves(tree) if uncopied else ():
-            if type(x) in (Tensor, nn.Parameter) and _has_values(x):
-                for parameter in uncopied.pop(id(x.untyped_storage()), ()):
-                    _keep_values(parameter, undo)
+            for parameter in uncopied.pop(_address(x), ()):
+                _keep_values(parameter, undo)
 
     def keep_module(root: nn.Module, *_: Any) -> None:
         for name, module in root.named_modules() if id(root) not in names else ():
@@ -136,6 +135,14 @@ def _restorer(roots: list[Any], skipped: Collection[int] = ()) -> Callable[[], N
 
 def _package(x: Any) -> str:
     return type(x).__module__.partition(".")[0]
+
+
+def _address(x: Any) -> int:
+    """Return where a tensor's storage starts, or 0 if it has none, as under vmap."""
+    try:
+        return x.untyped_storage().data_ptr() if type(x) in (Tensor, nn.Parameter) else 0
+    except RuntimeError:
+        return 0
 
 
 def _has_values(x: Any) -> bool:

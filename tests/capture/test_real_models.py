@@ -120,7 +120,7 @@ def test_a_watched_module_must_compute_what_the_reference_does():
         pk.capture(*build("gpt2"), exact)
     relu = op_of(OPS["gelu"].inputs, torch.relu, {"n": 8}, watch=[nn.ReLU6])
     with pytest.raises(ValueError, match="other values than ReLU6"):
-        pk.capture(nn.ReLU6(), torch.ones(2, 3), relu)
+        pk.capture(nn.ReLU6(), torch.ones(16, 16), relu)
     rows = op_of(OPS["silu"].inputs, lambda x: x.softmax(-1), {"rows": 2, "cols": 2}, watch=[nn.Softmax])
     with pytest.raises(ValueError, match="dim=1"):
         pk.capture(nn.Softmax(1), torch.ones(4, 4, 4), rows)
