@@ -9,7 +9,8 @@ def inputs(n, dtype, device):
     return (torch.randn(n, dtype=dtype, device=device),)
 def mine(x):
     return {body}
-OP = pk.Op({name!r}, inputs, lambda x: 2 * x, {{"mine": mine}}, [{{"n": 4}}, {{"n": 8}}], peers={{}}, recorded="none.json")
+cases = [{{"n": 4}}, {{"n": 8}}]
+OP = pk.Op({name!r}, inputs, lambda x: 2 * x, {{"mine": mine}}, cases, peers={{}}, recorded="none.json")
 """
 
 

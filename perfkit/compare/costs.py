@@ -74,8 +74,8 @@ def _memory_growth(phase: str, old: Timing, new: Timing) -> Iterator[Growth]:
 
 
 def lagging_wall_gain(before: Row | None, after: Row | None, gain: float) -> float | None:
-    """Return the speed-up in wall time, if it saves under half of the share that `gain` saves of the GPU time."""
+    """Return the speed-up in wall time, if it is under half of `gain`, or saves under half as large a share."""
     was_us, now_us = wall_us(before, "total"), wall_us(after, "total")
-    if was_us and now_us and 1 - now_us / was_us < (1 - 1 / gain) / 2:
+    if was_us and now_us and (was_us / now_us < gain / 2 or 1 - now_us / was_us < (1 - 1 / gain) / 2):
         return was_us / now_us
     return None

@@ -120,7 +120,7 @@ def _gains(gated: list[Pair]) -> list[str]:
 
 
 def _lagging_wall_time(gated: list[Pair], noun: str) -> list[str]:
-    """Return a sentence on the speed-ups that a caller in eager mode would hardly feel."""
+    """Return a sentence on the speed-ups that a caller in eager mode would not feel in full."""
     lagging = [
         gain
         for pair in gated

@@ -11,7 +11,6 @@ if TYPE_CHECKING:
 
 _HEADINGS = {"speedup": "vs baseline", "vs_best_peer": "vs best peer", "share_of_limit": "share of limit"}
 _HEADINGS |= {"gb_per_s": "GB/s", "tflop_per_s": "TFLOP/s", "peak_mib": "peak MiB"}
-_HEADINGS |= {"earlier_peak_mib": "peak MiB before"}
 _WIDEST = 120  # characters
 
 

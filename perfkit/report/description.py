@@ -183,24 +183,17 @@ class Tables:
         )
 
     def throughput(self) -> Section | None:
-        before_lines = self._after_lines if self.before is self.after else _lines_by_phase(self.before)
-
         def lines(pair: Pair) -> Iterator[Line]:
             case = self._name(pair.row)
             for phase in pair.row.timings:
-                new = self._after_lines[pair.row.key(), phase]
-                old = before_lines.get((pair.before.key(), phase)) if pair.before else None
-                cells = [new.gb_per_s, new.tflop_per_s, old.peak_mib if old else None, new.peak_mib]
-                if any(cell and cell > 0 for cell in cells):
-                    yield [case, text(phase, 30), *cells]
+                line = self._after_lines[pair.row.key(), phase]
+                if line.gb_per_s > 0 or line.tflop_per_s > 0:
+                    yield [case, text(phase, 30), line.gb_per_s, line.tflop_per_s]
                     case = ""
 
-        note = (
-            "The rates are of the least work that the op needs, and not of all that a kernel does. "
-            "Peak memory is the most that a pass added to torch's GPU memory."
-        )
-        columns = ["case", "pass", "gb_per_s", "tflop_per_s", "earlier_peak_mib", "peak_mib"]
-        return table("Throughput and memory", columns, map(lines, self.ran), "results.csv", note)
+        note = "The rates are of the least work that the op needs, and not of all that a kernel does."
+        columns = ["case", "pass", "gb_per_s", "tflop_per_s"]
+        return table("Throughput", columns, map(lines, self.ran), "results.csv", note)
 
     def accuracy(self) -> Section | None:
         def lines(pair: Pair) -> Iterator[Line]:

@@ -1,9 +1,12 @@
 """perfkit run and perfkit compare, on several Ops."""
 
+import re
 import sys
 from pathlib import Path
 
 import pytest
+import torch
+from markdown_it import MarkdownIt
 
 import perfkit as pk
 from perfkit.report.several import export_overview
@@ -12,7 +15,10 @@ from tests.cli.test_cli import perfkit
 from tests.scratch import write_op
 from tests.synthetic import results, row
 
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU these verdicts would depend on times"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -21,6 +27,12 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     for name in ("first", "second"):
         write_op(Path("ops", f"{name}.py"))
+
+
+@pytest.fixture(autouse=True)
+def _no_figures(monkeypatch):
+    """They take most of an export's time, and have tests of their own."""
+    monkeypatch.setattr("perfkit.report.export.images", lambda *_: {})
 
 
 def run(out, *words):
@@ -118,4 +130,4 @@ def test_one_report_on_many_ops_fits_github_and_keeps_names_as_text():
     text = report(export_overview(pk.compare("before", "after"), Path("out")))
     assert len(text) < 65_536
     assert "**Failed:** of 120 Ops, 120 failed" in text
-    assert " @op" not in text
+    assert "@op" not in re.sub("<code>.*?</code>", "", MarkdownIt().enable("table").render(text))

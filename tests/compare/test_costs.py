@@ -59,7 +59,7 @@ def test_the_report_says_when_wall_time_does_not_follow_the_speed_up():
     report = description(pk.compare(sweep(wall=1000), sweep(device=10, wall=910, peak=3 * MIB)))
     assert "In wall time, the speed-up is only 1.10× in 1 case. Peak memory grew in 1 case." in report
     assert "| faster | 1,000&nbsp;→&nbsp;910 | **1.00&nbsp;→&nbsp;3.00** |" in report
-    assert "wall" not in pk.compare(sweep(), sweep(device=10, wall=60)).headline
+    assert "wall" not in pk.compare(sweep(), sweep(device=50, wall=100)).headline
 
 
 @pytest.mark.slow

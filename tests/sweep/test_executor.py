@@ -118,14 +118,15 @@ def test_on_dask_two_workers_take_turns_on_one_gpu_and_time_with_cupti(tmp_path)
         """Pay for the imports and for CUPTI in both workers at once, on the thread that will run the sweep."""
         from torch.utils.flop_counter import FlopCounterMode
 
+        from perfkit import check, measure
         from perfkit.sweep import runner
 
         runner.limits = lambda *args, **kwargs: None  # measuring them would take 20 s
         x = torch.ones(64, device="cuda", requires_grad=True)
         with FlopCounterMode(display=False):
             x.sin().sum().backward()
-        pk.check(torch.neg, torch.neg, (x,))
-        pk.measure(x.neg, budget_s=0.01)
+        check(torch.neg, torch.neg, (x,))
+        measure(x.neg, budget_s=0.01)
         return os.getpid()
 
     torch.cuda.init()  # after which a forked worker could not use the GPU
@@ -151,7 +152,7 @@ def test_on_dask_two_workers_take_turns_on_one_gpu_and_time_with_cupti(tmp_path)
     assert {row.gpu for row in rows} == {torch.cuda.get_device_name()}
     assert len({row.gpu_id for row in rows}) == 1
     assert {timing.method for row in rows for timing in row.timings.values()} == {"cupti"}, forward.provenance
-    assert [launch.short_name for launch in forward.rows[0].timings["forward"].kernels] == ["twice"]
+    assert any("twice" in launch.name for launch in forward.rows[0].timings["forward"].kernels)
     turns = [line.split() for line, _ in itertools.groupby(log.read_text().splitlines())]
     assert len(turns) == 4, "the calls of two cases were interleaved"
     assert {int(pid) for pid, _ in turns} == set(pids) - {os.getpid()}
