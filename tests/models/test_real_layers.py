@@ -92,8 +92,8 @@ def test_a_step_of_decoding_leaves_the_cache_alone_and_a_wrong_write_to_it_is_na
     reference, (ids,) = build("llama")
     with torch.no_grad():
         cache = reference(ids, use_cache=True)[1]
-    model, args = copy.deepcopy(reference).bfloat16(), (ids[:, :1], None, None, cache)
-    assert pk.diverge(reference, model, args)
+    model, args = copy.deepcopy(reference), (ids[:, :1], None, None, cache)
+    assert pk.diverge(reference, copy.deepcopy(reference).bfloat16(), args)
 
     def corrupt(layer, args, kwargs, result):
         (given,) = [value for value in kwargs.values() if isinstance(value, type(cache))]
@@ -104,8 +104,7 @@ def test_a_step_of_decoding_leaves_the_cache_alone_and_a_wrong_write_to_it_is_na
     model.get_submodule(attention).register_forward_hook(corrupt, with_kwargs=True)
     assert pk.diverge(reference, model, args).wrong == [attention]
     changes = before.compare(snapshot_of(model, args))
-    assert not changes
-    assert changes.df.first_layer[0] == attention
+    assert changes.df[["values", "first_layer"]].values.tolist() == [["changed", attention]]
     assert cache.get_seq_length() == ids.shape[1]
 
 

@@ -15,48 +15,54 @@ MODELS = {
 }
 
 
-def shown(notebook, model, again=()):
-    """Run the notebook on a real model, then the cells that start as `again` once more, and return each cell's text."""
-    cells = (edited := nbformat.read(NOTEBOOKS / f"{notebook}.ipynb", as_version=4)).cells
-    (cell,) = [cell for cell in cells if "model" in cell.metadata.get("tags", ())]
+def shown(notebook, again=()):
+    """Return the text of each code cell, for each real model. The cells that start as `again` run once more."""
+    edited = nbformat.read(NOTEBOOKS / f"{notebook}.ipynb", as_version=4)
+    sources = [cell.source for cell in edited.cells if cell.cell_type == "code"]
     for old, new in MODELS[notebook].items():
-        assert old in cell.source
-        cell.source = cell.source.replace(old, new)
-    cell.source = f"from corpus.real_models import build\nown, (own_input,) = build({model!r})\n{cell.source}"
-    cells += [nbformat.v4.new_code_cell(cell.source) for cell in cells if cell.source.startswith(again)]
-    return [
+        assert old in sources[0]
+        sources[0] = sources[0].replace(old, new)
+    sources += [source for source in sources if source.startswith(again)]
+    # The models share a kernel, since importing transformers takes longer than a notebook. Each has its own folder.
+    setup = "%reset -f\n%mkdir {0}\n%cd -q {0}\nfrom corpus.real_models import build\nown, (own_input,) = build('{0}')\n"
+    edited.cells = [
+        nbformat.v4.new_code_cell(source)
+        for model in ("llama", "vit")
+        for source in (setup.format(model) + sources[0], *sources[1:])
+    ]
+    texts = [
         "".join(output.get("text", output.get("data", {}).get("text/plain", "")) for output in cell.outputs)
         for cell in run(edited).cells
-        if cell.cell_type == "code"
     ]
+    return texts[: len(sources)], texts[len(sources) :]
 
 
-@pytest.mark.parametrize(
-    ("model", "layer"), [("llama", "model.layers.1.self_attn.q_proj"), ("vit", "blocks.1.attn.qkv")]
-)
-def test_backends(model, layer):
-    cells = shown("backends", model)
-    text = "\n".join(cells)
-    assert "Recorded" not in text
-    assert "Rounding explains every difference" in cells[1]
-    assert ("ONNX Runtime is skipped, since the model returns a cache" in cells[1]) == (model == "llama")
-    assert "No fault is planted" in text
-    assert "The cost of the fixes is skipped" in text
-    assert f"The first wrong layer is {layer}: its gradient" in text
+def test_backends():
+    llama, vit = shown("backends")
+    assert "ONNX Runtime is skipped, since the model returns a cache" in llama[1]
+    assert "ExecutionProvider" in vit[1]
+    for cells, layer in [(llama, "model.layers.1.self_attn.q_proj"), (vit, "blocks.1.attn.qkv")]:
+        text = "\n".join(cells)
+        assert "Recorded" not in text
+        assert "Rounding explains every difference" in cells[1]
+        assert "No fault is planted" in text
+        assert "The cost of the fixes is skipped" in text
+        assert f"The first wrong layer is {layer}: its gradient" in text
 
 
-@pytest.mark.parametrize(
-    ("model", "layer"), [("llama", "model.layers.0.self_attn.q_proj"), ("vit", "blocks.0.attn.qkv")]
-)
-def test_upgrade(model, layer):
-    *cells, second_time = shown("upgrade", model, again="if story.is_shipped")
-    text = "\n".join(cells)
-    assert f"the first layer that changed is {layer}:" in text
-    assert "The queries per second are skipped" in text
-    assert "Your model's snapshot is now in before-upgrade" in text
-    assert "Recorded on NVIDIA" not in text
-    assert "16 tokens" not in text
-    assert "identical" in second_time
+def test_upgrade():
+    llama, vit = shown("upgrade", again="if story.is_shipped")
+    for (*cells, second_time), layer in [
+        (llama, "model.layers.0.self_attn.q_proj"),
+        (vit, "blocks.0.attn.qkv"),
+    ]:
+        text = "\n".join(cells)
+        assert f"the first layer that changed is {layer}:" in text
+        assert "The queries per second are skipped" in text
+        assert "Your model's snapshot is now in before-upgrade" in text
+        assert "as many queries" not in text
+        assert "16 tokens" not in text
+        assert "identical" in second_time
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, no recording is shown")
