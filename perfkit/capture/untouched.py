@@ -1,28 +1,56 @@
 """Run a model, and then put back whatever the run changed."""
 
 import random
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
 
 from perfkit.plumbing.torch_internals import pytree
 
+_LARGE_BYTES = 2**20
+_WRITES = re.compile(r".*[^_]_|__(i(add|sub|mul|truediv|div|pow)|set|setitem)__")
+
 
 @contextmanager
-def untouched(model: Any, inputs: Any) -> Iterator[dict[int, str]]:
-    """Restore modules, inputs and random generators on exit. Yield the modules' names, by their ids."""
+def untouched(
+    model: Any, inputs: Any, first_run: Callable[[], object] | None = None, lazily: bool = False
+) -> Iterator[dict[int, str]]:
+    """Restore modules, optimizers, inputs and random generators on exit. Yield the modules' names, by their ids.
+
+    Global hooks find the modules and optimizers that a function uses. If `first_run` is given, they watch only
+    that call, so that the block can be timed, and so that torch.compile does not trace them.
+
+    With `lazily`, a large parameter is copied only when an optimizer or one of torch's functions is about to write
+    to it. That takes a torch function mode, which slows each call and turns off the fast paths of torch's modules.
+    """
     names: dict[int, str] = {}
     kept: set[int] = set()
+    uncopied: dict[int, list[Tensor]] = {}  # large parameters, by their storage
 
     def keep_tensors(tree: Any) -> None:
         for x in pytree.tree_leaves(tree):
-            if isinstance(x, Tensor) and id(x) not in kept and x.layout == torch.strided and not x.is_meta:
+            if _has_values(x) and id(x) not in kept:
                 kept.add(id(x))
-                _keep_tensor(x, undo)
+                if x.is_leaf and x.requires_grad:
+                    undo.callback(setattr, x, "grad", x.grad)
+                    x.grad = None
+                if lazily and type(x) is nn.Parameter and x.nbytes > _LARGE_BYTES:
+                    uncopied.setdefault(_address(x), []).append(x)
+                else:
+                    _keep_values(x, undo)
+
+    def before_write(tree: Any) -> None:
+        for x in pytree.tree_leaves(tree) if uncopied else ():
+            for parameter in uncopied.pop(_address(x), ()):
+                _keep_values(parameter, undo)
 
     def keep_module(root: nn.Module, *_: Any) -> None:
         for name, module in root.named_modules() if id(root) not in names else ():
@@ -34,24 +62,95 @@ def untouched(model: Any, inputs: Any) -> Iterator[dict[int, str]]:
                         undo.callback(_refill, held, held.copy())
             names.setdefault(id(module), name or type(module).__name__)
 
-    with ExitStack() as undo:
+    def keep_optimizer(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        before_write(optimizer.param_groups)
+        if id(optimizer) not in kept:
+            kept.add(id(optimizer))
+            undo.callback(_restorer([optimizer.state, optimizer.param_groups], kept))
+
+    with ExitStack() as undo, ExitStack() as hooks:
         gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
         undo.enter_context(torch.random.fork_rng(devices=gpus))
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         keep_tensors(inputs)
+        undo.callback(object_restorer(inputs))
+        hooks.enter_context(register_optimizer_step_pre_hook(keep_optimizer))
         if isinstance(owner := getattr(model, "__self__", model), nn.Module):
             keep_module(owner)
         else:  # a function, whose modules are known only once it calls them
-            undo.enter_context(nn.modules.module.register_module_forward_pre_hook(keep_module))
-        yield names
+            hooks.enter_context(nn.modules.module.register_module_forward_pre_hook(keep_module))
+        if first_run:
+            first_run()
+            hooks.close()
+        with _BeforeWrites(before_write) if lazily else nullcontext():
+            yield names
 
 
-def _keep_tensor(x: Tensor, undo: ExitStack) -> None:
+class _BeforeWrites(TorchFunctionMode):
+    """Gives `report` the arguments of each torch function that may write to some of them."""
+
+    def __init__(self, report: Callable[[Any], None]) -> None:
+        super().__init__()
+        self._report = report
+
+    def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        in_place = _WRITES.fullmatch(getattr(func, "__name__", "").partition(".")[0])
+        if in_place or "out" in kwargs or kwargs.get("inplace") or kwargs.get("max_norm"):
+            self._report((args, kwargs))
+        return func(*args, **kwargs)
+
+
+def object_restorer(inputs: Any) -> Callable[[], None]:
+    """Return a function that puts the objects among `inputs`, such as a KV cache, back as they are now."""
+    return _restorer([x for x in pytree.tree_leaves(inputs) if not isinstance(x, Tensor)])
+
+
+def _restorer(roots: list[Any], skipped: Collection[int] = ()) -> Callable[[], None]:
+    """Save the tensors, containers and attributes under `roots`, but not other packages' objects, such as a logger."""
+    steps: list[Callable[[], None]] = []
+    seen = set(skipped)
+    pending = [(x, _package(x)) for x in roots]
+    while pending:
+        x, package = pending.pop()
+        if id(x) in seen:
+            continue
+        seen.add(id(x))
+        if _has_values(x):
+            steps.append(partial(_restore, x, x.detach().to("cpu", copy=True)))
+        elif isinstance(x, dict | list | tuple):
+            pending += [(child, package) for child in (x.values() if isinstance(x, dict) else x)]
+            if not isinstance(x, tuple):
+                steps.append(partial(_refill, x, x.copy()))
+        elif _package(x) == package != "builtins" and hasattr(x, "__dict__") and not callable(x):
+            pending.append((vars(x), package))
+
+    def restore() -> None:
+        for step in steps:
+            step()
+
+    return restore
+
+
+def _package(x: Any) -> str:
+    return type(x).__module__.partition(".")[0]
+
+
+def _address(x: Any) -> int:
+    """Return where a tensor's storage starts, or 0 if it has none, as under vmap."""
+    try:
+        return x.untyped_storage().data_ptr() if type(x) in (Tensor, nn.Parameter) else 0
+    except RuntimeError:
+        return 0
+
+
+def _has_values(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.layout == torch.strided and not x.is_meta
+
+
+def _keep_values(x: Tensor, undo: ExitStack) -> None:
     """Arrange for `x` to be restored. The copy is kept on the host, since a model may fill its GPU."""
-    if x.is_leaf and x.requires_grad:
-        undo.callback(setattr, x, "grad", x.grad)
-        x.grad = None
     undo.callback(_restore, x, x.detach().to("cpu", copy=True))
 
 

@@ -3,8 +3,8 @@
 import inspect
 import sys
 import types
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -45,6 +45,11 @@ def is_batched_gradient(gradient: torch.Tensor) -> bool:
 def expected_gradient(node: Any, position: int) -> Any:
     """An object with the `shape` and `dtype` that this input of an autograd node must have."""
     return node._input_metadata[position]
+
+
+def leaf_of(node: Any) -> torch.Tensor | None:
+    """Return the leaf tensor whose gradient this autograd node accumulates, if it is such a node."""
+    return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None
 
 
 def arguments(op: OpOverload) -> list[Any]:
@@ -106,6 +111,19 @@ def custom_ops_among(words: Collection[str]) -> list[tuple[str, Any]]:
     return [
         (name, OPDEFS[name]) for name in sorted(OPDEFS) if all(part in words for part in name.split("::"))
     ]
+
+
+@contextmanager
+def custom_ops_profiled() -> Iterator[None]:
+    """Send custom ops through the dispatcher. Recent versions take a shortcut, which the profiler does not see."""
+    ops = [op._opoverload for op in OPDEFS.values() if getattr(op._opoverload, "_pyobj_dispatcher", None)]
+    for op in ops:
+        op._enable_pyobj_dispatch(False)
+    try:
+        yield
+    finally:
+        for op in ops:
+            op._enable_pyobj_dispatch(True)
 
 
 def custom_op_body(op: torch.library.CustomOpDef) -> Callable[..., Any]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from perfkit.cases import describe
-from perfkit.compare import Comparison, Pair
+from perfkit.compare import Comparison, Pair, costs
 from perfkit.compare.conditions import conditions
 from perfkit.compare.display import further_failures, notes, provenance_lines
 from perfkit.compare.matching import by_key, float32_and_float16, ran
@@ -23,6 +23,10 @@ from perfkit.results.rows import RowKey, status_labels
 
 _BAR_WIDTH = 10
 _MOST_KERNELS, _MOST_NOTES = 12, 10
+_COSTS_NOTE = (
+    "Speed-ups are in GPU time. Wall time runs from the call until the GPU is idle, and is much noisier. "
+    "Peak memory is the most that a pass added to torch's GPU memory. Bold marks the pass in which either grew most."
+)
 
 
 def description(comparison: Comparison, why: Why | None = None) -> str:
@@ -110,7 +114,7 @@ class Tables:
             names[len(shown) - 1 :] = ["<br>".join(names[len(shown) - 1 :])]
             for name, (phase, change) in zip([*names, "", ""], shown.items(), strict=False):
                 verdict = f"**{change.verdict}**" if change.verdict in pair.faults else change.verdict
-                yield [name, text(phase, 30), *_change_cells(change), verdict]
+                yield [name, text(phase, 30), *_change_cells(change), verdict, *_cost_cells(pair, phase)]
 
         pairs = [pair for pair in self.comparison.pairs if pair.gated == gated]
         if not any(pair.after and pair.after.timings for pair in pairs):
@@ -124,8 +128,20 @@ class Tables:
                 "A bar shows time: █ on both sides, ░ saved, + added. "
                 f"A pass is faster or slower when it moved by more than {THRESHOLD:.0%} and more than its noise."
             )
+        if gated and any(costs.peak_bytes(pair.after, "total") is not None for pair in pairs):
+            note = f"{note} {_COSTS_NOTE}".strip()
         after_column = "after_us" if timed_before else "device_us"
-        columns = ["case", "pass", "before_us", after_column, "gain", "time", "verdict"]
+        columns = [
+            "case",
+            "pass",
+            "before_us",
+            after_column,
+            "gain",
+            "time",
+            "verdict",
+            "wall_us",
+            "peak_mib",
+        ]
         return table(title, columns, map(lines, pairs), "comparison.csv", note, folded=not gated)
 
     def peer_and_limit(self) -> Section | None:
@@ -167,24 +183,17 @@ class Tables:
         )
 
     def throughput(self) -> Section | None:
-        before_lines = self._after_lines if self.before is self.after else _lines_by_phase(self.before)
-
         def lines(pair: Pair) -> Iterator[Line]:
             case = self._name(pair.row)
             for phase in pair.row.timings:
-                new = self._after_lines[pair.row.key(), phase]
-                old = before_lines.get((pair.before.key(), phase)) if pair.before else None
-                cells = [new.gb_per_s, new.tflop_per_s, old.peak_mib if old else None, new.peak_mib]
-                if any(cell and cell > 0 for cell in cells):
-                    yield [case, text(phase, 30), *cells]
+                line = self._after_lines[pair.row.key(), phase]
+                if line.gb_per_s > 0 or line.tflop_per_s > 0:
+                    yield [case, text(phase, 30), line.gb_per_s, line.tflop_per_s]
                     case = ""
 
-        note = (
-            "The rates are of the least work that the op needs, and not of all that a kernel does. "
-            "Peak memory is the most that a pass added to torch's GPU memory."
-        )
-        columns = ["case", "pass", "gb_per_s", "tflop_per_s", "earlier_peak_mib", "peak_mib"]
-        return table("Throughput and memory", columns, map(lines, self.ran), "results.csv", note)
+        note = "The rates are of the least work that the op needs, and not of all that a kernel does."
+        columns = ["case", "pass", "gb_per_s", "tflop_per_s"]
+        return table("Throughput", columns, map(lines, self.ran), "results.csv", note)
 
     def accuracy(self) -> Section | None:
         def lines(pair: Pair) -> Iterator[Line]:
@@ -310,6 +319,22 @@ def _largest_error(row: Row | None) -> str:
 
 def _change_cells(change: Change) -> Line:
     return [change.before_us, change.after_us, change.speedup, _time_bar(change)]
+
+
+def _cost_cells(pair: Pair, phase: str) -> Line:
+    """Return a pass's wall time and peak memory, each as "before → after". On a CPU there is neither to add."""
+    rows = [row for row in (pair.before, pair.after) if row and row.timings]
+    if all(timing.method == "wall" for row in rows for timing in row.timings.values()):
+        return ["", ""]
+    cells: Line = []
+    for cost, read, unit in (("wall", costs.wall_us, 1), ("memory", costs.peak_bytes, 2**20)):
+        values = (read(row, phase) for row in rows)
+        words = "&nbsp;→&nbsp;".join(
+            "none" if value is None else number(value / unit) if value else "0" for value in values
+        )
+        grew = cost in pair.growth and pair.growth[cost].phase == phase
+        cells.append(f"**{words}**" if grew else words)
+    return cells
 
 
 def _time_bar(change: Change) -> str:
