@@ -89,11 +89,12 @@ def test_the_guide_runs_and_its_outputs_show_what_its_prose_says():
     saved = guide.PAGE.read_text(encoding="utf-8")
     updated = guide.updated_page(saved)
     for text in (saved, updated):
-        timing, buggy, fixed, sweep, description, comparison = outputs(text)
+        timing, buggy, fixed, sweep, why, description, comparison = outputs(text)
         assert "µs" in timing
         assert "tail" in buggy
         assert fixed.startswith("Passed")
         assert sweep.startswith("Passed")
+        assert "swiglu" in why
         assert description.startswith("## swiglu")
         assert "run it again" not in description
         assert comparison.startswith("Passed" if "emulator" in sweep else "Failed")

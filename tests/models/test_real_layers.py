@@ -239,3 +239,18 @@ def test_a_layer_whose_summary_is_missing_is_damage(tmp_path):
     index.write_text(json.dumps(content))
     with pytest.raises(ValueError, match="is damaged"):
         pk.Snapshot.load(tmp_path)
+
+
+def test_a_snapshot_gives_a_model_its_keyword_arguments_in_any_order():
+    model, (ids,) = build("bert")
+    mask = torch.ones_like(ids)
+
+    def take(**kwargs):
+        return pk.snapshot({"run": (model, (), kwargs)}, budget_s=0)
+
+    before = take(input_ids=ids, attention_mask=mask)
+    assert before.compare(take(attention_mask=mask, input_ids=ids)).df["values"][0] == "identical"
+    padded = mask.index_fill(1, torch.tensor([15]), 0)
+    assert before.compare(take(input_ids=ids, attention_mask=padded)).df["values"][0] == "other inputs"
+    change_output(model, LAYERS["bert"][1], lambda y: 2 * y)
+    assert before.compare(take(input_ids=ids, attention_mask=mask)).df.first_layer[0] == LAYERS["bert"][1]

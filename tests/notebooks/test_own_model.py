@@ -24,7 +24,8 @@ def shown(notebook, again=()):
         sources[0] = sources[0].replace(old, new)
     sources += [source for source in sources if source.startswith(again)]
     # The models share a kernel, since importing transformers takes longer than a notebook. Each has its own folder.
-    setup = "%reset -f\n%mkdir {0}\n%cd -q {0}\nfrom corpus.real_models import build\nown, (own_input,) = build('{0}')\n"
+    setup = "%reset -f\n%mkdir {0}\n%cd -q {0}\n"
+    setup += "from corpus.real_models import build\nown, (own_input,) = build('{0}')\n"
     edited.cells = [
         nbformat.v4.new_code_cell(source)
         for model in ("llama", "vit")

@@ -25,7 +25,9 @@ LEFT_IN = "what it leaves in"
 _STRETCHES = 128
 
 
-def record_layers(model: nn.Module, args: Sequence[Any], stored: dict[str, Tensor]) -> list[LayerTensor]:
+def record_layers(
+    model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any], stored: dict[str, Tensor]
+) -> list[LayerTensor]:
     """Run the model, and describe each boundary's tensors in order. Their summaries are added to `stored`."""
     records: list[LayerTensor] = []
     running = [ROOT]
@@ -57,7 +59,7 @@ def record_layers(model: nn.Module, args: Sequence[Any], stored: dict[str, Tenso
             before = partial(eager(enter), name)
             hooks.enter_context(layer.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
             hooks.enter_context(layer.register_forward_hook(eager(leave), with_kwargs=True, always_call=True))
-        leave(model, args, {}, model(*args))
+        leave(model, args, kwargs, model(*args, **kwargs))
     return records
 
 

@@ -28,7 +28,9 @@ from perfkit.plumbing.words import plural
 from perfkit.results.private import without_paths
 from perfkit.timing import TimingWarning, measure
 
-Call = tuple[Callable[..., Any], Sequence[Any]]
+Call = tuple[Callable[..., Any], Sequence[Any]] | tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def snapshot(
@@ -36,13 +38,17 @@ def snapshot(
 ) -> Snapshot:
     """Record the outputs, strides and time of each run, as in `snapshot({"small": (model, (x,))})`.
 
+    A run may end with keyword arguments, as in `(model, (ids,), {"attention_mask": mask})`.
     A module runs without autograd, and is left as it was. A run that raises is recorded with its error, since
     that may be what an upgrade changed. `label` names this side of a comparison, and is torch's version by
     default. `budget_s` is `measure`'s, for each run; with 0, nothing is timed. With `layers`, a module runs
     once more, and a small summary of each layer's tensors is kept, so that a comparison can name a layer.
     """
     if not isinstance(runs, Mapping) or not runs or not all(map(_is_run, runs.items())):
-        raise TypeError('runs maps each name to a callable and its arguments: {"small": (model, (x,))}.')
+        raise TypeError(
+            'runs maps each name to a callable and its arguments: {"small": (model, (x,))}. '
+            "Keyword arguments may follow them, as a dict."
+        )
     if not 0 <= budget_s < float("inf"):
         raise ValueError(f"budget_s is a number of seconds, or 0 to time nothing, not {budget_s!r}.")
     collector = _Collector(budget_s, layers)
@@ -62,16 +68,22 @@ class _Collector:
         self.tensors: dict[str, Tensor] = {}
         self.notes: list[str] = []
 
-    def run(self, name: str, fn: Callable[..., Any], args: Sequence[Any]) -> Run:
-        run = self._outputs_and_times(name, fn, args)
+    def run(
+        self, name: str, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None = None
+    ) -> Run:
+        call = (
+            tuple(args),
+            dict(sorted((kwargs or {}).items())),
+        )  # their order must not change the inputs' hash
+        run = self._outputs_and_times(name, fn, call)
         if run.error or not self.layers:
             return run
         layers: list[LayerTensor] | None = []
         if isinstance(fn, nn.Module) and layers_of(fn):
             # This run is apart from the others, since hooks take time and turn off some fused paths.
-            with untouched(fn, (args, state_in(args))), torch.no_grad():
+            with untouched(fn, (call, state_in(call))), torch.no_grad():
                 try:
-                    layers = record_layers(fn, copied(args), self.tensors)
+                    layers = record_layers(fn, *copied(call), self.tensors)
                 except Exception as error:
                     layers = None
                     self.notes.append(
@@ -79,19 +91,24 @@ class _Collector:
                     )
         return run.model_copy(update={"layers": layers})
 
-    def _outputs_and_times(self, name: str, fn: Callable[..., Any], args: Sequence[Any]) -> Run:
+    def _outputs_and_times(self, name: str, fn: Callable[..., Any], call: Arguments) -> Run:
         state = list(fn.state_dict().values()) if isinstance(fn, nn.Module) else []
-        given = pytree.tree_leaves((args, state))
+        given = pytree.tree_leaves((call, state))
         inputs, launches = _fingerprint(given), emulated_launches()
         is_module = isinstance(fn, nn.Module)
         # A model adds to a cache that it is given, so each call needs its own.
-        fresh = copied if is_module and any(map(is_object, args)) else tuple
+        has_cache = is_module and any(map(is_object, given))
+
+        def run() -> Any:
+            args, kwargs = copied(call) if has_cache else call
+            return fn(*args, **kwargs)
+
         with (
-            untouched(fn, (args, state_in(args))),
+            untouched(fn, (call, state_in(call))),
             torch.no_grad() if is_module else contextlib.nullcontext(),
         ):
             try:
-                result = fn(*fresh(args))
+                result = run()
             except Exception as error:
                 return Run(inputs=inputs, error=_text(error))
             returned = _named_tensors(name, result, self.notes)
@@ -104,9 +121,7 @@ class _Collector:
                 return Run(inputs=inputs, outputs=outputs)
             device = gpus[0] if gpus else "cpu"
             with warnings.catch_warnings(action="ignore", category=TimingWarning):  # they become notes
-                timing = measure(
-                    lambda: fn(*fresh(args)), cache="warm", budget_s=self.budget_s, device=device
-                )
+                timing = measure(run, cache="warm", budget_s=self.budget_s, device=device)
         self.notes += timing.warnings
         times = Times(
             method=timing.method,
@@ -134,7 +149,7 @@ def _text(error: Exception) -> str:
 
 def _is_run(item: tuple[Any, Any]) -> bool:
     match item:
-        case str(), [fn, tuple() | list()]:
+        case str(), [fn, tuple() | list()] | [fn, tuple() | list(), Mapping()]:
             return callable(fn)
     return False
 
