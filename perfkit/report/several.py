@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 from perfkit.compare import Comparisons
@@ -11,7 +12,7 @@ from perfkit.plumbing.files import require_folder
 from perfkit.report.description import Tables
 from perfkit.report.export import as_csv, published
 from perfkit.report.folder import write_export
-from perfkit.report.markdown import bullets, code, page, table, text
+from perfkit.report.markdown import Line, bullets, code, page, table, text
 from perfkit.results.folder import RESULTS, folder_name, load_error, set_aside_others
 from perfkit.results.private import publishable, without_paths, without_real_paths
 
@@ -55,7 +56,7 @@ def _overview(found: Comparisons) -> str:
     title = "The regression check" if found.compared else "The check of each Op"
     opening = [f"## {title}", f"**{verdict}:** {text(details, 1200)}"]
     opening += [text(line, 700) for line in found.provenance[:_MOST_SOURCES]]
-    lines = (
+    lines: Iterator[list[Line]] = (
         [[code(op.name, 80), op.status if op.passed else f"**{op.status}**", text(op.headline, 600)]]
         for op in found.ops
     )

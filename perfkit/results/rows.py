@@ -56,7 +56,7 @@ class RowKey(NamedTuple):
 class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     case: dict[str, Any]
     label: str = ""
-    calls: int | None = Field(None, ge=1)  # how often a model calls this case
+    calls: int | None = Field(default=None, ge=1)  # how often a model calls this case
     dtype: str
     variant: str
     role: Literal["variant", "peer"]
@@ -67,7 +67,7 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     weaker: str | None = None  # why the verdict is weaker than one against float64
     code_hash: str | None = None  # of this variant, and of the inputs and the reference that it was held to
     # Of the repository that holds the Op's code. It is kept by row, since a resumed sweep may span several.
-    commit: str | None = Field(None, pattern=r"^[0-9a-f]{40,64}$")
+    commit: str | None = Field(default=None, pattern=r"^[0-9a-f]{40,64}$")
     dirty: bool | None = None  # whether that repository had uncommitted changes
     gpu: str | None = None
     gpu_id: str | None = None  # tells two cards of one model apart

@@ -136,7 +136,8 @@ class Sweep:
         )
         with contextlib.suppress(Cancelled), contextlib.closing(measured):
             for index, name, outcome in measured:
-                row = self._row(*self.points[index], name, **outcome, **commit)
+                case, dtype = self.points[index]
+                row = self._row(case, dtype, name, **(outcome | commit))
                 if earlier := self._rows.get((index, self.names.index(name))):
                     row, self._machines_in_checkpoint = row.after(earlier), None  # the file is written anew
                 self._keep(index, row)

@@ -21,13 +21,12 @@ from perfkit.models.snapshot.values import over_budget
 from perfkit.plumbing import torch_internals
 from perfkit.plumbing.words import budgets
 
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 LEFT_IN = "what it leaves in"
 _STRETCHES = 128
 
 
-def record_layers(
-    model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any], stored: dict[str, Tensor]
-) -> list[LayerTensor]:
+def record_layers(model: nn.Module, call: Arguments, stored: dict[str, Tensor]) -> list[LayerTensor]:
     """Run the model, and describe each boundary's tensors in order. Their summaries are added to `stored`."""
     records: list[LayerTensor] = []
     running = [ROOT]
@@ -59,6 +58,7 @@ def record_layers(
             before = partial(eager(enter), name)
             hooks.enter_context(layer.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
             hooks.enter_context(layer.register_forward_hook(eager(leave), with_kwargs=True, always_call=True))
+        args, kwargs = call
         leave(model, args, kwargs, model(*args, **kwargs))
     return records
 

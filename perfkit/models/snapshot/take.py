@@ -21,7 +21,7 @@ from perfkit.kernel import emulated_launches
 from perfkit.models.divergence.stepping import layers_of
 from perfkit.models.nested import copied, is_object, state_in, tensors_in
 from perfkit.models.snapshot.file import Index, LayerTensor, Output, Run, Times
-from perfkit.models.snapshot.layers import record_layers
+from perfkit.models.snapshot.layers import Arguments, record_layers
 from perfkit.models.snapshot.result import Snapshot
 from perfkit.plumbing.torch_internals import pytree
 from perfkit.plumbing.words import plural
@@ -29,8 +29,6 @@ from perfkit.results.private import without_paths
 from perfkit.timing import TimingWarning, measure
 
 Call = tuple[Callable[..., Any], Sequence[Any]] | tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def snapshot(
@@ -83,7 +81,7 @@ class _Collector:
             # This run is apart from the others, since hooks take time and turn off some fused paths.
             with untouched(fn, (call, state_in(call))), torch.no_grad():
                 try:
-                    layers = record_layers(fn, *copied(call), self.tensors)
+                    layers = record_layers(fn, copied(call), self.tensors)
                 except Exception as error:
                     layers = None
                     self.notes.append(
