@@ -171,8 +171,11 @@ def test_a_plain_product_takes_linear_layers_even_with_no_cases_yet(cases):
     def inputs(m, n, k, dtype, device):
         return randn(dtype, device, (m, k), (k, n))
 
-    with torch.no_grad():
-        found = quietly(*build("llama"), pk.Op("gemm", inputs, lambda a, b: a @ b, {"mine": torch.mm}, cases))
+    op = pk.Op("gemm", inputs, lambda a, b: a @ b, {"mine": torch.mm}, cases)
+    # Some versions of transformers make the rotary angles with a batched product, which is left out.
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*1 call like matmul in model.rotary_emb")
+        found = pk.capture(*build("llama"), op)
     assert (calls(found), [found[1][key] for key in ("m", "n", "k", "b.strides")]) == (
         15,
         [32, 32, 64, [1, 64]],

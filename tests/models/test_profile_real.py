@@ -82,7 +82,8 @@ def test_an_optimizer_is_left_as_it_was(steps_before):
 def test_products_and_attention_keep_their_flops_when_compiled(device):
     model, args = build("llama", torch.bfloat16, device)
     profile = pk.profile(torch.compile(model), args, repeats=1)
-    assert flops(profile, "^(?:add)?mm$") == weight_flops(model, args[0].numel())
+    rotary = 2 * 8 * 16  # some versions of transformers make the rotary angles with a product
+    assert flops(profile, "^(?:add)?mm$") - weight_flops(model, args[0].numel()) in (0, rotary)
     assert flops(profile, "attention") >= 2 * 4 * args[0].numel() * 16 * 64 / 2
     assert ("(compiled code)" in set(profile.df.op)) == (device == "cpu")
     assert device == "cpu" or all(entry.limit_us for entry in profile.entries if entry.flops)
