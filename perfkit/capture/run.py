@@ -47,7 +47,7 @@ def capture(
     def count(call: Call) -> None:
         found.setdefault(call.signature(), (call, []))[1].append(_caller(modules))
 
-    with untouched(model, (args, kwargs), lazily=True) as modules:
+    with untouched(model, (args, kwargs)) as modules:
         with torch.random.fork_rng(devices=[]):
             fitter = Fitter(op) if isinstance(op, Op) else None
             if fitter:

@@ -1,9 +1,8 @@
 """Run a model, and then put back whatever the run changed."""
 
 import random
-import re
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,29 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.overrides import TorchFunctionMode
 
 from perfkit.plumbing.torch_internals import pytree
-
-_LARGE_BYTES = 2**20
-_WRITES = re.compile(r".*[^_]_|__(i(add|sub|mul|truediv|div|pow)|set|setitem)__")
 
 
 @contextmanager
 def untouched(
-    model: Any, inputs: Any, first_run: Callable[[], object] | None = None, lazily: bool = False
+    model: Any, inputs: Any, first_run: Callable[[], object] | None = None
 ) -> Iterator[dict[int, str]]:
     """Restore modules, optimizers, inputs and random generators on exit. Yield the modules' names, by their ids.
 
     Global hooks find the modules and optimizers that a function uses. If `first_run` is given, they watch only
     that call, so that the block can be timed, and so that torch.compile does not trace them.
-
-    With `lazily`, a large parameter is copied only when an optimizer or one of torch's functions is about to write
-    to it. That takes a torch function mode, which slows each call and turns off the fast paths of torch's modules.
     """
     names: dict[int, str] = {}
     kept: set[int] = set()
-    uncopied: dict[int, list[Tensor]] = {}  # large parameters, by their storage
 
     def keep_tensors(tree: Any) -> None:
         for x in pytree.tree_leaves(tree):
@@ -42,15 +33,8 @@ def untouched(
                 if x.is_leaf and x.requires_grad:
                     undo.callback(setattr, x, "grad", x.grad)
                     x.grad = None
-                if lazily and type(x) is nn.Parameter and x.nbytes > _LARGE_BYTES:
-                    uncopied.setdefault(_address(x), []).append(x)
-                else:
-                    _keep_values(x, undo)
-
-    def before_write(tree: Any) -> None:
-        for x in pytree.tree_leaves(tree) if uncopied else ():
-            for parameter in uncopied.pop(_address(x), ()):
-                _keep_values(parameter, undo)
+                # The copy is kept on the host, since a model may fill its GPU.
+                undo.callback(_restore, x, x.detach().to("cpu", copy=True))
 
     def keep_module(root: nn.Module, *_: Any) -> None:
         for name, module in root.named_modules() if id(root) not in names else ():
@@ -63,7 +47,6 @@ def untouched(
             names.setdefault(id(module), name or type(module).__name__)
 
     def keep_optimizer(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        before_write(optimizer.param_groups)
         if id(optimizer) not in kept:
             kept.add(id(optimizer))
             undo.callback(_restorer([optimizer.state, optimizer.param_groups], kept))
@@ -83,23 +66,7 @@ def untouched(
         if first_run:
             first_run()
             hooks.close()
-        with _BeforeWrites(before_write) if lazily else nullcontext():
-            yield names
-
-
-class _BeforeWrites(TorchFunctionMode):
-    """Gives `report` the arguments of each torch function that may write to some of them."""
-
-    def __init__(self, report: Callable[[Any], None]) -> None:
-        super().__init__()
-        self._report = report
-
-    def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        in_place = _WRITES.fullmatch(getattr(func, "__name__", "").partition(".")[0])
-        if in_place or "out" in kwargs or kwargs.get("inplace") or kwargs.get("max_norm"):
-            self._report((args, kwargs))
-        return func(*args, **kwargs)
+        yield names
 
 
 def object_restorer(inputs: Any) -> Callable[[], None]:
@@ -137,21 +104,8 @@ def _package(x: Any) -> str:
     return type(x).__module__.partition(".")[0]
 
 
-def _address(x: Any) -> int:
-    """Return where a tensor's storage starts, or 0 if it has none, as under vmap."""
-    try:
-        return x.untyped_storage().data_ptr() if type(x) in (Tensor, nn.Parameter) else 0
-    except RuntimeError:
-        return 0
-
-
 def _has_values(x: Any) -> bool:
     return isinstance(x, Tensor) and x.layout == torch.strided and not x.is_meta
-
-
-def _keep_values(x: Tensor, undo: ExitStack) -> None:
-    """Arrange for `x` to be restored. The copy is kept on the host, since a model may fill its GPU."""
-    undo.callback(_restore, x, x.detach().to("cpu", copy=True))
 
 
 def _restore(x: Tensor, saved: Tensor) -> None:

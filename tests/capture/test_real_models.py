@@ -218,6 +218,7 @@ def test_a_training_step_has_gradients_and_its_dropout_is_not_hidden():
         lambda layer: nn.init.zeros_(layer.weight),
         lambda layer: setattr(layer.weight, "data", layer.weight.data + 1),
         lambda layer: torch.optim.AdamW(layer.parameters(), fused=True).step(),
+        lambda layer: layer.weight.detach().numpy().fill(0),  # as a kernel would, unseen by torch
     ],
 )
 def test_a_large_weight_is_put_back_if_it_is_written(write):
