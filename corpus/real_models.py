@@ -8,6 +8,9 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from perfkit.checking.settings import seeded
+from perfkit.device import default_device
+
 NAMES = ("llama", "gpt2", "bert", "vit", "resnet")
 
 
@@ -24,14 +27,9 @@ def build(
     """
     if name not in NAMES:
         raise ValueError(f"There is no model named {name!r}. Choose one of {', '.join(NAMES)}.")
-    device = torch.device(device)
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        torch.default_generator.manual_seed(0)
-        if device.type == "cuda":
-            with torch.cuda.device(device):
-                torch.cuda.manual_seed(0)
-        with device:
-            model, x = _BUILDERS[name](large, dtype)
+    device = default_device(device)
+    with seeded(device, 0), device:
+        model, x = _BUILDERS[name](large, dtype)
     return model.eval(), (x.to(dtype) if x.is_floating_point() else x,)
 
 

@@ -7,9 +7,11 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from perfkit.device.driver import driver
+
 WARP = 32
 Resource = Literal["registers", "shared memory", "blocks per SM", "block size"]
-_SCHEDULERS = 4  # in an SM. Each has a quarter of the registers
+SCHEDULERS = 4  # in an SM. Each has a quarter of the registers, and issues one instruction in a cycle
 _REGISTER_STEP, _SHARED_STEP = 256, 128  # a warp's registers and a block's bytes are rounded up to these
 # The driver's numbers for these attributes of a device, in the order of the fields below.
 _ATTRIBUTES = (16, 39, 106, 82, 81, 111)
@@ -40,7 +42,7 @@ class Capacity:
         fitting: dict[Resource, int] = {
             "block size": slots // warps,
             "blocks per SM": self.blocks,
-            "registers": self.registers // _SCHEDULERS // warp_registers * _SCHEDULERS // warps,
+            "registers": self.registers // SCHEDULERS // warp_registers * SCHEDULERS // warps,
             "shared memory": self.shared_bytes // block_bytes,
         }
         scarcest = min(fitting, key=fitting.__getitem__)
@@ -49,9 +51,9 @@ class Capacity:
 
 
 def capacity(device: torch.device) -> Capacity:
-    driver, values = ctypes.CDLL("libcuda.so.1"), [ctypes.c_int() for _ in _ATTRIBUTES]
+    values = [ctypes.c_int() for _ in _ATTRIBUTES]
     for attribute, value in zip(_ATTRIBUTES, values, strict=True):
-        driver.cuDeviceGetAttribute(ctypes.byref(value), attribute, device.index)
+        driver().cuDeviceGetAttribute(ctypes.byref(value), attribute, device.index)
     return Capacity(*(value.value for value in values))
 
 

@@ -82,7 +82,7 @@ def _host(timing: Timing, trace: Trace) -> Iterator[Finding]:
         return
     evidence = (
         f"The host takes {number(timing.host_us)} µs over a call that keeps the GPU busy for "
-        f"{number(timing.device_us)} µs, in {len(launches):,} launch{'es' if len(launches) > 1 else ''}."
+        f"{number(timing.device_us)} µs, in {plural(len(launches), 'launch')}."
     )
     if trace.waits:
         evidence += f" It waits for the GPU {plural(len(trace.waits), 'time')}."

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 
+from perfkit.device.capacity import SCHEDULERS
 from perfkit.explain import metrics as m
 from perfkit.explain.load import ATTAINABLE, Load, Suspect
 from perfkit.plumbing.words import number
-
-_SCHEDULERS = 4  # in an SM, each of which issues one instruction in a cycle
 
 
 def _uncoalesced(load: Load) -> Suspect | None:
@@ -124,7 +123,7 @@ def _little_reuse(load: Load) -> Suspect | None:
         f"It keeps {counters.bound} {counters.units[counters.bound]:.0%} busy with "
         f"{loads / counters.multiply_adds:.1f} loads for each multiply-add, and loads the same data many times."
     )
-    after = {"L1": 0.0, "L2": 0.0, "arithmetic": load.per_cycle(counters.multiply_adds) / _SCHEDULERS}
+    after = {"L1": 0.0, "L2": 0.0, "arithmetic": load.per_cycle(counters.multiply_adds) / SCHEDULERS}
     metrics = (m.GLOBAL_REQUESTS, m.SHARED_REQUESTS, m.MULTIPLY_ADDS[0])
     return Suspect("little reuse", evidence, 1.0, after, metrics)
 

@@ -24,8 +24,9 @@ def ratio(value: float) -> str:
 
 
 def plural(count: float, noun: str) -> str:
-    """As in "1 call" and "1,024 calls"."""
-    return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"
+    """As in "1 call", "1,024 calls" and "2 launches"."""
+    ending = "es" if noun.endswith("ch") else "s"
+    return f"{count:,.0f} {noun}{'' if count == 1 else ending}"
 
 
 def first_few(names: Sequence[str]) -> str:

@@ -78,7 +78,7 @@ def draw_timeline(axes: Axes, trace: Trace, width_us: float) -> str:
     left_labels(axes, ["host", *by_lane])
     axes.set_xlim(0, width_us)
     idle = sum(length for _, length in gaps) / end_us(trace)
-    count = f"{len(queued):,} launch{'es' if len(queued) > 1 else ''}"
+    count = plural(len(queued), "launch")
     return f"{count}, and the GPU idles for the host {f'{idle:.0%}' if idle >= 0.01 else '<1%'} of the time"
 
 

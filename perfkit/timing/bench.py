@@ -1,6 +1,5 @@
 """Put the GPU in the same state before every repeat."""
 
-import ctypes
 import functools
 import time
 from collections.abc import Callable
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from perfkit.device.driver import driver
 from perfkit.timing.result import Cache
 
 # An idle GPU answers a tiny launch in tens of microseconds. A shared one waits for another's time slice.
@@ -59,12 +59,7 @@ def _release_pinned_lines(device: torch.device) -> None:
     """Lines loaded as `evict_last`, as torch.compile loads broadcast inputs, outlast any amount of reading."""
     with torch.cuda.device(device):
         torch.cuda.synchronize()
-        _driver().cuCtxResetPersistingL2Cache()  # before Ampere there are no such lines, and it does nothing
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+        driver().cuCtxResetPersistingL2Cache()  # before Ampere there are no such lines, and it does nothing
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from perfkit.device.driver import driver
 from perfkit.plumbing.progress import progress_bar
 from perfkit.timing.bench import Bench
 from perfkit.timing.cupti import CuptiError, call, strings
@@ -175,5 +176,5 @@ def _planner(chip: str, metrics: list[str], available: Any, keep: bool = True) -
 
 def _context() -> c_void_p:
     context = c_void_p()
-    ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context))
+    driver().cuCtxGetCurrent(ctypes.byref(context))
     return context

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from perfkit.device.driver import driver
 from perfkit.kernel import noting_launches
 from perfkit.timing import clocks
 from perfkit.timing.bench import Bench
@@ -116,7 +117,7 @@ def _local_bytes() -> Iterator[_LocalBytes]:
 
     def note_triton(launch: Any) -> None:
         facts, size, registers = launch.get(), ctypes.c_int(), ctypes.c_int()
-        ask, function = ctypes.CDLL("libcuda.so.1").cuFuncGetAttribute, ctypes.c_void_p(facts["function"])
+        ask, function = driver().cuFuncGetAttribute, ctypes.c_void_p(facts["function"])
         ask(ctypes.byref(size), _LOCAL_BYTES, function)
         ask(ctypes.byref(registers), _REGISTERS, function)
         found[facts["name"], registers.value] = size.value

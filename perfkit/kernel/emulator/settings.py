@@ -55,11 +55,8 @@ def emulate(
     """
     chosen = (reverse, sanitize, arch, multiprocessors, nvrtc, timeout_s)
     outer = current()
-    _stack.append(Counted(*chosen, outer.launches) if isinstance(outer, Counted) else Settings(*chosen))
-    try:
+    with _in_force(Counted(*chosen, outer.launches) if isinstance(outer, Counted) else Settings(*chosen)):
         yield
-    finally:
-        _stack.pop()
 
 
 @contextmanager
@@ -68,11 +65,8 @@ def watch(*, nvrtc: bool = False, timeout_s: float = Settings.timeout_s) -> Iter
 
     It is for tensors of some thousands of elements, each with a storage of its own.
     """
-    _stack.append(settings := Watched(nvrtc=nvrtc, timeout_s=timeout_s))
-    try:
+    with _in_force(settings := Watched(nvrtc=nvrtc, timeout_s=timeout_s)):
         yield settings.seen
-    finally:
-        _stack.pop()
 
 
 @contextmanager
@@ -83,9 +77,15 @@ def counting() -> Iterator[list[CountedLaunch]]:
     """
     outer = current() or Settings()
     settings = Counted(arch=outer.arch, multiprocessors=outer.multiprocessors, timeout_s=outer.timeout_s)
+    with _in_force(settings):
+        yield settings.launches
+
+
+@contextmanager
+def _in_force(settings: Settings) -> Iterator[None]:
     _stack.append(settings)
     try:
-        yield settings.launches
+        yield
     finally:
         _stack.pop()
 
