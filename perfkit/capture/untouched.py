@@ -57,7 +57,7 @@ def untouched(
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         keep_tensors(inputs)
-        undo.callback(object_restorer(inputs))
+        undo.callback(object_restorer(inputs, kept))
         hooks.enter_context(register_optimizer_step_pre_hook(keep_optimizer))
         if isinstance(owner := getattr(model, "__self__", model), nn.Module):
             keep_module(owner)
@@ -69,9 +69,9 @@ def untouched(
         yield names
 
 
-def object_restorer(inputs: Any) -> Callable[[], None]:
+def object_restorer(inputs: Any, skipped: Collection[int] = ()) -> Callable[[], None]:
     """Return a function that puts the objects among `inputs`, such as a KV cache, back as they are now."""
-    return _restorer([x for x in pytree.tree_leaves(inputs) if not isinstance(x, Tensor)])
+    return _restorer([x for x in pytree.tree_leaves(inputs) if not isinstance(x, Tensor)], skipped)
 
 
 def _restorer(roots: list[Any], skipped: Collection[int] = ()) -> Callable[[], None]:

@@ -154,5 +154,5 @@ def compare_results(
 
 
 def _would_replace(before: Path, out: Path) -> bool:
-    is_one_of_its_ops = holds_several(before) and out.parent == before and (out / RESULTS).exists()
+    is_one_of_its_ops = out.parent == before and (out / RESULTS).exists() and holds_several(before)
     return is_one_of_its_ops or (out / RESULTS).resolve() in (before, (before / RESULTS).resolve())

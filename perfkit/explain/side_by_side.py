@@ -63,7 +63,9 @@ class SideBySide(Result):
     @property
     def table(self) -> pd.DataFrame:
         """`df` as text, with the change in each number."""
-        facts = self.df[self.df.index == "findings"] if self.mismatch else self.df
+        facts = self.df
+        if self.mismatch:
+            facts = facts[facts.index == "findings"]
         rows = [(fact, *map(_text, values), _change(*values)) for fact, *values in facts.itertuples()]
         names = [f"{name} " if name in ("", "change") else name for name in self.versions]
         return with_literal_headings(pd.DataFrame(rows, columns=["", *names, "change"]))

@@ -6,6 +6,7 @@ import pandas as pd
 
 from perfkit.explain import metrics as m
 from perfkit.explain.diagnosis import remark
+from perfkit.explain.finding import Finding
 from perfkit.explain.tables import main_stalls
 from perfkit.plumbing.display import Table, View
 from perfkit.plumbing.tables import with_literal_headings
@@ -43,7 +44,7 @@ def view(explanation: "Explanation") -> View:
         body.append(Table(with_literal_headings(values.rename_axis("kernel").reset_index()[:_MOST_ROWS])))
     names = dict.fromkeys(name for finding in findings[:_MOST_FINDINGS] for name in finding.metrics)
     basis = f"The findings rest on {', '.join(names)}." if names else _UNSEEN.get(explanation.level, "")
-    return View(_headline(explanation, table), notes, body, [basis, explanation.provenance])
+    return View(_headline(explanation, findings, table), notes, body, [basis, explanation.provenance])
 
 
 def _nothing(explanation: "Explanation") -> str:
@@ -56,8 +57,8 @@ def _nothing(explanation: "Explanation") -> str:
     )
 
 
-def _headline(explanation: "Explanation", table: pd.DataFrame) -> str:
-    kinds = dict.fromkeys(finding.kind for finding in explanation.findings)
+def _headline(explanation: "Explanation", findings: list[Finding], table: pd.DataFrame) -> str:
+    kinds = dict.fromkeys(finding.kind for finding in findings)
     none = "No findings" if explanation.level == "counters" else "No findings at this level"
     found = f"Found: {', '.join(kinds)}" if kinds else none
     if explanation.timing is None:

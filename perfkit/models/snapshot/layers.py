@@ -69,14 +69,15 @@ def _summarize(x: Tensor) -> tuple[str, Tensor]:
     Saved snapshots hold both, so neither may change. The stretches show a few wrong elements that a sample misses.
     """
     flat = x.detach().flatten()
-    summary, count = sample(flat), flat.numel()
+    sampled, count = sample(flat), flat.numel()
+    summary = sampled
     if len(summary) < count and x.is_floating_point():
         stretches = F.pad(flat.double(), (0, -count % _STRETCHES)).view(_STRETCHES, -1)
         sizes = stretches.square().mean(1).sqrt(), stretches.abs().amax(1)
         summary = torch.cat([summary, *(size.to(x.dtype) for size in sizes)])
     summary = summary.to("cpu", copy=True, memory_format=torch.contiguous_format)
     checksum = int((as_bits(flat).long() * torch.arange(1, 2 * count + 1, 2, device=x.device)).sum())
-    facts = (str(x.dtype), list(x.shape), checksum, as_bits(sample(flat)).tolist())
+    facts = (str(x.dtype), list(x.shape), checksum, as_bits(sampled).tolist())
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16], summary
 
 
