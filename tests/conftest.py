@@ -29,13 +29,21 @@ def pytest_runtest_setup(item):
 def stale_recordings():
     """So that work on a kernel can be tested before it has been recorded again."""
     ops = [*map(shipped.load, shipped.NAMES), *(exercise.op() for exercise in EXERCISES.values())]
-    ops = [op for op in ops if op.recording("cold").exists()]  # a new one leaves the others' tests running
     return [op.name for op in ops if pk.load(op.recorded).source_hash != op.source_hash()]
 
 
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def _one_thread():
+    """Tiny ops crawl when several test processes each use every core."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -306,8 +306,6 @@ def test_the_solution_passes(name):
 @EVERY_EXERCISE
 @pytest.mark.recorded
 def test_the_solution_is_shown_beside_the_limit(name):
-    if not learn.exercise(name).op().recording("cold").exists():
-        pytest.skip(f"{name} is not recorded yet")
     feedback = edited(name, "", "")
     assert re.search(r"model solution +[\d,.]+ +\d+%.*limit", repr(feedback), re.DOTALL)
     assert ("yours" in set(feedback.times.df.variant)) == torch.cuda.is_available()

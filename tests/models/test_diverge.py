@@ -17,14 +17,7 @@ from corpus.planted_faults import Transformer, trials
 from perfkit.learn.stories import backends as backends_story
 from perfkit.models import Backend, Divergence, compare_backends
 
-
-@pytest.fixture(autouse=True)
-def _one_thread():
-    """Tiny ops crawl when several test processes each use every core."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+pytestmark = pytest.mark.usefixtures("_one_thread")
 
 
 def convnet():

@@ -25,14 +25,7 @@ LAYERS = {
     "resnet": ("layer1.0.conv1", "layer2.0.downsample.0", "layer4.0.bn2"),
 }
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-
-
-@pytest.fixture(autouse=True)
-def _one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+pytestmark = pytest.mark.usefixtures("_one_thread")
 
 
 def change_output(model, name, change):

@@ -4,9 +4,7 @@ import nbformat
 import pytest
 import torch
 
-from perfkit.plumbing.files import shipped_folder
 from tools.notebooks import NOTEBOOKS, execute
-from tools.record import durations
 
 EVERY_NOTEBOOK = pytest.mark.parametrize(
     "path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem
@@ -24,8 +22,6 @@ def figures(notebook):
 @EVERY_NOTEBOOK
 @pytest.mark.recorded
 def test_it_runs_and_says_where_its_numbers_are_from(path):
-    if path.stem not in durations.read(shipped_folder("data")):
-        pytest.skip(f"It is not recorded yet. On a GPU: python -m tools.record {path.stem}")
     notebook = execute(path)
     text = "".join(
         output.get("text", output.get("data", {}).get("text/plain", "")) for output in outputs(notebook)

@@ -12,7 +12,6 @@ from perfkit.device import describe
 from perfkit.explain import Explanation
 from perfkit.kernel.magic import run_cell
 from perfkit.learn.stories import why
-from perfkit.plumbing.files import shipped_folder
 from perfkit.results import recording
 from perfkit.timing import Timing
 from tools import tables
@@ -183,8 +182,6 @@ def test_edited_tensor_cores_say_that_they_need_a_gpu():
 
 @pytest.mark.recorded
 def test_each_recorded_step_finds_what_the_prose_says():
-    if not (shipped_folder("data") / "why").exists():
-        pytest.skip("It is not recorded yet. On a GPU: python -m tools.record why")
     names = run_cells(
         [cell for cell in CELLS if cell.startswith(("%load_ext", "%%cuda", "def ", "whole = "))]
     )

@@ -1,7 +1,6 @@
 """The figure of an explanation, and a report's section on why. The explanations were recorded on an H100."""
 
 import dataclasses
-from pathlib import Path
 
 import pytest
 from matplotlib.text import Text
@@ -9,15 +8,10 @@ from matplotlib.text import Text
 import perfkit as pk
 from perfkit.device import describe
 from perfkit.report import plot_explanations
+from tests.explain.test_findings import saved
 from tests.synthetic import results, row
 
 pytestmark = pytest.mark.slow
-
-
-def saved(name):
-    path = Path(__file__).parents[1] / "fixtures/explained" / f"{name}.json"
-    return pk.Explanation.model_validate_json(path.read_bytes())
-
 
 SLOW, MENDED = saved("unpadded_tile"), saved("unpadded_tile_mended")
 
