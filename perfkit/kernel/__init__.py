@@ -2,7 +2,7 @@
 
 from perfkit.kernel.emulator import CountedLaunch, LineCounts, counting, emulate, emulated_launches, emulating
 from perfkit.kernel.errors import CompileError, KernelError, NoGPUError
-from perfkit.kernel.launch import Kernel, NotedLaunch, Target, noting_launches, target
+from perfkit.kernel.launch import Kernel, NotedLaunch, Target, bind, noting_launches, target
 from perfkit.kernel.tma import tensor_map
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "NoGPUError",
     "NotedLaunch",
     "Target",
+    "bind",
     "counting",
     "emulate",
     "emulated_launches",

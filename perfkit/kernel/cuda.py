@@ -4,21 +4,25 @@ These sit under `cupy.RawKernel`, which is not used because it flushes subnormal
 an edited header, and needs a stream wrapper that differs between versions and costs more than the launch.
 """
 
+import contextlib
 import ctypes
 import functools
 import importlib
-import itertools
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from perfkit.kernel.compiled import Compiled
+from perfkit.kernel.configuration import Configuration
 from perfkit.kernel.errors import KernelError
 from perfkit.plumbing import torch_internals
+
+# Takes a configuration and the arguments, with an address for each pointer.
+Launcher = Callable[[Configuration, Iterable[Any]], None]
 
 
 @functools.cache
@@ -43,10 +47,10 @@ def cupy_cuda() -> ModuleType:
 
 
 class Function:
-    """A compiled kernel, loaded on one GPU."""
+    """A compiled kernel, loaded on one GPU. `codes` has the `struct` code of each argument."""
 
     def __init__(self, compiled: Compiled, codes: Sequence[str], index: int) -> None:
-        self._cuda, self._index, self._instance = cupy_cuda(), index, compiled.instance
+        self._cuda, self._index, self._instance, self._codes = cupy_cuda(), index, compiled.instance, codes
         symbol, *constants = compiled.symbols
         with torch.cuda.device(index):
             self._cuda.runtime.setDevice(index)
@@ -56,53 +60,95 @@ class Function:
             self._constants = [self._module.get_global_var(constant) for constant in constants]
         # Never unload it: a queued launch or a CUDA graph may still run it, and unloading fails after a sticky error.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._module))
-
-        # The driver wants an array of pointers to the arguments, so both arrays are laid out once.
-        self._packer = struct.Struct("".join(f"0q{code}" for code in codes))
-        self._values = ctypes.create_string_buffer(self._packer.size + 8)
-        sizes = (struct.calcsize(f"{code}0q") for code in codes)
-        addresses = list(itertools.accumulate(sizes, initial=ctypes.addressof(self._values)))
-        self._pointers = (ctypes.c_void_p * len(addresses))(*addresses)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._shared_bytes = 0
+        self.launch = self.launcher({})
 
-    def __call__(
-        self,
-        values: Sequence[Any],
-        grid: Sequence[int],
-        block: Sequence[int],
-        shared_bytes: int,
-        constants: Sequence[torch.Tensor],
+    def launcher(self, fixed: Mapping[int, Any]) -> Launcher:
+        """Return a function that launches on torch's current stream, and takes the arguments that are not `fixed`.
+
+        `fixed` has values by position. Every launch runs that function, so it does nothing that can be done here.
+        """
+        driver, handle, index = self._cuda.driver, self._handle, self._index
+        current_gpu, current_stream = torch_internals.current_gpu, torch_internals.current_raw_stream
+        only_gpu = torch.cuda.device_count() == 1
+
+        # The arguments that vary come first in the buffer, so that one call packs them all.
+        varying = [position for position in range(len(self._codes)) if position not in fixed]
+        packer = struct.Struct("".join(f"{self._codes[position]}0q" for position in varying))
+        rest = struct.pack("".join(f"{self._codes[position]}0q" for position in fixed), *fixed.values())
+        pack_into, order = packer.pack_into, [*varying, *fixed]
+        # CuPy releases the GIL while the driver reads the buffer. One buffer for each thread costs less than a lock.
+        this_thread = threading.local()
+
+        def launch(configuration: Configuration, values: Iterable[Any]) -> None:
+            grid_x, grid_y, grid_z, x, y, z, shared_bytes = configuration
+            try:
+                buffer, pointers, _ = this_thread.arguments
+                # A thread that has launched before has a CUDA context.
+                ready = shared_bytes <= self._shared_bytes and (only_gpu or current_gpu() == index)
+            except AttributeError:
+                buffer, pointers, _ = this_thread.arguments = self._lay_out(bytes(packer.size) + rest, order)
+                ready = False
+            pack_into(buffer, 0, *values)
+            if ready:
+                try:
+                    stream = current_stream(index)
+                    driver.launchKernel(
+                        handle, grid_x, grid_y, grid_z, x, y, z, shared_bytes, stream, pointers, 0
+                    )
+                    return
+                except driver.CUDADriverError:
+                    pass  # Another library may have changed the context. Any other error comes again below.
+            self._prepare_and_launch(configuration, pointers)
+
+        return launch
+
+    def launch_with_constants(
+        self, configuration: Configuration, values: Iterable[Any], constants: Sequence[torch.Tensor]
     ) -> None:
-        driver, set_device = self._cuda.driver, self._cuda.runtime.setDevice
-        previous = torch_internals.current_gpu()
+        """Copy a tensor to each `__constant__` variable, and launch before another thread can overwrite them."""
+        runtime, stream = self._cuda.runtime, torch_internals.current_raw_stream(self._index)
+        with self._lock, self._on_its_gpu():
+            for address, tensor in zip(self._constants, constants, strict=True):
+                # From pinned memory the copy would run later, when the tensor may be gone.
+                source = tensor.to(self._index) if tensor.is_pinned() else tensor
+                runtime.memcpyAsync(address, source.data_ptr(), source.nbytes, runtime.memcpyDefault, stream)
+            self.launch(configuration, values)
+
+    def _lay_out(self, packed: bytes, order: Sequence[int]) -> tuple[Any, int, Any]:
+        """Return a copy of `packed`, the address of the driver's array of pointers into it, and that array."""
+        buffer = ctypes.create_string_buffer(packed, len(packed) + 8)
+        pointers, address = (ctypes.c_void_p * (len(order) + 1))(), ctypes.addressof(buffer)
+        for position in order:
+            pointers[position] = address
+            address += struct.calcsize(f"{self._codes[position]}0q")
+        return buffer, ctypes.addressof(pointers), pointers
+
+    def _prepare_and_launch(self, configuration: Configuration, pointers: int) -> None:
+        driver, shared_bytes = self._cuda.driver, configuration[6]
         stream = torch_internals.current_raw_stream(self._index)
+        try:
+            with self._lock, self._on_its_gpu():
+                # A kernel must opt in to more than 48 kB of shared memory, its static arrays included.
+                if shared_bytes > self._shared_bytes:
+                    attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                    driver.funcSetAttribute(self._handle, attribute, shared_bytes)
+                    self._shared_bytes = shared_bytes
+                driver.launchKernel(self._handle, *configuration, stream, pointers, 0)
+        except driver.CUDADriverError as error:
+            raise KernelError(
+                f"{self._instance} did not launch with grid {configuration[:3]}, block {configuration[3:6]} "
+                f"and {shared_bytes} bytes of shared memory: {error}"
+            ) from None
+
+    @contextlib.contextmanager
+    def _on_its_gpu(self) -> Iterator[None]:
+        set_device, previous = self._cuda.runtime.setDevice, torch_internals.current_gpu()
         # Also on the current device: a new thread, such as autograd's, has no CUDA context until this call.
         set_device(self._index)
         try:
-            # A kernel must opt in to more than 48 kB of shared memory, its static arrays included.
-            if shared_bytes > self._shared_bytes:
-                attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                driver.funcSetAttribute(self._handle, attribute, shared_bytes)
-                self._shared_bytes = shared_bytes
-            with self._lock:
-                if constants:
-                    self._copy_constants(constants, stream)
-                self._packer.pack_into(self._values, 0, *values)
-                pointers = ctypes.addressof(self._pointers)
-                driver.launchKernel(self._handle, *grid, *block, shared_bytes, stream, pointers, 0)
-        except driver.CUDADriverError as error:
-            raise KernelError(
-                f"{self._instance} did not launch with grid {grid}, block {block} "
-                f"and {shared_bytes} bytes of shared memory: {error}"
-            ) from None
+            yield
         finally:
             if previous != self._index:
                 set_device(previous)
-
-    def _copy_constants(self, constants: Sequence[torch.Tensor], stream: int) -> None:
-        runtime = self._cuda.runtime
-        for address, tensor in zip(self._constants, constants, strict=True):
-            # From pinned memory the copy would run later, when the tensor may be gone.
-            source = tensor.to(self._index) if tensor.is_pinned() else tensor
-            runtime.memcpyAsync(address, source.data_ptr(), source.nbytes, runtime.memcpyDefault, stream)

@@ -3,13 +3,11 @@
 import contextlib
 import functools
 import itertools
-import math
-import operator
 import os
 import re
 import struct
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +18,7 @@ from perfkit.device import default_device
 from perfkit.kernel import compilers, cuda, emulator, signature, source
 from perfkit.kernel.arguments import Arguments
 from perfkit.kernel.compiled import Compiled, Resources
+from perfkit.kernel.configuration import Configuration, configure
 from perfkit.kernel.errors import NoGPUError
 from perfkit.kernel.options import for_compiler, normalized
 from perfkit.kernel.tma import TensorMap
@@ -28,7 +27,6 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # Asking the disk at each launch would cost too much for perfkit's own kernels, which run inside models, and for
 # those with a library of headers.
 _RECHECK_S, _MANY_FILES = 0.2, 16
-_MAX_SHARED_BYTES = 227 * 1024  # on any GPU; the driver refuses less on most
 
 
 class Target(NamedTuple):
@@ -156,16 +154,35 @@ class Kernel:
         `defines` gives macros and the template parameters that no tensor determines.
         `constants` gives a tensor for each `__constant__` variable, which is copied to it before the launch.
         """
-        if (now := time.monotonic()) >= self._recheck_at:
-            if self._source.edited():
-                self._read()
-            self._recheck_at = now + self._recheck_s
-        grid, block = _dim3("grid", grid), _dim3("block", block)
-        if not isinstance(shared_bytes, int) or not 0 <= shared_bytes <= _MAX_SHARED_BYTES:
-            raise ValueError(
-                f"shared_bytes is an integer from 0 to {_MAX_SHARED_BYTES:,}, not {shared_bytes!r}."
-            )
+        if time.monotonic() >= self._recheck_at:
+            self._recheck()
+        configuration = configure(grid, block, shared_bytes)
+        built = self._last = self._built_for(args, defines or {}, tuple(constants or ()))
+        if 0 in configuration[:3]:
+            return
+        arguments = built.arguments
+        values = arguments.converted(args) if arguments.to_convert else args
+        data = arguments.checked_constants(constants) if constants else ()
+        try:
+            if built.function is None:
+                self._emulate(built, configuration, values, data)
+            elif data:
+                built.function.launch_with_constants(configuration, map(_raw, values), data)
+            else:
+                built.function.launch(configuration, map(_raw, values))
+        except (struct.error, OverflowError):
+            raise arguments.out_of_range(values) from None
+        if _launch_logs:
+            self._note(built, configuration)
 
+    def _recheck(self) -> None:
+        if self._source.edited():
+            self._read()
+        self._recheck_at = time.monotonic() + self._recheck_s
+
+    def _built_for(
+        self, args: Sequence[Any], defines: Mapping[str, Any], constants: tuple[str, ...]
+    ) -> _Built:
         arg_types: list[tuple[object, ...]] = []
         for arg in args:
             if isinstance(arg, torch.Tensor):
@@ -174,37 +191,18 @@ class Kernel:
                 arg_types.append((len(arg), arg.tensor.device if isinstance(arg, TensorMap) else None))
             else:
                 arg_types.append((type(arg),))
-        defines, constants = defines or {}, constants or {}
         # The defines' types count too, since 1 equals 1.0 here and not in C.
         key = (*arg_types, *defines.items(), *map(type, defines.values()), *constants)
         if not (built := self._built.get(key)):
-            built = self._built[key] = self._build(args, defines, tuple(constants))
-        self._last, arguments = built, built.arguments
+            built = self._built[key] = self._build(args, defines, constants)
+        return built
 
-        if 0 in grid:
-            return
-        values = arguments.converted(args) if arguments.to_convert else args
-        data = arguments.checked_constants(constants) if constants else ()
-        try:
-            if built.function is None:
-                writable = [parameter.writable for parameter in arguments.parameters]
-                on_cpu = [tensor.cpu() for tensor in data]
-                launch = emulator.Launch(
-                    values, arguments.codes, writable, grid, block, shared_bytes, on_cpu, self.name
-                )
-                self._emulate(built, launch)
-            else:
-                raw = [x.data_ptr() if isinstance(x, torch.Tensor) else 0 if x is None else x for x in values]
-                built.function(raw, grid, block, shared_bytes, data)
-        except (struct.error, OverflowError):
-            raise arguments.out_of_range(values) from None
-        if _launch_logs:
-            # On a GPU, this is the cubin that was launched, out of the cache.
-            used = self._compile(
-                built.unit, built.instance, built.constants, target(built.device).arch
-            ).resources
-            for log in list(_launch_logs.values()):
-                log.append(NotedLaunch(self.name, built.instance, grid, block, shared_bytes, used))
+    def _note(self, built: _Built, configuration: Configuration) -> None:
+        # On a GPU, this is the cubin that was launched, out of the cache.
+        used = self._compile(built.unit, built.instance, built.constants, target(built.device).arch).resources
+        grid, block, shared_bytes = configuration[:3], configuration[3:6], configuration[6]
+        for log in list(_launch_logs.values()):
+            log.append(NotedLaunch(self.name, built.instance, grid, block, shared_bytes, used))
 
     def _read(self) -> None:
         found = source.read(self._origin, self.name, self.options)
@@ -266,22 +264,86 @@ class Kernel:
             self._compile(unit, instance, constants, settings.arch)
         return settings
 
-    def _emulate(self, built: _Built, launch: emulator.Launch) -> None:
+    def _emulate(
+        self,
+        built: _Built,
+        configuration: Configuration,
+        values: Sequence[Any],
+        constants: Sequence[torch.Tensor] = (),
+    ) -> None:
         settings = self._emulator_settings(built.unit, built.instance, built.constants)
+        writable = [parameter.writable for parameter in built.arguments.parameters]
+        grid, block, shared_bytes = configuration[:3], configuration[3:6], configuration[6]
+        on_cpu = [tensor.cpu() for tensor in constants]
+        launch = emulator.Launch(
+            values, built.arguments.codes, writable, grid, block, shared_bytes, on_cpu, self.name
+        )
         emulator.run(built.unit, built.instance, self._source.folder, launch, settings, self._flags)
 
 
-def _dim3(what: str, sizes: int | Sequence[int]) -> tuple[int, ...]:
-    return _checked_dim3(what, *(sizes if isinstance(sizes, Iterable) else (sizes,)))
+def bind(
+    kernel: Kernel,
+    *args: Any,
+    grid: int | Sequence[int],
+    block: int | Sequence[int],
+    shared_bytes: int = 0,
+    defines: Mapping[str, Any] | None = None,
+) -> Callable[..., None]:
+    """Check and compile a call of `kernel`, and return a function that launches it and takes only its tensors.
+
+    The tensors in `args` are examples of a dtype and a device, and are not kept. The function takes one tensor for
+    each, in order, and checks nothing about them. A pointer that is None here stays null.
+    """
+    configuration, defines = configure(grid, block, shared_bytes), dict(defines or {})
+    source, built, run = _bound(kernel, args, defines)
+    examples = [arg.new_empty(0) if isinstance(arg, torch.Tensor) else arg for arg in args]
+    monotonic, empty = time.monotonic, 0 in configuration[:3]
+
+    def launch(*tensors: torch.Tensor) -> None:
+        nonlocal source, built, run
+        if monotonic() >= kernel._recheck_at:
+            kernel._recheck()
+        if kernel._source is not source:
+            source, built, run = _bound(kernel, examples, defines)
+        kernel._last = built
+        if empty:
+            return
+        run(configuration, tensors if built.function is None else map(_address, tensors))
+        if _launch_logs:
+            kernel._note(built, configuration)
+
+    return launch
 
 
-@functools.lru_cache(maxsize=4096, typed=True)
-def _checked_dim3(what: str, *sizes: int) -> tuple[int, ...]:
-    if not 1 <= len(sizes) <= 3 or not all(hasattr(size, "__index__") for size in sizes):
-        raise TypeError(f"{what} must be one to three integers, not {sizes}. Round a division with //.")
-    dim3 = (*map(operator.index, sizes), 1, 1)[:3]
-    if what == "block" and not (min(dim3) >= 1 and math.prod(dim3) <= 1024 and dim3[2] <= 64):
-        raise ValueError(f"A block holds 1 to 1024 threads, at most 64 along z, not {dim3}.")
-    if what == "grid" and not (min(dim3) >= 0 and dim3[0] < 2**31 and max(dim3[1:]) < 2**16):
-        raise ValueError(f"A grid has up to 2³¹ − 1 blocks along x, and 65,535 along y and z, not {dim3}.")
-    return dim3
+def _bound(
+    kernel: Kernel, args: Sequence[Any], defines: Mapping[str, Any]
+) -> tuple[source.Source, _Built, cuda.Launcher]:
+    """Return the kernel's source as it is now, what was built from it, and a launcher that takes the tensors."""
+    if time.monotonic() >= kernel._recheck_at:
+        kernel._recheck()
+    found, built = kernel._source, kernel._built_for(args, defines, ())
+    values = built.arguments.converted(args)
+    fixed = {position: values[position] for position, arg in enumerate(args) if not torch.is_tensor(arg)}
+    raw = {position: _raw(value) for position, value in fixed.items()}
+    try:
+        struct.pack("".join(built.arguments.codes[position] for position in raw), *raw.values())
+    except (struct.error, OverflowError):
+        raise built.arguments.out_of_range(values) from None
+    if built.function:
+        return found, built, built.function.launcher(raw)
+    count = len(args)
+
+    def emulate(configuration: Configuration, tensors: Iterable[torch.Tensor]) -> None:
+        varying = (position for position in range(count) if position not in fixed)
+        given = fixed | dict(zip(varying, tensors, strict=True))
+        kernel._emulate(built, configuration, [given[position] for position in range(count)])
+
+    return found, built, emulate
+
+
+_address = torch.Tensor.data_ptr
+
+
+def _raw(value: Any) -> Any:
+    """Return an argument as the driver takes it."""
+    return value.data_ptr() if isinstance(value, torch.Tensor) else 0 if value is None else value

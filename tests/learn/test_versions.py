@@ -197,15 +197,16 @@ def test_a_launch_from_any_thread_is_noted_with_its_resources(arch):
 @pytest.fixture
 def by_driver(monkeypatch):
     """Gains the driver's registers, static shared bytes and local bytes for each function that is launched."""
-    driver, launch, found = cuda.cupy_cuda().driver, cuda.Function.__call__, []
+    driver = cuda.cupy_cuda().driver
+    launch, found = driver.launchKernel, []
     names = ("NUM_REGS", "SHARED_SIZE_BYTES", "LOCAL_SIZE_BYTES")
 
     def spy(function, *args):
         launch(function, *args)
         attributes = (getattr(driver, f"CU_FUNC_ATTRIBUTE_{name}") for name in names)
-        found.append(tuple(driver.funcGetAttribute(attribute, function._handle) for attribute in attributes))
+        found.append(tuple(driver.funcGetAttribute(attribute, function) for attribute in attributes))
 
-    monkeypatch.setattr(cuda.Function, "__call__", spy)
+    monkeypatch.setattr(driver, "launchKernel", spy)
     monkeypatch.delenv("PERFKIT_RECORD", raising=False)
     return found
 
