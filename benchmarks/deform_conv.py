@@ -139,7 +139,7 @@ def _shrunk(case: Case) -> Case:
 
 
 def main(parts: str = "wall,layers", seed: int = 0, each: int = 2, small: bool = False) -> None:
-    cases = {
+    cases: dict[str, list[Case]] = {
         "wall": [{**case, "dtype": "float16", "label": f"case {n}"} for n, case in enumerate(MODELS)],
         "layers": random_layers(seed, each),
     }

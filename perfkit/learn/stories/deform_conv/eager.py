@@ -78,10 +78,8 @@ def compile_in_parallel(calls: Sequence[Call]) -> None:
 def errors(call: Call) -> tuple[float, float]:
     """Return the relative L2 error of the output, and of the worst gradient, against torchvision in float64."""
     exact = call.to(torchvision_deform_conv2d, torch.float64).total()
-    pairs = zip(call.total(), exact, strict=True)
-    found = torch.stack(
-        [(ours.detach() - true.detach()).norm() / true.detach().norm() for ours, true in pairs]
-    )
+    pairs = [(ours.detach(), true.detach()) for ours, true in zip(call.total(), exact, strict=True)]
+    found = torch.stack([(ours - true).norm() / true.norm().clamp(min=1e-30) for ours, true in pairs])
     found = found.nan_to_num(nan=torch.inf, posinf=torch.inf)
     return found[0].item(), found[1:].max().item()
 
