@@ -1,8 +1,10 @@
 """Compile CUDA C and launch it on torch tensors, on a GPU or in the emulator."""
 
+from perfkit.kernel.bound import bind
 from perfkit.kernel.emulator import CountedLaunch, LineCounts, counting, emulate, emulated_launches, emulating
 from perfkit.kernel.errors import CompileError, KernelError, NoGPUError
-from perfkit.kernel.launch import Kernel, NotedLaunch, Target, bind, noting_launches, target
+from perfkit.kernel.launch import Kernel, Target, target
+from perfkit.kernel.noted import NotedLaunch, noting_launches
 from perfkit.kernel.tma import tensor_map
 
 __all__ = [

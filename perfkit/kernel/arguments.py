@@ -98,6 +98,31 @@ class Arguments:
             for position, (parameter, arg) in enumerate(zip(self.parameters, args, strict=True))
             if (isinstance(arg, TensorMap) if parameter.pointer else parameter.dtype in _NOT_IN_STRUCT)
         ]
+        positions = list(enumerate(args))
+        self._tensors = [
+            (n, arg.dtype, arg.get_device()) for n, arg in positions if isinstance(arg, torch.Tensor)
+        ]
+        self._structs = [(n, len(arg)) for n, arg in positions if isinstance(arg, bytes)]
+        self._nulls = [n for n, arg in positions if arg is None]
+
+    def raw_if_alike(self, args: Sequence[Any]) -> list[Any] | None:
+        """Return `args` as the driver takes them, or None if a dtype, a device or a struct's size has changed.
+
+        They must have the Python types of the arguments that were checked, and need no converting.
+        """
+        values = [*args]
+        for position, dtype, gpu in self._tensors:
+            tensor = args[position]
+            # Reading `.device` would make an object. The index is -1 for a CPU or meta tensor.
+            if tensor.dtype is not dtype or tensor.get_device() != gpu or tensor.is_neg():
+                return None
+            values[position] = tensor.data_ptr()
+        for position, size in self._structs:
+            if len(args[position]) != size:
+                return None
+        for position in self._nulls:
+            values[position] = 0
+        return values
 
     def converted(self, args: Sequence[Any]) -> list[Any]:
         """Return `args` with bytes for each number that `struct` cannot pack, and a tensor for each map's pointer."""
@@ -160,3 +185,8 @@ class Arguments:
             f"a {arg.dtype} tensor" if isinstance(arg, torch.Tensor) else f"{type(arg).__name__} {arg!r:.40}"
         )
         return TypeError(f"{self._name}: {parameter.label} takes {expected}, not {found}.")
+
+
+def raw(value: Any) -> Any:
+    """Return an argument as the driver takes it, with an address for a pointer."""
+    return value.data_ptr() if isinstance(value, torch.Tensor) else 0 if value is None else value

@@ -10,20 +10,34 @@ Configuration = tuple[int, ...]
 _MAX_SHARED_BYTES = 227 * 1024  # on any GPU; the driver refuses less on most
 
 
-def configure(grid: int | Sequence[int], block: int | Sequence[int], shared_bytes: int) -> Configuration:
-    """Return the configuration, or raise an error if no GPU could launch it."""
-    sizes = _dim3("grid", grid) + _dim3("block", block)
-    if not isinstance(shared_bytes, int) or not 0 <= shared_bytes <= _MAX_SHARED_BYTES:
-        raise ValueError(f"shared_bytes is an integer from 0 to {_MAX_SHARED_BYTES:,}, not {shared_bytes!r}.")
-    return (*sizes, shared_bytes)
+def configure(
+    grid: int | Sequence[int], block: int | Sequence[int], shared_bytes: int
+) -> Configuration | None:
+    """Return the configuration, or None if the grid is empty. Raise an error if no GPU could launch it."""
+    # The cache tells 1 from 1.0 only among its own arguments, so the sizes are passed one by one.
+    if type(grid) is int and type(block) is int:
+        return _checked(shared_bytes, 1, grid, block)
+    if type(grid) is not tuple:
+        grid = _as_tuple(grid)
+    if type(block) is not tuple:
+        block = _as_tuple(block)
+    return _checked(shared_bytes, len(grid), *grid, *block)
 
 
-def _dim3(what: str, sizes: int | Sequence[int]) -> tuple[int, ...]:
-    return _checked_dim3(what, *(sizes if isinstance(sizes, Iterable) else (sizes,)))
+def _as_tuple(sizes: int | Sequence[int]) -> tuple[int, ...]:
+    # Asking an abstract class is slow, and an int is the usual case.
+    return (sizes,) if isinstance(sizes, int) or not isinstance(sizes, Iterable) else tuple(sizes)
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
-def _checked_dim3(what: str, *sizes: int) -> tuple[int, ...]:
+def _checked(shared_bytes: int, grid_rank: int, *sizes: int) -> Configuration | None:
+    grid, block = _dim3("grid", sizes[:grid_rank]), _dim3("block", sizes[grid_rank:])
+    if not isinstance(shared_bytes, int) or not 0 <= shared_bytes <= _MAX_SHARED_BYTES:
+        raise ValueError(f"shared_bytes is an integer from 0 to {_MAX_SHARED_BYTES:,}, not {shared_bytes!r}.")
+    return None if 0 in grid else (*grid, *block, shared_bytes)
+
+
+def _dim3(what: str, sizes: tuple[int, ...]) -> tuple[int, ...]:
     if not 1 <= len(sizes) <= 3 or not all(hasattr(size, "__index__") for size in sizes):
         raise TypeError(f"{what} must be one to three integers, not {sizes}. Round a division with //.")
     dim3 = (*map(operator.index, sizes), 1, 1)[:3]

@@ -1,13 +1,12 @@
 """`Kernel`: CUDA C that is called with torch tensors."""
 
-import contextlib
 import functools
 import itertools
 import os
 import re
 import struct
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,10 +15,11 @@ import torch
 
 from perfkit.device import default_device
 from perfkit.kernel import compilers, cuda, emulator, signature, source
-from perfkit.kernel.arguments import Arguments
-from perfkit.kernel.compiled import Compiled, Resources
+from perfkit.kernel.arguments import Arguments, raw
+from perfkit.kernel.compiled import Compiled
 from perfkit.kernel.configuration import Configuration, configure
 from perfkit.kernel.errors import NoGPUError
+from perfkit.kernel.noted import NotedLaunch, launch_logs
 from perfkit.kernel.options import for_compiler, normalized
 from perfkit.kernel.tma import TensorMap
 
@@ -50,33 +50,8 @@ def _real_target(index: int) -> Target:
     return Target(10 * gpu.major + gpu.minor, gpu.multi_processor_count)
 
 
-@dataclass(frozen=True)
-class NotedLaunch:
-    """One launch's configuration, and the resources of the compiled kernel."""
-
-    name: str
-    instance: str  # as C++ names it, such as `scale<float>`
-    grid: tuple[int, ...]
-    block: tuple[int, ...]
-    dynamic_shared_bytes: int
-    resources: Resources
-
-
-# Shared by all threads, since autograd launches a backward pass from one of its own.
-_launch_logs: dict[object, list[NotedLaunch]] = {}
-
-
-@contextlib.contextmanager
-def noting_launches() -> Iterator[list[NotedLaunch]]:
-    """Yield a list that collects every launch of a Kernel, from any thread. In the emulator this needs CuPy."""
-    _launch_logs[key := object()] = []
-    try:
-        yield _launch_logs[key]
-    finally:
-        del _launch_logs[key]
-
-
-class _Built(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Built:
     """A kernel that is ready for calls with one set of types and defines."""
 
     unit: str
@@ -95,7 +70,7 @@ class Kernel:
     `options` are for the compiler, as in `["--use_fast_math", "-Iinclude"]`.
     """
 
-    _last: _Built | None
+    _last: Built | None
     _recheck_s: float
 
     def __init__(
@@ -116,7 +91,7 @@ class Kernel:
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the loaded code and the clock's reading, which mean nothing in another process."""
-        return vars(self) | {"_built": {}, "_last": None, "_recheck_at": 0.0}
+        return vars(self) | {"_built": {}, "_recent": {}, "_last": None, "_recheck_at": 0.0}
 
     def text(self) -> str:
         """Return the CUDA C that a launch would compile now, followed by its headers."""
@@ -157,23 +132,45 @@ class Kernel:
         if time.monotonic() >= self._recheck_at:
             self._recheck()
         configuration = configure(grid, block, shared_bytes)
-        built = self._last = self._built_for(args, defines or {}, tuple(constants or ()))
-        if 0 in configuration[:3]:
-            return
-        arguments = built.arguments
-        values = arguments.converted(args) if arguments.to_convert else args
-        data = arguments.checked_constants(constants) if constants else ()
+        # Most calls on a GPU repeat an earlier one's types, and confirming that costs less than describing them.
+        kinds: tuple[Any, ...] = (*map(type, args),)
+        if defines:
+            kinds += (*defines.items(), *map(type, defines.values()))
+        built = None if constants else self._recent.get(kinds)
+        if built and configuration and (values := built.arguments.raw_if_alike(args)):
+            self._last = built
+            try:
+                built.function.launch(configuration, values)  # type: ignore[union-attr]
+            except (struct.error, OverflowError):
+                raise built.arguments.out_of_range(args) from None
+        else:
+            built = self._last = self._built_for(args, defines or {}, tuple(constants or ()))
+            if not configuration:
+                return
+            self._launch(built, configuration, args, constants)
+            if built.function and not (constants or built.arguments.to_convert or TensorMap in kinds):
+                self._recent[kinds] = built
+        if launch_logs:
+            self._note(built, configuration)
+
+    def _launch(
+        self,
+        built: Built,
+        configuration: Configuration,
+        args: Sequence[Any],
+        constants: Mapping[str, torch.Tensor] | None,
+    ) -> None:
+        values = built.arguments.converted(args)
+        data = built.arguments.checked_constants(constants) if constants else ()
         try:
             if built.function is None:
                 self._emulate(built, configuration, values, data)
             elif data:
-                built.function.launch_with_constants(configuration, map(_raw, values), data)
+                built.function.launch_with_constants(configuration, map(raw, values), data)
             else:
-                built.function.launch(configuration, map(_raw, values))
+                built.function.launch(configuration, map(raw, values))
         except (struct.error, OverflowError):
-            raise arguments.out_of_range(values) from None
-        if _launch_logs:
-            self._note(built, configuration)
+            raise built.arguments.out_of_range(values) from None
 
     def _recheck(self) -> None:
         if self._source.edited():
@@ -182,7 +179,7 @@ class Kernel:
 
     def _built_for(
         self, args: Sequence[Any], defines: Mapping[str, Any], constants: tuple[str, ...]
-    ) -> _Built:
+    ) -> Built:
         arg_types: list[tuple[object, ...]] = []
         for arg in args:
             if isinstance(arg, torch.Tensor):
@@ -197,26 +194,28 @@ class Kernel:
             built = self._built[key] = self._build(args, defines, constants)
         return built
 
-    def _note(self, built: _Built, configuration: Configuration) -> None:
+    def _note(self, built: Built, configuration: Configuration) -> None:
         # On a GPU, this is the cubin that was launched, out of the cache.
         used = self._compile(built.unit, built.instance, built.constants, target(built.device).arch).resources
         grid, block, shared_bytes = configuration[:3], configuration[3:6], configuration[6]
-        for log in list(_launch_logs.values()):
+        for log in list(launch_logs.values()):
             log.append(NotedLaunch(self.name, built.instance, grid, block, shared_bytes, used))
 
     def _read(self) -> None:
         found = source.read(self._origin, self.name, self.options)
         self._signature = signature.find([found.text, *found.headers], self.name, found.filename)
         self._source = found
-        self._built: dict[tuple[Any, ...], _Built] = {}
+        self._built: dict[tuple[Any, ...], Built] = {}
+        # For the Python types of a call's arguments, and its defines, what the last such call on a GPU launched.
+        self._recent: dict[tuple[Any, ...], Built] = {}
         self._last = None
         own = isinstance(self._origin, Path) and self._origin.is_relative_to(_PACKAGE)
-        self._recheck_s = _RECHECK_S if own or len(found.stamps) > _MANY_FILES else 0.0
+        self._recheck_s = _RECHECK_S if own or not 0 < len(found.stamps) <= _MANY_FILES else 0.0
 
     def _compile(self, unit: str, instance: str, constants: tuple[str, ...], arch: int) -> Compiled:
         return compilers.compile_cubin(unit, instance, self._source.folder, arch, self._flags, constants)
 
-    def _build(self, args: Sequence[Any], defines: Mapping[str, Any], constants: tuple[str, ...]) -> _Built:
+    def _build(self, args: Sequence[Any], defines: Mapping[str, Any], constants: tuple[str, ...]) -> Built:
         """Compile for the tensors' GPU or for the emulator, and check the arguments against the result."""
         declarations = self._signature.parameters
         instance, macros = self._signature.instantiate(args, defines)
@@ -225,11 +224,11 @@ class Kernel:
             settings = self._emulator_settings(unit, instance, constants)
             program = emulator.program(unit, instance, self._source.folder, settings, self._flags)
             arguments = Arguments(self.name, declarations, program.read_bytes(), args, constants)
-            return _Built(unit, instance, constants, device, arguments, None)
+            return Built(unit, instance, constants, device, arguments, None)
         compiled = self._compile(unit, instance, constants, target(device).arch)
         arguments = Arguments(self.name, declarations, compiled.cubin, args, constants)
         function = cuda.Function(compiled, arguments.codes, device.index)
-        return _Built(unit, instance, constants, device, arguments, function)
+        return Built(unit, instance, constants, device, arguments, function)
 
     def _device_of(self, args: Sequence[Any]) -> torch.device:
         names = itertools.chain(
@@ -266,7 +265,7 @@ class Kernel:
 
     def _emulate(
         self,
-        built: _Built,
+        built: Built,
         configuration: Configuration,
         values: Sequence[Any],
         constants: Sequence[torch.Tensor] = (),
@@ -279,71 +278,3 @@ class Kernel:
             values, built.arguments.codes, writable, grid, block, shared_bytes, on_cpu, self.name
         )
         emulator.run(built.unit, built.instance, self._source.folder, launch, settings, self._flags)
-
-
-def bind(
-    kernel: Kernel,
-    *args: Any,
-    grid: int | Sequence[int],
-    block: int | Sequence[int],
-    shared_bytes: int = 0,
-    defines: Mapping[str, Any] | None = None,
-) -> Callable[..., None]:
-    """Check and compile a call of `kernel`, and return a function that launches it and takes only its tensors.
-
-    The tensors in `args` are examples of a dtype and a device, and are not kept. The function takes one tensor for
-    each, in order, and checks nothing about them. A pointer that is None here stays null.
-    """
-    configuration, defines = configure(grid, block, shared_bytes), dict(defines or {})
-    source, built, run = _bound(kernel, args, defines)
-    examples = [arg.new_empty(0) if isinstance(arg, torch.Tensor) else arg for arg in args]
-    monotonic, empty = time.monotonic, 0 in configuration[:3]
-
-    def launch(*tensors: torch.Tensor) -> None:
-        nonlocal source, built, run
-        if monotonic() >= kernel._recheck_at:
-            kernel._recheck()
-        if kernel._source is not source:
-            source, built, run = _bound(kernel, examples, defines)
-        kernel._last = built
-        if empty:
-            return
-        run(configuration, tensors if built.function is None else map(_address, tensors))
-        if _launch_logs:
-            kernel._note(built, configuration)
-
-    return launch
-
-
-def _bound(
-    kernel: Kernel, args: Sequence[Any], defines: Mapping[str, Any]
-) -> tuple[source.Source, _Built, cuda.Launcher]:
-    """Return the kernel's source as it is now, what was built from it, and a launcher that takes the tensors."""
-    if time.monotonic() >= kernel._recheck_at:
-        kernel._recheck()
-    found, built = kernel._source, kernel._built_for(args, defines, ())
-    values = built.arguments.converted(args)
-    fixed = {position: values[position] for position, arg in enumerate(args) if not torch.is_tensor(arg)}
-    raw = {position: _raw(value) for position, value in fixed.items()}
-    try:
-        struct.pack("".join(built.arguments.codes[position] for position in raw), *raw.values())
-    except (struct.error, OverflowError):
-        raise built.arguments.out_of_range(values) from None
-    if built.function:
-        return found, built, built.function.launcher(raw)
-    count = len(args)
-
-    def emulate(configuration: Configuration, tensors: Iterable[torch.Tensor]) -> None:
-        varying = (position for position in range(count) if position not in fixed)
-        given = fixed | dict(zip(varying, tensors, strict=True))
-        kernel._emulate(built, configuration, [given[position] for position in range(count)])
-
-    return found, built, emulate
-
-
-_address = torch.Tensor.data_ptr
-
-
-def _raw(value: Any) -> Any:
-    """Return an argument as the driver takes it."""
-    return value.data_ptr() if isinstance(value, torch.Tensor) else 0 if value is None else value

@@ -33,7 +33,10 @@ class Source:
 
     def edited(self) -> bool:
         """Return whether a file has changed since it was read."""
-        return any(_stamp(path) != stamp for path, stamp in self.stamps)
+        for path, stamp in self.stamps:  # noqa: SIM110 (each launch asks, and a generator is slow to start)
+            if _stamp(path) != stamp:
+                return True
+        return False
 
     def unit(self, instance: str, macros: Mapping[str, str], constants: Sequence[str] = ()) -> str:
         """Return the translation unit. Its line numbers are those of the user's file.

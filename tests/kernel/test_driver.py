@@ -136,3 +136,48 @@ def test_constants_are_copied_at_each_launch(driver):
         kernel(-7, X, TRIPLE, None, 0.1, OUT, grid=1, block=1, constants={"table": table})
     assert driver.seen.copies == [(X.data_ptr(), 16), (OUT.data_ptr(), 16)]
     assert [values for _, _, values in driver.seen.launches] == [expected(X, OUT)[2]] * 2
+
+
+@pytest.mark.parametrize(
+    ("position", "value", "error", "message"),
+    [
+        (0, 300, OverflowError, "300 does not fit `char a`"),
+        (0, 1.0, TypeError, "takes an integer"),
+        (1, X.half(), TypeError, "not a torch.float16 tensor"),
+        (2, TRIPLE[:8], pk.CompileError, "8 bytes were passed"),
+        (3, 0, TypeError, "not int 0"),
+    ],
+)
+def test_a_call_that_follows_a_right_one_is_still_checked(driver, position, value, error, message):
+    kernel, args = pk.Kernel(SOURCE, "k"), [-7, X, TRIPLE, None, 0.1, OUT]
+    kernel(*args, grid=1, block=1)
+    with pytest.raises(TypeError, match="integers"):
+        kernel(*args, grid=(1.0,), block=1)
+    kernel(*args, grid=0, block=1)
+    args[position] = value
+    with pytest.raises(error, match=message):
+        kernel(*args, grid=1, block=1)
+    assert len(driver.seen.launches) == 1
+
+
+def test_a_call_runs_the_code_for_its_own_dtype_and_defines(driver):
+    source = SOURCE.replace("__global__", "template <class T, int N> __global__")
+    kernel = pk.Kernel(source.replace("const float* x", "T* x"), "k")
+    calls = [(X, 1), (X.int(), 1), (X, 1), (X, 2), (X, 1)]
+    with noting_launches() as noted:
+        for x, n in calls:
+            kernel(-7, x, TRIPLE, None, 0.1, OUT, grid=1, block=1, defines={"N": n})
+    instances = ["float, 1", "int, 1", "float, 1", "float, 2", "float, 1"]
+    assert [one.instance for one in noted] == [f"k<{instance}>" for instance in instances]
+
+
+def test_calls_and_bound_launches_notice_an_edit(driver, tmp_path):
+    path, args = tmp_path / "k.cu", (-7, X, TRIPLE, None, 0.1, OUT)
+    path.write_text(SOURCE)
+    kernel = pk.Kernel(path, "k")
+    bound = bind(kernel, *args, grid=1, block=1)
+    kernel(*args, grid=1, block=1)
+    path.write_text(SOURCE.replace("double c", "double c, int more"))
+    for run in (lambda: kernel(*args, grid=1, block=1), lambda: bound(X, OUT)):
+        with pytest.raises(TypeError, match="takes 7 arguments"):
+            run()

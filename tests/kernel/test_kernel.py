@@ -186,6 +186,7 @@ def test_importing_needs_no_cupy():
 
 @pytest.mark.gpu
 def test_tensors_on_two_devices_are_named():
+    doubled(X.cuda())  # an earlier call with the same dtypes must not vouch for this one
     with pytest.raises(ValueError, match=r"x` is on cuda:0, `T\* out` is on cpu"):
         scale(X.cuda(), X, 4, 2, grid=1, block=4)
 
@@ -258,6 +259,13 @@ def test_tensors_whose_memory_is_not_their_values_are_refused():
             doubled(torch.ones(1, dtype=torch.cfloat).conj().imag)
         with FakeTensorMode(), pytest.raises(TypeError, match="fake"):
             doubled(torch.ones(4))
+
+
+def test_a_lazily_negated_tensor_is_refused_after_a_plain_one(device):
+    x = torch.ones(1, dtype=torch.cfloat, device=device)
+    doubled(x.imag)
+    with pytest.raises(TypeError, match="resolve_neg"):
+        doubled(x.conj().imag)
 
 
 def test_half2_and_shared_memory_declared_outside_the_kernel(device):
