@@ -1,6 +1,6 @@
 """Compile CUDA C and launch it on torch tensors, on a GPU or in the emulator."""
 
-from perfkit.kernel.bound import bind
+from perfkit.kernel.bound import Varying, bind
 from perfkit.kernel.emulator import CountedLaunch, LineCounts, counting, emulate, emulated_launches, emulating
 from perfkit.kernel.errors import CompileError, KernelError, NoGPUError
 from perfkit.kernel.launch import Kernel, Target, target
@@ -16,6 +16,7 @@ __all__ = [
     "NoGPUError",
     "NotedLaunch",
     "Target",
+    "Varying",
     "bind",
     "counting",
     "emulate",

@@ -18,6 +18,10 @@ from perfkit.kernel.noted import launch_logs
 from perfkit.kernel.source import Source
 
 
+class Varying(float):
+    """Stands in `bind` for a `float` or a `double` that each launch gives anew."""
+
+
 def bind(
     kernel: Kernel,
     *args: Any,
@@ -29,7 +33,8 @@ def bind(
     """Check and compile a call of `kernel`, and return a function that launches it and takes only its tensors.
 
     The tensors in `args` are examples of a dtype and a device, and are not kept. The function takes one tensor for
-    each, in order, and checks nothing about them. A pointer that is None here stays null.
+    each, in order, and checks nothing about them. A pointer that is None here stays null. The function's `numbers`
+    has a value for each `Varying`.
     """
     configuration, defines = configure(grid, block, shared_bytes), dict(defines or {})
     source, built, run = _prepare(kernel, args, defines)
@@ -37,7 +42,7 @@ def bind(
     examples = [arg.new_empty(0) if isinstance(arg, torch.Tensor) else arg for arg in args]
     monotonic, address = time.monotonic, torch.Tensor.data_ptr
 
-    def launch(*tensors: torch.Tensor) -> None:
+    def launch(*tensors: torch.Tensor, numbers: Sequence[float] = ()) -> None:
         nonlocal source, built, run
         if monotonic() >= kernel._recheck_at:
             kernel._recheck()
@@ -48,7 +53,8 @@ def bind(
         kernel._last = built
         if not configuration:
             return
-        run(configuration, tensors if built.function is None else map(address, tensors))
+        pointers = tensors if built.function is None else map(address, tensors)
+        run(configuration, (*pointers, *numbers))
         if launch_logs:
             kernel._note(built, configuration)
 
@@ -58,12 +64,13 @@ def bind(
 def _prepare(
     kernel: Kernel, args: Sequence[Any], defines: Mapping[str, Any]
 ) -> tuple[Source, Built, Launcher]:
-    """Return the kernel's source as it is now, what is built from it, and a launcher that takes the tensors."""
+    """Return the kernel's source as it is now, what is built from it, and a launcher that takes what varies."""
     if time.monotonic() >= kernel._recheck_at:
         kernel._recheck()
     source, built = kernel._source, kernel._built_for(args, defines, ())
     values = built.arguments.converted(args)
     varying = [position for position, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
+    varying += [position for position, arg in enumerate(args) if isinstance(arg, Varying)]
     fixed = {position: value for position, value in enumerate(values) if position not in varying}
     for_driver = {position: raw(value) for position, value in fixed.items()}
     try:
@@ -71,10 +78,10 @@ def _prepare(
     except (struct.error, OverflowError):
         raise built.arguments.out_of_range(values) from None
     if built.function:
-        return source, built, built.function.launcher(for_driver)
+        return source, built, built.function.launcher(varying, for_driver)
 
-    def emulate(configuration: Configuration, tensors: Iterable[torch.Tensor]) -> None:
-        given = fixed | dict(zip(varying, tensors, strict=True))
+    def emulate(configuration: Configuration, passed: Iterable[Any]) -> None:
+        given = fixed | dict(zip(varying, passed, strict=True))
         kernel._emulate(built, configuration, [given[position] for position in sorted(given)])
 
     return source, built, emulate

@@ -62,19 +62,18 @@ class Function:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._module))
         self._lock = threading.RLock()
         self._shared_bytes = 0
-        self.launch = self.launcher({})
+        self.launch = self.launcher(range(len(codes)), {})
 
-    def launcher(self, fixed: Mapping[int, Any]) -> Launcher:
-        """Return a function that launches on torch's current stream, and takes the arguments that are not `fixed`.
+    def launcher(self, varying: Sequence[int], fixed: Mapping[int, Any]) -> Launcher:
+        """Return a function that launches on torch's current stream, and takes the arguments at `varying` positions.
 
-        `fixed` has values by position. Every launch runs that function, so it does nothing that can be done here.
+        `fixed` has the others by position. Every launch runs that function, so it does nothing that can be done here.
         """
         driver, handle, index = self._cuda.driver, self._handle, self._index
         current_gpu, current_stream = torch_internals.current_gpu, torch_internals.current_raw_stream
         only_gpu = torch.cuda.device_count() == 1
 
         # The arguments that vary come first in the buffer, so that one call packs them all.
-        varying = [position for position in range(len(self._codes)) if position not in fixed]
         packer = struct.Struct("".join(f"{self._codes[position]}0q" for position in varying))
         rest = struct.pack("".join(f"{self._codes[position]}0q" for position in fixed), *fixed.values())
         pack_into, order = packer.pack_into, [*varying, *fixed]

@@ -1,6 +1,16 @@
 """The code that the ops share. Most of it launches element-wise kernels that broadcast inputs and sum outputs."""
 
 from perfkit.ops._broadcast.dims import broadcast_shape, memory_order
-from perfkit.ops._broadcast.run import COPY, Formula, Output, allocate, evaluate
+from perfkit.ops._broadcast.run import COPY, Formula, Output, Task, allocate, compute, evaluate
 
-__all__ = ["COPY", "Formula", "Output", "allocate", "broadcast_shape", "evaluate", "memory_order"]
+__all__ = [
+    "COPY",
+    "Formula",
+    "Output",
+    "Task",
+    "allocate",
+    "broadcast_shape",
+    "compute",
+    "evaluate",
+    "memory_order",
+]

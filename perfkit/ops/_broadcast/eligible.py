@@ -6,6 +6,7 @@ from perfkit.kernel import emulating
 from perfkit.plumbing.torch_internals import is_dispatch_mode_active, is_transforming
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def can_launch(x: object, *others: object) -> bool:
@@ -20,6 +21,19 @@ def is_supported(x: torch.Tensor) -> bool:
 
 def are_plain(*tensors: object) -> bool:
     """Say whether only autograd or torch.compile traces these tensors. Any other tracer would miss a launch."""
-    if any(type(tensor) not in (torch.Tensor, torch.nn.Parameter) for tensor in tensors) or is_transforming():
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN:
+            return False
+    if is_transforming():
         return False
     return torch.compiler.is_compiling() or not (torch.jit.is_tracing() or is_dispatch_mode_active())
+
+
+def needs_autograd(*tensors: torch.Tensor | None) -> bool:
+    """Say whether a call must go through its `autograd.Function`, which costs the host more than a launch."""
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    # The Function refuses a transform, where a bare launch would drop its tangents.
+    return is_transforming()

@@ -1,19 +1,26 @@
-"""Evaluate a formula over tensors: allocate its outputs, and launch once for each pattern of sums."""
+"""Evaluate a formula over tensors: allocate its outputs, and launch once for each pattern of sums.
+
+Choosing the launches takes far longer than making them, so it is done once for each layout of the inputs.
+"""
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from perfkit.kernel import Kernel, Target, target
+from perfkit.kernel import Kernel, Target, Varying, bind, target
 from perfkit.ops._broadcast.dims import dense_strides, summed_axes
 from perfkit.ops._broadcast.odd_rows import plan_odd_rows
 from perfkit.ops._broadcast.plan import Input, Launch, plan_launch
 from perfkit.ops._broadcast.rule import Rule, choose
+from perfkit.plumbing.torch_internals import is_dispatch_mode_active
+
+Tensors = Sequence[torch.Tensor | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,79 +40,152 @@ class Output(NamedTuple):
     dtype: torch.dtype
 
 
+class Task(NamedTuple):
+    """A loop over `shape` that computes the `outputs` that are not None, each laid out in `order`."""
+
+    formula: Formula
+    shape: tuple[int, ...]
+    order: tuple[int, ...]
+    outputs: tuple[Output | None, ...]
+    rule: Rule = choose
+
+
 COPY = Formula(Kernel(Path(__file__).with_name("copy.cu"), "expand_or_sum"), reads=((0,),))
+
+
+def compute(
+    task_for: Callable[[Any, Any], Task], inputs: Tensors, detail: Hashable, scalars: Sequence[float] = ()
+) -> list[torch.Tensor | None]:
+    """Return the outputs of `task_for(inputs, detail)`. The first input sets dtype and device.
+
+    `task_for` is called only for a new `detail` or a new layout of the inputs, so it may depend on nothing else.
+    """
+    key: list[Hashable] = []
+    tensors: list[Any] = []
+    for x in inputs:
+        if x is None:
+            key.append(None)
+        else:
+            if x.is_neg():
+                x = x.resolve_neg()
+            key += (type(x), x.device, x.dtype, x.shape, x.stride(), x.data_ptr() % 16)
+        tensors.append(x)
+    first = tensors[0]
+    emulated = None if first.is_cuda else target(first.device)
+    # A dispatch mode may allocate fake tensors, which only planning would refuse.
+    cached = [] if is_dispatch_mode_active() else _cached_plan(task_for, detail, emulated, *key)
+    if not cached:
+        task = task_for(tensors, detail)
+        if 0 in task.shape:
+            return [
+                allocate(first, output, task.order).zero_() if output else None for output in task.outputs
+            ]
+        cached.append(_Plan(task, tensors, len(scalars)))
+
+    plan = cached[0]
+    for buffer in plan.buffers:
+        tensors.append(buffer and first.new_empty_strided(buffer[0], buffer[1], dtype=buffer[2]))
+    for launch, pick, takes_scalars in plan.launches:
+        launch(*pick(tensors), numbers=scalars if takes_scalars else ())
+    return tensors[plan.outputs]
 
 
 def evaluate(
     formula: Formula,
     shape: tuple[int, ...],
     order: tuple[int, ...],
-    inputs: Sequence[torch.Tensor | None],
+    inputs: Tensors,
     outputs: tuple[Output | None, ...],
     scalars: Sequence[float] = (),
     rule: Rule = choose,
 ) -> list[torch.Tensor | None]:
-    """Compute the `outputs` that are not None, each laid out in `order`. The first input sets dtype and device."""
-    first = inputs[0]
-    assert first is not None
-    results = [allocate(first, output, order) if output else None for output in outputs]
-    if 0 in shape:
-        return [None if result is None else result.zero_() for result in results]
-    inputs = [None if x is None else x.resolve_neg() for x in inputs]
-    _fill(formula, shape, order, inputs, outputs, results, scalars, rule)
-    return results
+    """Return the outputs of a `Task` that the caller has already worked out."""
+    return compute(_given, inputs, Task(formula, shape, order, outputs, rule), scalars)
 
 
 def allocate(like: torch.Tensor, output: Output, order: tuple[int, ...]) -> torch.Tensor:
-    """Return an empty output, laid out as `evaluate` does it. torch.compile needs this without a launch."""
+    """Return an empty output, laid out as `compute` does it. torch.compile needs this without a launch."""
     if order == tuple(range(len(order))):
         return like.new_empty(output.shape, dtype=output.dtype)
     return like.new_empty_strided(output.shape, dense_strides(output.shape, order), dtype=output.dtype)
 
 
-def _fill(
-    formula: Formula,
-    shape: tuple[int, ...],
-    order: tuple[int, ...],
-    inputs: Sequence[torch.Tensor | None],
-    outputs: tuple[Output | None, ...],
-    results: Sequence[torch.Tensor | None],
-    scalars: Sequence[float],
-    rule: Rule,
-) -> None:
-    first = inputs[0]
-    assert first is not None
-    described = tuple(
-        None if x is None else (x.shape, x.stride(), x.dtype, x.data_ptr() % 16) for x in inputs
-    )
-    for launch, sums in _plan(formula, shape, order, described, outputs, target(first.device), rule):
-        splits, written = launch.grid[1], list(results)
-        split_sums = [(slot, total) for slot in sums if splits > 1 and (total := results[slot]) is not None]
-        for slot, total in split_sums:
-            written[slot] = first.new_empty((splits, total.numel()), dtype=launch.defines["ACC"])
-        args = formula.arrange(*inputs, *written, *scalars, launch.layout)
-        kernel = launch.kernel or formula.kernel
-        kernel(*args, grid=launch.grid, block=launch.block, defines=launch.defines)
-        for slot, total in split_sums:
-            flat = Output((total.numel(),), total.dtype)
-            _fill(COPY, (splits, *flat.shape), (0, 1), [written[slot]], (flat,), [total], (), choose)
+def _given(inputs: Tensors, task: Task) -> Task:
+    return task
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(
-    formula: Formula,
-    shape: tuple[int, ...],
-    order: tuple[int, ...],
-    inputs: tuple[tuple[tuple[int, ...], tuple[int, ...], torch.dtype, int] | None, ...],
-    outputs: tuple[Output | None, ...],
-    gpu: Target,
-    rule: Rule,
-) -> list[tuple[Launch, list[int]]]:
+def _cached_plan(*key: Hashable) -> list["_Plan"]:
+    """Return a list that the first caller puts the plan in. Planning needs tensors, which a key must not keep alive."""
+    return []
+
+
+class _Plan:
+    """What a task allocates and launches. A slot is an index into its inputs followed by its buffers."""
+
+    def __init__(self, task: Task, inputs: Sequence[Any], scalars: int) -> None:
+        # The shape, strides and dtype of each output, and then of any partial sums.
+        self.buffers: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype] | None] = []
+        # Each launch, a function that picks its tensors from all slots, and whether it takes the scalars.
+        self.launches: list[tuple[Callable[..., None], Callable[[Tensors], Tensors], bool]] = []
+        self.outputs = slice(len(inputs), len(inputs) + len(task.outputs))
+
+        examples = list(inputs)
+        described = [
+            None if x is None else Input(x.shape, x.stride(), x.dtype, x.data_ptr() % 16) for x in inputs
+        ]
+        read = [None if x is None else slot for slot, x in enumerate(inputs)]
+        written = [self._add_buffer(examples, output, task.order) for output in task.outputs]
+        self._add_launches(examples, task, described, read, written, scalars)
+
+    def _add_buffer(self, examples: list[Any], output: Output | None, order: tuple[int, ...]) -> int | None:
+        """Return the new buffer's slot, and add an empty tensor of its dtype to `examples`."""
+        if output is None:
+            self.buffers.append(None)
+            examples.append(None)
+            return None
+        self.buffers.append((tuple(output.shape), dense_strides(output.shape, order), output.dtype))
+        examples.append(examples[0].new_empty(0, dtype=output.dtype))
+        return len(examples) - 1
+
+    def _add_launches(
+        self,
+        examples: list[Any],
+        task: Task,
+        inputs: Sequence[Input | None],
+        read: Sequence[int | None],
+        written: Sequence[int | None],
+        scalars: int,
+    ) -> None:
+        arrange = task.formula.arrange
+        for launch, sums in _launches(task, inputs, target(examples[0].device)):
+            # A sum that is split leaves its parts in a buffer, and a further launch adds those.
+            splits, slots, further = launch.grid[1], list(written), []
+            for position in sums:
+                if splits > 1 and (total := task.outputs[position]):
+                    count = math.prod(total.shape)
+                    parts = Output((splits, count), launch.defines["ACC"])
+                    slots[position] = self._add_buffer(examples, parts, (0, 1))
+                    adding = Task(COPY, parts.shape, (0, 1), (Output((count,), total.dtype),))
+                    further.append((adding, Input(parts.shape, (count, 1), parts.dtype, 0), position))
+
+            tensors = [None if slot is None else examples[slot] for slot in (*read, *slots)]
+            args = arrange(*tensors, *[Varying()] * scalars, launch.layout)
+            kernel = launch.kernel or task.formula.kernel
+            bound = bind(kernel, *args, grid=launch.grid, block=launch.block, defines=launch.defines)
+            passed = [slot for slot in arrange(*read, *slots, *[None] * scalars, None) if slot is not None]
+            self.launches.append((bound, operator.itemgetter(*passed), scalars > 0))
+            for adding, source, position in further:
+                self._add_launches(examples, adding, [source], [slots[position]], [written[position]], 0)
+
+
+def _launches(task: Task, inputs: Sequence[Input | None], gpu: Target) -> list[tuple[Launch, list[int]]]:
     """Return the launches, each with the outputs that it sums. The first also writes the full-size outputs."""
+    formula, shape, order, outputs, rule = task
     groups: dict[tuple[int, ...], list[int]] = {}
-    for slot, output in enumerate(outputs):
+    for position, output in enumerate(outputs):
         if output:
-            groups.setdefault(summed_axes(shape, output.shape), []).append(slot)
+            groups.setdefault(summed_axes(shape, output.shape), []).append(position)
     stores = groups.pop((), [])
 
     shortest_first = sorted(groups.items(), key=lambda group: math.prod(shape[axis] for axis in group[0]))
@@ -113,10 +193,11 @@ def _plan(
     launches = []
     for summed, sums in shortest_first or [((), [])]:
         roles = [
-            "SUM" if slot in sums else "STORE" if slot in stores else "UNUSED" for slot in range(len(outputs))
+            "SUM" if position in sums else "STORE" if position in stores else "UNUSED"
+            for position in range(len(outputs))
         ]
-        read = {index for slot in sums + stores for index in formula.reads[slot]}
-        used = [Input(*x) if x and index in read else None for index, x in enumerate(inputs)]
+        read = {index for position in sums + stores for index in formula.reads[position]}
+        used = [x if index in read else None for index, x in enumerate(inputs)]
         copied = used[0] if formula is COPY and rule is choose else None
         odd = plan_odd_rows(shape, order, copied, summed, gpu) if copied else None
         launches.append((odd or plan_launch(shape, order, used, roles, summed, gpu, rule), sums))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from perfkit.kernel import Kernel
 from perfkit.ops._broadcast.dims import broadcast_strides, cdiv, memory_order, merge, summed_axes
-from perfkit.ops._broadcast.run import COPY, Output, evaluate
+from perfkit.ops._broadcast.run import COPY, Output, Task, compute
 
 Shape = tuple[int, ...]
 THREADS = 256
@@ -47,9 +47,13 @@ def expand_by_division(x: Tensor, shape: Shape, merged: bool = False) -> Tensor:
 
 
 def expand_vectorized(x: Tensor, shape: Shape) -> Tensor:
-    (out,) = evaluate(COPY, shape, tuple(range(len(shape))), (x,), (Output(shape, x.dtype),))
+    (out,) = compute(_expansion, (x,), shape)
     assert out is not None
     return out
+
+
+def _expansion(inputs: Sequence[Tensor], shape: Shape) -> Task:
+    return Task(COPY, shape, tuple(range(len(shape))), (Output(shape, inputs[0].dtype),))
 
 
 def sum_thread_per_output(grad: Tensor, shape: Shape) -> Tensor:
@@ -61,10 +65,14 @@ def sum_block_per_output(grad: Tensor, shape: Shape) -> Tensor:
 
 
 def sum_split(grad: Tensor, shape: Shape) -> Tensor:
-    order = memory_order(grad.shape, (grad,))
-    (out,) = evaluate(COPY, grad.shape, order, (grad,), (Output(shape, grad.dtype),))
+    (out,) = compute(_summation, (grad,), shape)
     assert out is not None
     return out
+
+
+def _summation(inputs: Sequence[Tensor], shape: Shape) -> Task:
+    (grad,) = inputs
+    return Task(COPY, grad.shape, memory_order(grad.shape, inputs), (Output(shape, grad.dtype),))
 
 
 def block_size(terms: int) -> int:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from perfkit.ops._broadcast import Output, allocate, memory_order
-from perfkit.ops._broadcast.eligible import can_launch
+from perfkit.ops._broadcast.eligible import can_launch, needs_autograd
 from perfkit.ops._broadcast.steps import expand_vectorized, sum_split
 
 
@@ -25,18 +25,20 @@ def expand_as(x: Tensor, other: Tensor) -> Tensor:
 
 def split_expand_as(x: Tensor, other: Tensor) -> Tensor:
     """Run the kernels with no fallback. CPU tensors are an error outside the emulator."""
-    return _expand_op(x, other.shape) if torch.compiler.is_compiling() else _Expand.apply(x, other.shape)
+    if torch.compiler.is_compiling():
+        return _expand_op(x, other.shape)
+    return _Expand.apply(x, other.shape) if needs_autograd(x) else expand_vectorized(x, other.shape)
 
 
 def expanded_shape(x: Tensor, other: Tensor) -> torch.Size:
     """Return `other`'s shape, or raise an error if `x` does not expand to it."""
-    for name, tensor in (("x", x), ("other", other)):
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"expand_as takes two tensors, but {name} is a {type(tensor).__name__}.")
-    shape = other.shape
-    if x.dim() > len(shape):
+    if not (isinstance(x, Tensor) and isinstance(other, Tensor)):
+        name, wrong = ("other", other) if isinstance(x, Tensor) else ("x", x)
+        raise TypeError(f"expand_as takes two tensors, but {name} is a {type(wrong).__name__}.")
+    sizes, shape = x.shape, other.shape
+    if len(sizes) > len(shape):
         raise RuntimeError(f"x {list(x.shape)} does not expand to {list(shape)}, which has fewer dimensions.")
-    for axis, size in enumerate(x.shape, len(shape) - x.dim()):
+    for axis, size in enumerate(sizes, len(shape) - len(sizes)):
         if size != 1 and size != shape[axis]:
             raise RuntimeError(
                 f"x {list(x.shape)} does not expand to {list(shape)}: dimension {axis} of the result is "

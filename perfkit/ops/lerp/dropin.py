@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from perfkit.ops._broadcast import Output, allocate, memory_order
-from perfkit.ops._broadcast.eligible import can_launch
+from perfkit.ops._broadcast.eligible import can_launch, needs_autograd
 from perfkit.ops.lerp import fused
 
 
@@ -20,7 +20,11 @@ def lerp(input: Tensor, end: Tensor, weight: Tensor | float, *, out: Tensor | No
     """
     if out is not None:
         return torch.lerp(input, end, weight, out=out)
-    if can_launch(input, end) if isinstance(weight, numbers.Real) else can_launch(input, end, weight):
+    # Asking an abstract class is slow, so the usual types of weight are tried first.
+    is_number = isinstance(weight, float) or (
+        not isinstance(weight, Tensor) and isinstance(weight, numbers.Real)
+    )
+    if can_launch(input, end) if is_number else can_launch(input, end, weight):
         return fused_lerp(input, end, weight)
     return torch.lerp(input, end, weight)
 
@@ -28,19 +32,20 @@ def lerp(input: Tensor, end: Tensor, weight: Tensor | float, *, out: Tensor | No
 def fused_lerp(x: Tensor, y: Tensor, weight: Tensor | float) -> Tensor:
     """Run the kernels. CPU tensors are an error outside the emulator."""
     w, scalar = (weight, 0.0) if isinstance(weight, Tensor) else (None, float(weight))
-    # A 0-dimensional weight may have any float dtype, unless it is what sets the result's.
-    own_dtype = w is not None and w.dim() == 0 and w.is_floating_point() and x.dim() + y.dim() > 0
-    tensors = (x, y) if w is None or own_dtype else (x, y, w)
-    if any(tensor.dtype != x.dtype for tensor in tensors):
-        if not torch.is_autocast_enabled(x.device.type):
-            return torch.lerp(x, y, weight)  # torch promotes the dtypes, or raises its own error
-        dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
-        x, y, w = x.to(dtype), y.to(dtype), w if w is None or own_dtype else w.to(dtype)
+    if y.dtype != x.dtype or (w is not None and w.dtype != x.dtype):
+        # A 0-dimensional weight may have any float dtype, unless it is what sets the result's.
+        own_dtype = w is not None and w.dim() == 0 and w.is_floating_point() and x.dim() + y.dim() > 0
+        dtypes = [tensor.dtype for tensor in ((x, y) if w is None or own_dtype else (x, y, w))]
+        if any(dtype != x.dtype for dtype in dtypes):
+            if not torch.is_autocast_enabled(x.device.type):
+                return torch.lerp(x, y, weight)  # torch promotes the dtypes, or raises its own error
+            dtype = functools.reduce(torch.promote_types, dtypes)
+            x, y, w = x.to(dtype), y.to(dtype), w if w is None or own_dtype else w.to(dtype)
     if y.device != x.device or (w is not None and w.device != x.device):
         return torch.lerp(x, y, weight)  # torch accepts a 0-dimensional CPU tensor, or raises its own error
     if torch.compiler.is_compiling():
         return _forward_op(x, y, w, scalar)
-    return _Lerp.apply(x, y, w, scalar)
+    return _Lerp.apply(x, y, w, scalar) if needs_autograd(x, y, w) else fused.forward(x, y, w, scalar)
 
 
 class _Lerp(torch.autograd.Function):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from perfkit.kernel import Kernel
-from perfkit.ops._broadcast import Formula, Output, broadcast_shape, evaluate, memory_order
+from perfkit.ops._broadcast import Formula, Output, Task, broadcast_shape, compute, memory_order
 
 _SOURCE = Path(__file__).with_name("v5_wide_loads.cu")
 FORWARD = Formula(Kernel(_SOURCE, "lerp_forward"), reads=((0, 1, 2),))
@@ -26,25 +26,35 @@ def result_layout(x: torch.Tensor, y: torch.Tensor, w: torch.Tensor | None) -> t
 
 def forward(x: torch.Tensor, y: torch.Tensor, w: torch.Tensor | None, scalar: float) -> torch.Tensor:
     """Return the blend of `x` and `y`. The weight is `w`, or `scalar` where that is None."""
-    output, order = result_layout(x, y, w)
-    (result,) = evaluate(FORWARD, output.shape, order, (x, y, w), (output,), (scalar, 1 - scalar))
+    (result,) = compute(_forward_task, (x, y, w), None, (scalar, 1 - scalar))
     assert result is not None
     return result
+
+
+def _forward_task(inputs: Sequence[Any], _: None) -> Task:
+    output, order = result_layout(*inputs)
+    return Task(FORWARD, output.shape, order, (output,))
 
 
 def save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor | None = None) -> None:
     """Keep on an autograd context what `backward` will need of `forward`'s inputs."""
     x, y, w, ctx.scalar = inputs
-    ctx.wanted = tuple(
-        Output(tensor.shape, tensor.dtype) if needed else None
-        for tensor, needed in zip((x, y, w), ctx.needs_input_grad, strict=False)
+    needed = ctx.needs_input_grad
+    ctx.wanted = (
+        Output(x.shape, x.dtype) if needed[0] else None,
+        Output(y.shape, y.dtype) if needed[1] else None,
+        Output(w.shape, w.dtype) if needed[2] else None,
     )
-    ctx.save_for_backward(*((x, y, w) if ctx.wanted[2] else (None, None, w)))
+    ctx.save_for_backward(*((x, y, w) if needed[2] else (None, None, w)))
 
 
 def backward(
     grad: torch.Tensor, saved: Sequence[torch.Tensor | None], scalar: float, wanted: tuple[Output | None, ...]
 ) -> list[torch.Tensor | None]:
     """Return the `wanted` gradients of x, y and w, which are `saved`. x and y are read only for w's gradient."""
-    order = memory_order(grad.shape, (grad,))
-    return evaluate(BACKWARD, grad.shape, order, (grad, *saved), wanted, (scalar, 1 - scalar))
+    return compute(_backward_task, (grad, *saved), wanted, (scalar, 1 - scalar))
+
+
+def _backward_task(inputs: Sequence[Any], wanted: tuple[Output | None, ...]) -> Task:
+    grad = inputs[0]
+    return Task(BACKWARD, grad.shape, memory_order(grad.shape, (grad,)), wanted)
