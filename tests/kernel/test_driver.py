@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import perfkit as pk
-from perfkit.kernel import Target, bind, cuda, launch, noting_launches
+from perfkit.kernel import Target, Varying, bind, cuda, launch, noting_launches
 from perfkit.plumbing import torch_internals
 
 pytest.importorskip("cupy", reason="the kernels are compiled with NVRTC")
@@ -181,3 +181,25 @@ def test_calls_and_bound_launches_notice_an_edit(driver, tmp_path):
     for run in (lambda: kernel(*args, grid=1, block=1), lambda: bound(X, OUT)):
         with pytest.raises(TypeError, match="takes 7 arguments"):
             run()
+
+
+def test_a_varying_number_is_given_at_each_launch(driver):
+    bound = bind(pk.Kernel(SOURCE, "k"), -7, X, TRIPLE, None, Varying(), OUT, grid=1, block=1)
+    for number in (0.1, 5):
+        bound(X, OUT, numbers=[number])
+    head = [-7, X.data_ptr(), TRIPLE, 0]
+    assert [values for _, _, values in driver.seen.launches] == [[*head, c, OUT.data_ptr()] for c in (0.1, 5)]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Dynamo")
+def test_a_launch_inside_a_compiled_function_is_made_each_time(driver, run):
+    def step(x, out):
+        run(x, out)
+        return out + 1
+
+    torch.compiler.reset()
+    compiled = torch.compile(step, backend="eager")
+    for x, out in [(X, OUT), (OUT, X), (X, OUT)]:
+        compiled(x, out)
+    assert driver.seen.launches == [expected(X, OUT), expected(OUT, X), expected(X, OUT)]
