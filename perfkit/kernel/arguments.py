@@ -5,7 +5,7 @@ The driver takes a launch's arguments as raw bytes, so a wrong count or type wou
 
 import numbers
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -98,31 +98,8 @@ class Arguments:
             for position, (parameter, arg) in enumerate(zip(self.parameters, args, strict=True))
             if (isinstance(arg, TensorMap) if parameter.pointer else parameter.dtype in _NOT_IN_STRUCT)
         ]
-        positions = list(enumerate(args))
-        self._tensors = [
-            (n, arg.dtype, arg.get_device()) for n, arg in positions if isinstance(arg, torch.Tensor)
-        ]
-        self._structs = [(n, len(arg)) for n, arg in positions if isinstance(arg, bytes)]
-        self._nulls = [n for n, arg in positions if arg is None]
-
-    def raw_if_alike(self, args: Sequence[Any]) -> list[Any] | None:
-        """Return `args` as the driver takes them, or None if a dtype, a device or a struct's size has changed.
-
-        They must have the Python types of the arguments that were checked, and need no converting.
-        """
-        values = [*args]
-        for position, dtype, gpu in self._tensors:
-            tensor = args[position]
-            # Reading `.device` would make an object. The index is -1 for a CPU or meta tensor.
-            if tensor.dtype is not dtype or tensor.get_device() != gpu or tensor.is_neg():
-                return None
-            values[position] = tensor.data_ptr()
-        for position, size in self._structs:
-            if len(args[position]) != size:
-                return None
-        for position in self._nulls:
-            values[position] = 0
-        return values
+        plain = not (self.to_convert or constants or any(isinstance(arg, TensorMap) for arg in args))
+        self.raw_if_alike = _matcher(args) if plain else lambda args: None
 
     def converted(self, args: Sequence[Any]) -> list[Any]:
         """Return `args` with bytes for each number that `struct` cannot pack, and a tensor for each map's pointer."""
@@ -190,3 +167,27 @@ class Arguments:
 def raw(value: Any) -> Any:
     """Return an argument as the driver takes it, with an address for a pointer."""
     return value.data_ptr() if isinstance(value, torch.Tensor) else 0 if value is None else value
+
+
+def _matcher(examples: Sequence[Any]) -> Callable[[Sequence[Any]], tuple[Any, ...] | None]:
+    """Return a function that gives the `raw` form of arguments of the same types as these, and None for any others.
+
+    Every launch calls it, so it is written out for these types, as one expression with no loop. For a tensor and an
+    int, that is `(args[0].data_ptr(), args[1]) if len(args) == 2 and type(args[0]) is type_0 and ...`.
+    """
+    tests, values = [f"len(args) == {len(examples)}"], []
+    names: dict[str, Any] = {}
+    for n, example in enumerate(examples):
+        arg, names[f"type_{n}"] = f"args[{n}]", type(example)
+        tests.append(f"type({arg}) is type_{n}")
+        if isinstance(example, torch.Tensor):
+            names[f"dtype_{n}"] = example.dtype
+            # Reading `.device` would make an object. The index is -1 for a CPU or meta tensor.
+            tests += [f"{arg}.dtype is dtype_{n}", f"{arg}.get_device() == {example.get_device()}"]
+            tests.append(f"not {arg}.is_neg()")
+            values.append(f"{arg}.data_ptr()")
+        else:
+            if isinstance(example, bytes):
+                tests.append(f"len({arg}) == {len(example)}")
+            values.append("0" if example is None else arg)
+    return eval(f"lambda args: ({', '.join(values)},) if {' and '.join(tests)} else None", names)

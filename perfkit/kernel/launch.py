@@ -133,10 +133,8 @@ class Kernel:
             self._recheck()
         configuration = configure(grid, block, shared_bytes)
         # Most calls on a GPU repeat an earlier one's types, and confirming that costs less than describing them.
-        kinds: tuple[Any, ...] = (*map(type, args),)
-        if defines:
-            kinds += (*defines.items(), *map(type, defines.values()))
-        built = None if constants else self._recent.get(kinds)
+        variant = (*defines.items(), *map(type, defines.values())) if defines else None
+        built = None if constants else self._recent.get(variant)
         if built and configuration and (values := built.arguments.raw_if_alike(args)):
             self._last = built
             try:
@@ -148,8 +146,8 @@ class Kernel:
             if not configuration:
                 return
             self._launch(built, configuration, args, constants)
-            if built.function and not (constants or built.arguments.to_convert or TensorMap in kinds):
-                self._recent[kinds] = built
+            if built.function:
+                self._recent[variant] = built
         if launch_logs:
             self._note(built, configuration)
 
@@ -206,8 +204,8 @@ class Kernel:
         self._signature = signature.find([found.text, *found.headers], self.name, found.filename)
         self._source = found
         self._built: dict[tuple[Any, ...], Built] = {}
-        # For the Python types of a call's arguments, and its defines, what the last such call on a GPU launched.
-        self._recent: dict[tuple[Any, ...], Built] = {}
+        # For each set of defines, what the last call on a GPU launched.
+        self._recent: dict[tuple[Any, ...] | None, Built] = {}
         self._last = None
         own = isinstance(self._origin, Path) and self._origin.is_relative_to(_PACKAGE)
         self._recheck_s = _RECHECK_S if own or not 0 < len(found.stamps) <= _MANY_FILES else 0.0
