@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch._C import DisableTorchFunction as DisableTorchFunction
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload as OpOverload
 from torch._prims_common import alert_not_deterministic as alert_not_deterministic
@@ -30,11 +31,16 @@ current_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 def is_transforming() -> bool:
     """Whether vmap or its kin, or forward-mode differentiation, is active."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def is_dispatch_mode_active() -> bool:
-    return torch._C._len_torch_dispatch_stack() > 0
+    return _len_torch_dispatch_stack() > 0
+
+
+def is_recording_ops() -> bool:
+    """Whether torch.jit.trace or a dispatch mode is active. Each eager call of a drop-in asks."""
+    return _is_tracing() or _len_torch_dispatch_stack() > 0
 
 
 def is_batched_gradient(gradient: torch.Tensor) -> bool:

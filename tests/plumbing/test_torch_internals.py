@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import perfkit
 from perfkit.plumbing import torch_internals as internals
@@ -188,3 +189,18 @@ def test_only_a_node_that_accumulates_has_a_leaf():
     node = x.sin().grad_fn
     assert internals.leaf_of(node.next_functions[0][0]) is x
     assert internals.leaf_of(node) is None
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_a_tracer_and_a_dispatch_mode_record_ops():
+    seen = []
+
+    def note(x):
+        seen.append(internals.is_recording_ops())
+        return x + 1
+
+    note(torch.ones(1))
+    torch.jit.trace(note, torch.ones(1), check_trace=False)
+    with FlopCounterMode(display=False):
+        note(torch.ones(1))
+    assert seen == [False, True, True]

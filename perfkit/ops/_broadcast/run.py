@@ -84,7 +84,12 @@ def compute(
 
     plan = cached[0]
     for buffer in plan.buffers:
-        tensors.append(buffer and first.new_empty_strided(buffer[0], buffer[1], dtype=buffer[2]))
+        if buffer is None:
+            tensors.append(None)
+        elif buffer.dtype is None:  # torch is slow to parse a keyword
+            tensors.append(first.new_empty_strided(buffer.shape, buffer.strides))
+        else:
+            tensors.append(first.new_empty_strided(buffer.shape, buffer.strides, dtype=buffer.dtype))
     for launch, pick, takes_scalars in plan.launches:
         launch(*pick(tensors), numbers=scalars if takes_scalars else ())
     return tensors[plan.outputs]
@@ -120,12 +125,19 @@ def _cached_plan(*key: Hashable) -> list["_Plan"]:
     return []
 
 
+@dataclass(frozen=True, slots=True)
+class _Buffer:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype | None  # None for that of the first input
+
+
 class _Plan:
     """What a task allocates and launches. A slot is an index into its inputs followed by its buffers."""
 
     def __init__(self, task: Task, inputs: Sequence[Any], scalars: int) -> None:
-        # The shape, strides and dtype of each output, and then of any partial sums.
-        self.buffers: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype] | None] = []
+        # The outputs, and then any partial sums.
+        self.buffers: list[_Buffer | None] = []
         # Each launch, a function that picks its tensors from all slots, and whether it takes the scalars.
         self.launches: list[tuple[Callable[..., None], Callable[[Tensors], Tensors], bool]] = []
         self.outputs = slice(len(inputs), len(inputs) + len(task.outputs))
@@ -144,7 +156,8 @@ class _Plan:
             self.buffers.append(None)
             examples.append(None)
             return None
-        self.buffers.append((tuple(output.shape), dense_strides(output.shape, order), output.dtype))
+        dtype = None if output.dtype == examples[0].dtype else output.dtype
+        self.buffers.append(_Buffer(tuple(output.shape), dense_strides(output.shape, order), dtype))
         examples.append(examples[0].new_empty(0, dtype=output.dtype))
         return len(examples) - 1
 

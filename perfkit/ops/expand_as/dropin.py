@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling
 
 from perfkit.ops._broadcast import Output, allocate, memory_order
 from perfkit.ops._broadcast.eligible import can_launch, needs_autograd
@@ -25,7 +26,7 @@ def expand_as(x: Tensor, other: Tensor) -> Tensor:
 
 def split_expand_as(x: Tensor, other: Tensor) -> Tensor:
     """Run the kernels with no fallback. CPU tensors are an error outside the emulator."""
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return _expand_op(x, other.shape)
     return _Expand.apply(x, other.shape) if needs_autograd(x) else expand_vectorized(x, other.shape)
 
@@ -58,7 +59,7 @@ class _Expand(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         # With create_graph=True this gradient is differentiated in turn, which the op knows how to do.
-        return (_sum_op if torch.is_grad_enabled() else sum_split)(grad, ctx.shape), None
+        return (_sum_op if is_grad_enabled() else sum_split)(grad, ctx.shape), None
 
 
 @torch.library.custom_op("perfkit::expand", mutates_args=())

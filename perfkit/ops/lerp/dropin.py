@@ -5,7 +5,8 @@ import numbers
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling
 
 from perfkit.ops._broadcast import Output, allocate, memory_order
 from perfkit.ops._broadcast.eligible import can_launch, needs_autograd
@@ -43,7 +44,7 @@ def fused_lerp(x: Tensor, y: Tensor, weight: Tensor | float) -> Tensor:
             x, y, w = x.to(dtype), y.to(dtype), w if w is None or own_dtype else w.to(dtype)
     if y.device != x.device or (w is not None and w.device != x.device):
         return torch.lerp(x, y, weight)  # torch accepts a 0-dimensional CPU tensor, or raises its own error
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return _forward_op(x, y, w, scalar)
     return _Lerp.apply(x, y, w, scalar) if needs_autograd(x, y, w) else fused.forward(x, y, w, scalar)
 
@@ -58,7 +59,7 @@ class _Lerp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if not torch.is_grad_enabled():
+        if not is_grad_enabled():
             return (*fused.backward(grad, ctx.saved_tensors, ctx.scalar, ctx.wanted), None)
         # create_graph=True: these gradients are to be differentiated in turn, so torch's ops make them.
         x, y, w = ctx.saved_tensors
