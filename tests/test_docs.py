@@ -210,6 +210,7 @@ def test_the_format_page_has_every_field_of_a_results_file():
 @pytest.mark.slow
 def test_the_results_page_is_what_the_recorded_data_gives():
     assert tables.updated_page() == tables.PAGE.read_text(encoding="utf-8")
+    assert tables.updated_readme() == tables.README.read_text(encoding="utf-8")
 
 
 def links(page):

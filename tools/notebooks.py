@@ -67,7 +67,7 @@ def main(out: Path = NOTEBOOKS, only: str = "*") -> None:
     if only == "*" and out == NOTEBOOKS:
         tables.main()
         sample_report.main()
-        print(f"Saved {tables.PAGE}, {tables.FIGURE} and {sample_report.PAGE}")
+        print(f"Saved {tables.PAGE}, {tables.README}, {tables.FIGURE} and {sample_report.PAGE}")
 
 
 if __name__ == "__main__":

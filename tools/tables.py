@@ -1,4 +1,4 @@
-"""Write the tables of docs/results.md, and the README's figure, from the files in data/.
+"""Write the tables of docs/results.md, and the README's figure and its line on deform_conv, from the files in data/.
 
 python -m tools.tables
 """
@@ -17,15 +17,21 @@ import torch
 import perfkit as pk
 from perfkit.cases import Case
 from perfkit.learn.stories import deform_conv as story
+from perfkit.learn.stories.deform_conv.eager import OURS, WallTime
+from perfkit.learn.stories.deform_conv.training import DETECTOR, Training
+from perfkit.learn.stories.deform_conv.verdict import gain_text, wall_gains
 from perfkit.learn.stories.why import Outcome
 from perfkit.ops import deform_conv, expand_as, lerp
 from perfkit.plumbing.tables import readable
+from perfkit.plumbing.words import number, ratio
 from perfkit.results.recording import Recording
 from tools.record import durations
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "results.md"
+README = ROOT / "README.md"
 FIGURE = ROOT / "docs" / "lerp.png"
+_NO_RUN = "No run is recorded yet."
 
 
 def markdown(table: pd.DataFrame, text_columns: int) -> str:
@@ -47,7 +53,7 @@ def notebooks(data: Path = ROOT / "data") -> str:
         for name, run in durations.read(data).items()
     ]
     table = pd.DataFrame(rows, columns=["notebook", "run on", "seconds"])
-    return markdown(table, text_columns=2) if rows else "No run is recorded yet."
+    return markdown(table, text_columns=2) if rows else _NO_RUN
 
 
 def recorded(op: pk.Op, cases: Sequence[Case] | None = None) -> pk.Results:
@@ -113,15 +119,68 @@ def host() -> str:
     )
 
 
-def deform_tables() -> dict[str, str]:
-    op = deform_conv.OP
+def _wall_times(data: Path) -> list[WallTime]:
+    path = data / "deform_conv" / "eager.json"
+    return Recording[list[WallTime]].model_validate_json(path.read_bytes()).value if path.exists() else []
+
+
+def _detector_run(data: Path) -> Training | None:
+    run = Recording[Training].model_validate_json((data / "deform_conv" / "training.json").read_bytes()).value
+    return run if run.model == DETECTOR else None
+
+
+def detector(data: Path = ROOT / "data") -> str:
+    if not (run := _detector_run(data)):
+        return _NO_RUN
+    if run.fault:
+        return f"In the recorded run the drop-in is wrong: {run.fault}."
+    rows = [(what, *map(number, pair), ratio(pair[1] / pair[0])) for what, pair in run.costs().items()]
+    for label, step in (("first", 0), ("last", -1)):
+        rows.append((f"{label} loss", *(f"{found.losses[step]:.4f}" for found in run.runs.values()), ""))
+    table = pd.DataFrame(rows, columns=["a step", *run.runs, "torchvision ÷ perfkit"])
+    check = f"The largest relative L2 error in any deformable layer is {run.runs[OURS].layer_error:.1e}."
+    return f"{markdown(table, text_columns=1)}\n\n{check}"
+
+
+def deform_headline(data: Path = ROOT / "data") -> str:
+    """Return the README's sentences, leaving out those whose runs are not recorded."""
+    models = recorded(deform_conv.OP, deform_conv.OP.cases)
+    half, single = (
+        gain_text(statistics.geometric_mean(models.select(dtype=dtype).summary().vs_best_peer))
+        for dtype in ("float16", "float32")
+    )
+    rows = [row for row in models.rows if (row.variant, row.dtype) == (models.subject_name, "float16")]
+    worst = max(error for row in rows for error in row.errors.values())
+    lines = [
+        f"has {half} torchvision's speed in GPU time in float16, and {single} in float32, over ten layers of real "
+        f"models. Its float16 error is at most {math.ceil(1e4 * worst) / 1e4:.2%}."
+    ]
+    if wall := _wall_times(data):
+        gains = wall_gains(wall).total
+        lines.append(
+            f"By the clock, in eager mode, the float16 gain is {gain_text(statistics.geometric_mean(gains))}, "
+            f"and {gain_text(gains.min(skipna=False))} on the worst layer."
+        )
+    if (run := _detector_run(data)) and not run.fault:
+        wall_ms, gpu_ms = ([*map(number, pair)] for pair in list(run.costs().values())[:2])
+        lines.append(
+            f"A training step of a {DETECTOR} takes {wall_ms[0]} ms by the clock, against {wall_ms[1]} ms with "
+            f"torchvision's layers, and {gpu_ms[0]} against {gpu_ms[1]} ms in GPU time."
+        )
+    return "\n  ".join(lines)
+
+
+def deform_tables(data: Path = ROOT / "data") -> dict[str, str]:
+    op, wall = deform_conv.OP, _wall_times(data)
     models, others = recorded(op, op.cases), recorded(op, deform_conv.OTHERS)
     means = models.df.query("phase != 'total'").pivot_table(
         "device_us", "variant", ["dtype", "phase"], aggfunc=statistics.geometric_mean, sort=False
     )
     versions = means.set_axis([f"{dtype}_{phase}_us" for dtype, phase in means], axis="columns").reset_index()
     return {
-        "deform_targets": markdown(story.targets(models, others), text_columns=1),
+        "deform_targets": markdown(story.targets(models, others, wall), text_columns=1),
+        "deform_wall": markdown(story.by_clock(models, wall), text_columns=1) if wall else _NO_RUN,
+        "deform_detector": detector(data),
         "deform_float16": markdown(
             story.by_case(models, "float16", recorded(deform_conv.PLAIN, op.cases)), text_columns=1
         ),
@@ -142,7 +201,7 @@ def why(data: Path = ROOT / "data") -> str:
             share = peer_us / found.device_us if peer_us and found.device_us else None
             rows.append((ladder.replace("-", " "), found.name, found.verdict, found.device_us, share))
     table = pd.DataFrame(rows, columns=["kernel", "step", "explain says", "device_us", "share_of_peer"])
-    return markdown(readable(table), text_columns=3) if rows else "No run is recorded yet."
+    return markdown(readable(table), text_columns=3) if rows else _NO_RUN
 
 
 def updated_page() -> str:
@@ -158,7 +217,14 @@ def updated_page() -> str:
     )
 
 
+def updated_readme() -> str:
+    """Return the README with new figures between `<!-- deform_conv -->` and `<!-- end -->`."""
+    text = README.read_text(encoding="utf-8")
+    return re.sub(r"(?s)(?<=<!-- deform_conv -->).*?(?=<!-- end -->)", lambda _: deform_headline(), text)
+
+
 def main() -> None:
+    README.write_text(updated_readme(), encoding="utf-8")
     PAGE.write_text(updated_page(), encoding="utf-8")
     model = pk.load(ROOT / "data" / "lerp" / "results.json").select("the model's case", "float32")
     model.plot().savefig(FIGURE)

@@ -9,18 +9,22 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from pydantic import BaseModel
 from torch import Tensor
 
 from perfkit.cases import Case
 from perfkit.checking.settings import seeded
+from perfkit.device import default_device
+from perfkit.fingerprint import code_hash, digest
 from perfkit.ops.deform_conv.dropin import deform_conv2d
-from perfkit.ops.deform_conv.investigation import PEER, make_inputs
+from perfkit.ops.deform_conv.investigation import MODELS, OP, PEER, make_inputs
 from perfkit.ops.deform_conv.peer import torchvision_deform_conv2d
+from perfkit.results.recording import Recording, measured_or_recorded
 
 OURS = "perfkit"
 # The largest relative L2 error of a right result, in any one tensor.
 ERROR_BOUNDS = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 2e-5}
-_ROUNDS, _ROUND_S, _FEWEST_CALLS = 7, 0.015, 5
+_ROUND_S, _FEWEST_CALLS = 0.015, 5
 
 
 @dataclass(frozen=True)
@@ -84,7 +88,9 @@ def errors(call: Call) -> tuple[float, float]:
     return found[0].item(), found[1:].max().item()
 
 
-def back_to_back_us(calls: Mapping[str, Callable[[], object]], device: torch.device) -> dict[str, float]:
+def back_to_back_us(
+    calls: Mapping[str, Callable[[], object]], device: torch.device, rounds: int = 7
+) -> dict[str, float]:
     """Return the median wall time of each call in a loop that waits for the GPU only at its end.
 
     The calls take turns in rounds, so that a change in the host's speed falls on all of them.
@@ -102,7 +108,7 @@ def back_to_back_us(calls: Mapping[str, Callable[[], object]], device: torch.dev
         loop_s(fn, 2)  # compiles, and fills the allocator's cache
     counts = {name: max(_FEWEST_CALLS, round(_ROUND_S / loop_s(fn, 2))) for name, fn in calls.items()}
     seconds: dict[str, list[float]] = {name: [] for name in calls}
-    for turn in range(_ROUNDS):
+    for turn in range(rounds):
         for name in list(calls)[:: -1 if turn % 2 else 1]:
             seconds[name].append(loop_s(calls[name], counts[name]))
     return {name: 1e6 * statistics.median(times) for name, times in seconds.items()}
@@ -114,3 +120,28 @@ def wall_times_us(calls: Mapping[str, Call], device: torch.device) -> dict[str, 
         forward = back_to_back_us({name: call.forward for name, call in calls.items()}, device)
     total = back_to_back_us({name: call.total for name, call in calls.items()}, device)
     return {"forward": forward, "total": total}
+
+
+class WallTime(BaseModel, frozen=True, ser_json_inf_nan="strings"):
+    """One case in float16."""
+
+    case: dict[str, Any]
+    error: float  # the drop-in's largest, in the output or a gradient
+    us: dict[str, dict[str, float]]  # by phase, and then by implementation
+
+
+def wall_times() -> Recording[list[WallTime]]:
+    """Check and time the ten cases on the GPU, or return their recording where there is none."""
+    source_hash = digest(code_hash(_time_cases), OP.source_hash())
+    return measured_or_recorded(f"{OP.name}/eager.json", list[WallTime], _time_cases, source_hash)
+
+
+def _time_cases() -> list[WallTime]:
+    device, found = default_device(), []
+    for case in MODELS:
+        rehearsal = {} if torch.cuda.is_available() else {"x": [1, 8, 2, 3]}
+        calls = rivals({**case, **rehearsal}, "float16", device)
+        found.append(
+            WallTime(case=dict(case), error=max(errors(calls[OURS])), us=wall_times_us(calls, device))
+        )
+    return found

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from perfkit.ops.deform_conv.investigation import FIRST, FUSED, LAST, PEER
+from perfkit.ops.deform_conv.investigation import FIRST, PEER, SECOND
 from perfkit.plumbing.words import number, ratio
 from perfkit.report.style import BLUE, GREY, INK, ORANGE, PINK, RED, SKY, Plot, tidy
 from perfkit.results import Results
@@ -14,9 +14,9 @@ from perfkit.results.recording import require_times
 # The first pattern that is found in a kernel's name says what it does.
 _JOBS = {
     "atomics, perhaps with other work": (r"col2im_kernel|atomics", RED),
-    "sorted scatter, with the other gradients": (r"sorted_scatter", PINK),
+    "sorted scatter, with the other gradients": (r"sorted_scatter|patch_scatter", PINK),
     "gradients of offsets and mask": (r"col2im|point_grads", ORANGE),
-    "sampling": (r"im2col|gather_columns|sample_and_multiply", BLUE),
+    "sampling, perhaps with its product": (r"im2col|gather_columns|sample_", BLUE),
     "matrix products": (r"gemm|nvjet|cutlass|splitK|^Kernel2$", SKY),
     "layouts, copies and fills": (r"", GREY),
 }
@@ -30,7 +30,7 @@ def float16_gain(results: Results) -> Plot:
     slower = gains["backward", PEER] < 1
     title = f"torchvision's backward pass is slower in float16 on {slower.sum()} of {len(slower)} cases"
     figure = Plot(title, 4.2, f"Each mark is one case. {results.provenance}")
-    names = [PEER, FIRST, LAST]
+    names = [PEER, FIRST, results.subject_name]
     for axes, phase in zip(figure.subplots(2, sharex=True), ("forward", "backward"), strict=True):
         for index, (name, colour) in enumerate(zip(names, (ORANGE, GREY, BLUE), strict=True)):
             values = gains[phase, name]
@@ -60,8 +60,10 @@ def time_by_kernel(results: Results) -> Plot:
     title = f"Atomics are {peer.iloc[0] / peer.sum():.0%} of torchvision's time in float16"
     figure = Plot(title, 3.0 + 0.3 * len(table), f"{kernels.case.iloc[0]}. {results.provenance}")
     # The fast versions would be slivers beside the slow ones, so they have a scale of their own.
-    parts = table.iloc[:-4], table.iloc[-4:]
-    for axes, part in zip(figure.subplots(2), parts, strict=True):
+    slow = table.index.str.startswith((PEER, FIRST, SECOND))
+    parts = table[slow], table[~slow]
+    panels = figure.subplots(2, height_ratios=[max(1, len(part)) for part in parts])
+    for axes, part in zip(panels, parts, strict=True):
         for job, (_, colour) in _JOBS.items():
             left = part.cumsum(axis=1)[job] - part[job]
             drawn = tidy(axes).barh(part.index, part[job], left=left, color=colour, label=job)
@@ -80,13 +82,19 @@ def by_offset_size(results: Results, plain: Results) -> Plot:
     require_times(results)
     totals = results.df.query("phase == 'total'").assign(px=[row.case["offset_px"] for row in results.rows])
     times = totals.pivot(index="px", columns="variant", values="device_us")
-    gains = times[PEER] / times[LAST]
+    gains = times[PEER] / times[results.subject_name]
     title = f"The gain over torchvision runs from {ratio(gains.min())} to {ratio(gains.max())}"
     case = {key: value for key, value in results.rows[0].case.items() if key != "offset_px"}
     figure = Plot(title, 4.4, f"x={case['x']}, {case['out_channels']} outputs, float16. {results.provenance}")
     axes = tidy(figure.subplots())
     positions = range(len(times))
-    for name, colour, marker in ((PEER, ORANGE, "D"), (FUSED, SKY, "s"), (LAST, BLUE, "o")):
+    *earlier, last = (name for name in times if name != PEER)
+    styles = [
+        (PEER, (ORANGE, "D")),
+        *zip(earlier, ((SKY, "s"), (PINK, "^")), strict=False),
+        (last, (BLUE, "o")),
+    ]
+    for name, (colour, marker) in styles:
         axes.plot(positions, times[name], color=colour, marker=marker, label=name)
     floor = pd.Series(plain.summary().device_us).iloc[0]
     axes.axhline(floor, color=INK, ls="--", lw=1, label="a plain cuDNN convolution")
@@ -98,5 +106,5 @@ def by_offset_size(results: Results, plain: Results) -> Plot:
     axes.set_xticks(positions, [f"{px:g}" for px in times.index])
     axes.set_xlabel("standard deviation of the offsets, pixels")
     axes.grid(color="#E6E6E6")
-    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False, fontsize=9)
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False, fontsize=9)
     return figure
