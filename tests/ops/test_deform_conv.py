@@ -173,7 +173,7 @@ def test_only_the_wanted_gradients_are_made_and_no_columns_are_saved(device):
 @pytest.mark.slow
 def test_a_large_batch_is_taken_in_parts(device, monkeypatch):
     monkeypatch.setattr(columns, "MAX_COLUMN_BYTES", 2 * 20 * 9 * 32 * 4)
-    assert_right(inputs(TILED, device, x=[3, 32, 4, 5]))
+    assert_right(inputs(TILED, device, x=[7, 32, 4, 5]))  # a batch that no other test has planned
 
 
 def test_zero_offsets_are_a_plain_convolution(device):

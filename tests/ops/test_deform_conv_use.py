@@ -10,7 +10,6 @@ from torchvision import ops
 
 import perfkit as pk
 from perfkit.kernel import emulated_launches
-from perfkit.learn.stories.deform_conv.training import train
 from perfkit.ops.deform_conv import OP, DeformConv2d, deform_conv2d
 
 CASE = {"x": [2, 32, 4, 5], "out_channels": 16, "offset_groups": 2, "bias": True}
@@ -157,13 +156,6 @@ def test_an_image_past_32_bits_is_refused_before_anything_is_allocated(device):
     x, offset = (torch.ones((), device=device).expand(1, channels, 2**13, 2**13) for channels in (32, 2))
     with pytest.raises(RuntimeError, match="too large"):
         deform_conv2d(x, offset, torch.ones(1, 32, 1, 1, device=device))
-
-
-@pytest.mark.slow
-def test_a_model_learns_as_it_does_with_torchvision():
-    ours, theirs = (run.losses for run in train([2, 8, 16, 16], steps=30).runs.values())
-    assert ours == pytest.approx(theirs, rel=0.02)
-    assert sum(ours[-5:]) < 0.95 * sum(ours[:5])
 
 
 @pytest.mark.gpu

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Iterator
+from operator import mul
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from perfkit.kernel import Kernel, target
+from perfkit.kernel import Kernel
 from perfkit.ops._broadcast.dims import ceil_pow2
-from perfkit.ops.deform_conv.geometry import Geometry, Layer
-from perfkit.ops.deform_conv.layout import Copy
+from perfkit.ops.deform_conv.geometry import Geometry, Layer, require_32_bits
+from perfkit.ops.deform_conv.layout import Copy, copy_all
+from perfkit.ops.deform_conv.padding import real_channels, real_weights
+from perfkit.ops.deform_conv.plan import Plan, Tensors, misalignment
 
 MAX_COLUMN_BYTES = 2**30  # a larger batch is taken in parts
 _GATHER = Kernel(Path(__file__).with_name("gather.cu"), "gather_columns")
@@ -24,26 +27,31 @@ class Staged(NamedTuple):
     copy: Copy | None
 
 
-def batches(g: Geometry, layer: Layer) -> Iterator[tuple[slice, Geometry, Layer]]:
-    """Yield parts of the batch, of at least one image, whose columns fit in MAX_COLUMN_BYTES."""
+def layer_for_kernels(plan: Plan, g: Geometry, tensors: Tensors) -> Layer:
+    """Return the Layer, with offsets and a mask that 32-bit indices cover."""
+    require_32_bits(g)
+    found: list[Any] = list(tensors)
+    for index in (1, 4):
+        if (x := found[index]) is not None and sum(map(mul, x.shape[1:], x.stride()[1:])) >= 2**32:
+            found[index] = plan.copy(x)
+    return Layer(*found)
+
+
+def batches(g: Geometry) -> Iterator[tuple[slice, int]]:
+    """Yield parts of the batch, of at least one image, whose columns fit in MAX_COLUMN_BYTES, and their sizes."""
     largest = max(g.area * g.taps, g.size[0] * g.size[1]) * max(g.channels, g.outs) * g.dtype.itemsize
     step = max(1, MAX_COLUMN_BYTES // largest)
-    if step >= g.images:
-        yield slice(None), g, layer
-        return
     for first in range(0, g.images, step):
-        part = slice(first, first + step)
-        yield part, g._replace(images=min(step, g.images - first)), layer.images(part)
+        yield slice(first, first + step), min(step, g.images - first)
 
 
 def is_channels_last(x: Tensor) -> bool:
     return not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last)
 
 
-def empty_as(x: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Return an empty tensor that is channels-last if `x` is, as a convolution's results are."""
-    layout = torch.channels_last if is_channels_last(x) else torch.contiguous_format
-    return torch.empty(shape, dtype=dtype, device=x.device, memory_format=layout)
+def layout_of(x: Tensor) -> torch.memory_format:
+    """Return the layout of a result that is made from `x`. As with a convolution, it is channels-last if `x` is."""
+    return torch.channels_last if is_channels_last(x) else torch.contiguous_format
 
 
 def by_group(x: Tensor, groups: int) -> Tensor:
@@ -57,29 +65,60 @@ def by_run(weight: Tensor, run: int) -> Tensor:
     return by_group(weight, weight.shape[1] // run)
 
 
-def dense(view: Tensor, dtype: torch.dtype) -> Staged:
-    if view.dtype == dtype and view.is_contiguous() and view.data_ptr() % 16 == 0:
+def dense(plan: Plan, view: Tensor, dtype: torch.dtype) -> Staged:
+    if view.dtype == dtype and view.is_contiguous() and not misalignment(view):
         return Staged(view, None)
-    tensor = view.new_empty(view.shape, dtype=dtype)
+    tensor = plan.empty(view.shape, dtype)
     return Staged(tensor, (tensor, view))
 
 
-def stage_x(g: Geometry, layer: Layer) -> tuple[Staged, bytes]:
-    """Return x with each group's channels last, and the Geometry struct that describes it."""
-    pixels = g.size[0] * g.size[1]
-    if is_channels_last(layer.x) and layer.x.dtype == g.dtype and layer.x.data_ptr() % 16 == 0:
+def stage_x(plan: Plan, real: Geometry, g: Geometry, layer: Layer) -> tuple[Staged, bytes]:
+    """Return x with each group's channels last and padded as g's are, and the Geometry struct that describes it."""
+    pixels, source = g.size[0] * g.size[1], by_group(layer.x, g.offset_groups)
+    packed = g.pack(layer, (pixels * g.channels, pixels * g.group, g.group))
+    if g.channels != real.channels:
+        x = plan.zeros((*source.shape[:-1], g.group), g.dtype)
+        return Staged(x, (real_channels(real, g, x), real_channels(real, g, source))), packed
+    if is_channels_last(layer.x) and layer.x.dtype == g.dtype and not misalignment(layer.x):
         return Staged(layer.x, None), g.pack(layer, (pixels * g.channels, g.group, g.channels))
-    strides = (pixels * g.channels, pixels * g.group, g.group)
-    return dense(by_group(layer.x, g.offset_groups), g.dtype), g.pack(layer, strides)
+    return dense(plan, source, g.dtype), packed
 
 
-def new_columns(g: Geometry, like: Tensor) -> Tensor:
+def stage_weight(plan: Plan, real: Geometry, g: Geometry, weight: Tensor) -> Staged:
+    """Return g's weights as `by_run` has them."""
+    source = by_run(weight, real.run)
+    if g == real:
+        return dense(plan, source, g.dtype)
+    matrix = plan.zeros((g.outs, g.terms), g.dtype)
+    to = real_weights(real, g, matrix)
+    return Staged(matrix.view(g.outs, -1, *g.kernel, g.run), (to, source.view(to.shape)))
+
+
+def padded_weight(plan: Plan, real: Geometry, g: Geometry, weight: Tensor, run: int) -> Tensor:
+    """Return g's weights as `by_run` has them, to be copied from. If g is padded, `run` must be its own."""
+    if g == real:
+        return by_run(weight, run)
+    padded, copy = stage_weight(plan, real, g, weight)
+    copy_all(plan, copy)
+    return padded
+
+
+def new_columns(plan: Plan, g: Geometry) -> Tensor:
     """Return empty columns, as the matrices [weight group, pixel, term]."""
-    shape = (g.images * g.area, g.weight_groups, g.channels * g.taps // g.weight_groups)
-    return like.new_empty(shape, dtype=g.dtype).transpose(0, 1)
+    return plan.empty((g.images * g.area, g.weight_groups, g.terms), g.dtype).transpose(0, 1)
 
 
-def gather(g: Geometry, layer: Layer, x: Tensor, packed: bytes, columns: Tensor) -> None:
+def multiply_into(out: Tensor, a: Tensor, b: Tensor) -> None:
+    """Multiply batches of matrices. `out` may have a wider dtype than they do."""
+    if a.dtype == out.dtype:
+        torch.bmm(a, b, out=out)
+    elif a.is_cpu:
+        torch.bmm(a.to(out.dtype), b.to(out.dtype), out=out)
+    else:
+        torch.bmm(a, b, out_dtype=out.dtype, out=out)
+
+
+def gather(plan: Plan, g: Geometry, layer: Layer, x: Tensor, packed: bytes, columns: Tensor) -> None:
     """Fill `columns` with the samples."""
     width, threads = math.gcd(g.run, 16 // g.dtype.itemsize), 256
     vectors = g.run // width
@@ -90,8 +129,10 @@ def gather(g: Geometry, layer: Layer, x: Tensor, packed: bytes, columns: Tensor)
     batch = 3 if pieces == 1 and g.taps % 3 == 0 else 1
     blocks = -(-g.images * g.area * lanes // threads) * (g.channels // g.run)
     blocks *= -(-vectors // (lanes * pieces))
-    few_blocks = blocks < 2 * target(x.device).multiprocessors
+    few_blocks = blocks < 2 * plan.gpu.multiprocessors
     defines = g.defines | {"RUN": g.run, "WIDTH": width, "LANES": lanes, "PIECES": pieces}
     defines |= {"THREADS": threads, "BATCH": batch, "STRIP": 8 if lanes >= 4 else 16}
     grid = (blocks, min(g.taps // batch, 64) if few_blocks else 1)
-    _GATHER(x, layer.offset, layer.mask, columns, packed, grid=grid, block=threads, defines=defines)
+    plan.launch(
+        _GATHER, x, layer.offset, layer.mask, columns, packed, grid=grid, block=threads, defines=defines
+    )

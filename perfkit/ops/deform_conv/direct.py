@@ -14,6 +14,11 @@ from perfkit.ops.deform_conv.geometry import Geometry, Layer
 _THREADS = 256
 
 
+def _resolved(layer: Layer) -> Layer:
+    tensors: list[Any] = [None if tensor is None else tensor.resolve_neg().contiguous() for tensor in layer]
+    return Layer(*tensors)
+
+
 class Direct:
     """The kernels of direct.cuh as one version's file builds them. With `widens`, they compute in float32 or better."""
 
@@ -25,6 +30,7 @@ class Direct:
         )
 
     def forward(self, g: Geometry, layer: Layer) -> Tensor:
+        layer = _resolved(layer)
         out = (self._matrices(g, layer.weight) @ self._columns(g, layer)).view(g.outs, g.images, *g.out_size)
         out = out.transpose(0, 1).contiguous()
         return out if layer.bias is None else out.add_(layer.bias.view(-1, 1, 1))
@@ -32,7 +38,7 @@ class Direct:
     def backward(
         self, g: Geometry, layer: Layer, grad: Tensor, wanted: Sequence[bool]
     ) -> list[Tensor | None]:
-        x, offset, weight, _, mask = layer
+        x, offset, weight, _, mask = layer = _resolved(layer)
         by_out = grad.transpose(0, 1).reshape(g.weight_groups, g.outs // g.weight_groups, g.images * g.area)
         grad_columns = self._matrices(g, weight).transpose(1, 2) @ by_out
 
@@ -41,9 +47,7 @@ class Direct:
         grad_offset = offset.new_empty(offset.shape)
         grad_mask = None if mask is None else mask.new_empty(mask.shape)
         points = g.offset_groups * g.taps
-        self._launch(
-            self._points, g, layer, points, x.contiguous(), offset, mask, grad_columns, grad_offset, grad_mask
-        )
+        self._launch(self._points, g, layer, points, x, offset, mask, grad_columns, grad_offset, grad_mask)
         del grad_columns
         grad_weight = (by_out @ self._columns(g, layer).transpose(1, 2)).view(weight.shape)
         grad_x = grad_x.to(x.dtype)
@@ -54,7 +58,7 @@ class Direct:
     def _columns(self, g: Geometry, layer: Layer) -> Tensor:
         x, offset, _, _, mask = layer
         columns = x.new_empty(g.weight_groups, g.channels // g.weight_groups * g.taps, g.images * g.area)
-        self._launch(self._im2col, g, layer, g.channels, x.contiguous(), offset, mask, columns)
+        self._launch(self._im2col, g, layer, g.channels, x, offset, mask, columns)
         return columns
 
     def _launch(self, kernel: Kernel, g: Geometry, layer: Layer, rows: int, *tensors: Any) -> None:

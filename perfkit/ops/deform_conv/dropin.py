@@ -8,13 +8,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from perfkit.ops._broadcast.eligible import are_plain, is_supported
-from perfkit.ops.deform_conv import scatter
-from perfkit.ops.deform_conv.backward import backward, new_grads
+from perfkit.device.tf32 import tf32_allowed
+from perfkit.kernel import Target
+from perfkit.ops._broadcast.eligible import are_plain, is_supported, needs_autograd
+from perfkit.ops.deform_conv import fused_scatter
+from perfkit.ops.deform_conv.backward import grad_layouts, plan_backward
+from perfkit.ops.deform_conv.columns import layout_of
 from perfkit.ops.deform_conv.composite import composite
-from perfkit.ops.deform_conv.forward import forward, new_output
+from perfkit.ops.deform_conv.forward import Fill, fastest, plan_forward
 from perfkit.ops.deform_conv.geometry import Geometry, Layer, Pair, geometry_of
-from perfkit.plumbing.torch_internals import is_batched_gradient, is_transforming
+from perfkit.ops.deform_conv.plan import run_planned
+from perfkit.ops.deform_conv.scatter import Method
+from perfkit.plumbing.torch_internals import alert_not_deterministic, is_batched_gradient, is_transforming
 
 
 def deform_conv2d(
@@ -33,11 +38,15 @@ def deform_conv2d(
     The gradient of `input` is summed with atomics, so deterministic mode refuses it.
     """
     layer = Layer(input, offset, weight, bias, mask)
-    g = check_arguments(layer, stride, padding, dilation)
     tensors = [tensor for tensor in layer if tensor is not None]
+    eager = are_plain(*tensors) and not torch.compiler.is_compiling()
+    g = check_arguments(layer, stride, padding, dilation, _cached_geometry if eager else geometry_of)
     launches = is_supported(input) and 0 not in g.size
-    if are_plain(*tensors) and not torch.compiler.is_compiling():
-        return DeformConv.apply(*layer, g, FASTEST if launches else _WITHOUT_KERNELS)
+    if eager:
+        passes = FASTEST if launches else _WITHOUT_KERNELS
+        if needs_autograd(*layer):
+            return DeformConv.apply(*layer, (g, passes))
+        return passes.forward(g, layer)
     # torch.compile, dispatch modes such as selective checkpointing, and most subclasses can follow a custom op.
     if launches and (are_plain(*tensors) or not _needs_torch_ops(tensors)):
         return _forward_op(*layer, [*g.stride, *g.padding, *g.dilation], g.dtype)
@@ -49,36 +58,49 @@ def _needs_torch_ops(tensors: Sequence[Tensor]) -> bool:
     return wrapped or is_transforming() or torch.jit.is_tracing()
 
 
-def check_arguments(layer: Layer, stride: Any, padding: Any, dilation: Any) -> Geometry:
+# Only for eager calls, since a tracer's sizes are symbols, which cannot be keys.
+_cached_geometry = functools.lru_cache(maxsize=1024)(geometry_of)
+
+
+def check_arguments(
+    layer: Layer,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    geometry: Callable[..., Geometry] = _cached_geometry,
+) -> Geometry:
     """Return the sizes and the working dtype, or raise an error that names the arguments that disagree."""
-    x = layer.x
+    device = getattr(layer.x, "device", None)
     for name, tensor in zip(("input", "offset", "weight", "bias", "mask"), layer, strict=True):
         if tensor is None and name in ("bias", "mask"):
             continue
         if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
             found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
             raise TypeError(f"deform_conv2d: {name} must be a floating-point tensor, not {found}.")
-        if tensor.device != x.device:
-            raise RuntimeError(f"deform_conv2d: input is on {x.device}, but {name} is on {tensor.device}.")
+        if tensor.device != device:
+            raise RuntimeError(f"deform_conv2d: input is on {device}, but {name} is on {tensor.device}.")
 
-    casts = x.device.type in ("cuda", "cpu") and torch.is_autocast_enabled(x.device.type)
-
-    def working_dtype(tensor: Tensor) -> torch.dtype:
-        if casts and tensor.dtype != torch.float64:
-            return torch.get_autocast_dtype(x.device.type)
-        return tensor.dtype
-
+    kind = "cuda" if layer.x.is_cuda else "cpu" if layer.x.is_cpu else None
+    cast = torch.get_autocast_dtype(kind) if kind and torch.is_autocast_enabled(kind) else None
+    dtype = _working_dtype(layer.x, cast)
     for name, tensor in (("weight", layer.weight), ("bias", layer.bias)):
-        if tensor is not None and working_dtype(tensor) != working_dtype(x):
+        if tensor is not None and _working_dtype(tensor, cast) != dtype:
             raise RuntimeError(
-                f"deform_conv2d: input is {x.dtype}, but {name} is {tensor.dtype}. Cast one, or use autocast."
+                f"deform_conv2d: input is {layer.x.dtype}, but {name} is {tensor.dtype}. Cast one, or use autocast."
             )
-    pairs = pair("stride", stride), pair("padding", padding), pair("dilation", dilation)
-    return geometry_of(layer, *pairs, working_dtype(x))
+    return geometry(
+        pair("stride", stride), pair("padding", padding), pair("dilation", dilation), dtype, *layer.shapes
+    )
+
+
+def _working_dtype(tensor: Tensor, cast: torch.dtype | None) -> torch.dtype:
+    return cast if cast and tensor.dtype != torch.float64 else tensor.dtype
 
 
 def pair(name: str, value: Any) -> Pair:
     """Return a value for each axis, given one integer for both or a pair."""
+    if type(value) is tuple and len(value) == 2 and type(value[0]) is type(value[1]) is int:
+        return value
     both: tuple[Any, ...] = tuple(value) if isinstance(value, Iterable) else (value, value)
     if len(both) != 2 or not all(hasattr(item, "__index__") for item in both):
         raise TypeError(f"deform_conv2d: {name} must be an integer or a pair of them, not {value!r}.")
@@ -87,12 +109,33 @@ def pair(name: str, value: Any) -> Pair:
 
 class Passes(NamedTuple):
     forward: Callable[[Geometry, Layer], Tensor]
-    backward: Callable[[Geometry, Layer, Tensor, Sequence[bool]], Sequence[Tensor | None]] | None
+    backward: Callable[[Geometry, Layer, Tensor, tuple[bool, ...]], Sequence[Tensor | None]] | None
 
 
-_backward = functools.partial(backward, scatter=scatter.by_cell)
-FASTEST = Passes(forward, _backward)
-_WITHOUT_KERNELS = Passes(lambda g, layer: new_output(g, layer).copy_(composite(g, layer)), None)
+def planned(fill: Fill, choose: Callable[[Geometry, Target], Method]) -> Passes:
+    """Return the passes on channels-last x, given the forward's `fill` and the backward's choice of method."""
+
+    def forward(g: Geometry, layer: Layer) -> Tensor:
+        out: Tensor = run_planned(plan_forward, layer, g, fill, g.dtype == torch.float32 and tf32_allowed())[
+            0
+        ]
+        return out
+
+    def backward(g: Geometry, layer: Layer, grad: Tensor, wanted: tuple[bool, ...]) -> list[Tensor | None]:
+        if wanted[0] and grad.numel():
+            alert_not_deterministic("perfkit's deform_conv2d (the gradient of its input)")
+        return run_planned(plan_backward, (*layer, grad), g, wanted, choose)
+
+    return Passes(forward, backward)
+
+
+def _new_output(g: Geometry, layer: Layer) -> Tensor:
+    shape = (g.images, g.outs, *g.out_size)
+    return torch.empty(shape, dtype=g.dtype, device=layer.x.device, memory_format=layout_of(layer.x))
+
+
+FASTEST = planned(fastest, fused_scatter.choose)
+_WITHOUT_KERNELS = Passes(lambda g, layer: _new_output(g, layer).copy_(composite(g, layer)), None)
 
 
 class DeformConv(torch.autograd.Function):
@@ -100,16 +143,16 @@ class DeformConv(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        *tensors, ctx.g, ctx.passes = inputs
+        *tensors, (ctx.g, ctx.passes) = inputs
         ctx.save_for_backward(*tensors)
-        return ctx.passes.forward(ctx.g, Layer(*tensors).for_kernels())
+        return ctx.passes.forward(ctx.g, Layer(*tensors))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         layer, wanted = Layer(*ctx.saved_tensors), ctx.needs_input_grad[:5]
         batched = is_transforming() or is_batched_gradient(grad)
         if ctx.passes.backward and not torch.is_grad_enabled() and not batched:
-            return (*ctx.passes.backward(ctx.g, layer.for_kernels(), grad.resolve_neg(), wanted), None, None)
+            return (*ctx.passes.backward(ctx.g, layer, grad, wanted), None)
         # With no kernels, or for gradients that are batched or are to be differentiated, torch's ops make them.
         with torch.enable_grad():
             # Views, so that a tensor which is given twice, or made from another, gets only its own gradient.
@@ -117,13 +160,13 @@ class DeformConv(torch.autograd.Function):
             out = composite(ctx.g, Layer(*views))
         leaves = [view for view, want in zip(views, wanted, strict=True) if want]
         grads = iter(torch.autograd.grad(out, leaves, grad, create_graph=torch.is_grad_enabled()))
-        return (*(next(grads) if want else None for want in wanted), None, None)
+        return (*(next(grads) if want else None for want in wanted), None)
 
 
 def _unpack(tensors: Sequence[Any], steps: Sequence[int], dtype: torch.dtype) -> tuple[Geometry, Layer]:
     layer = Layer(*tensors)
     stride, padding, dilation = (steps[0], steps[1]), (steps[2], steps[3]), (steps[4], steps[5])
-    return geometry_of(layer, stride, padding, dilation, dtype), layer
+    return geometry_of(stride, padding, dilation, dtype, *layer.shapes), layer
 
 
 _LAYER = "Tensor x, Tensor offset, Tensor weight, Tensor? bias, Tensor? mask, int[] steps, ScalarType dtype"
@@ -131,8 +174,7 @@ _LAYER = "Tensor x, Tensor offset, Tensor weight, Tensor? bias, Tensor? mask, in
 
 @torch.library.custom_op("perfkit::deform_conv2d", mutates_args=(), schema=f"({_LAYER}) -> Tensor")
 def _forward_op(*args: Any) -> Tensor:
-    g, layer = _unpack(args[:5], *args[5:])
-    return forward(g, layer.for_kernels())
+    return FASTEST.forward(*_unpack(args[:5], *args[5:]))
 
 
 @torch.library.custom_op(
@@ -142,7 +184,8 @@ def _forward_op(*args: Any) -> Tensor:
 )
 def _backward_op(*args: Any) -> list[Tensor]:
     g, layer = _unpack(args[:5], *args[5:7])
-    return [grad for grad in _backward(g, layer.for_kernels(), *args[7:]) if grad is not None]
+    assert FASTEST.backward
+    return [grad for grad in FASTEST.backward(g, layer, args[7], tuple(args[8])) if grad is not None]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -156,8 +199,12 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return (*(next(grads) if want else None for want in wanted), None, None)
 
 
-_forward_op.register_fake(lambda *args: new_output(*_unpack(args[:5], *args[5:])))
+_forward_op.register_fake(lambda *args: _new_output(*_unpack(args[:5], *args[5:])))
 _backward_op.register_fake(
-    lambda *args: [grad for grad in new_grads(Layer(*args[:5]), args[8]) if grad is not None]
+    lambda *args: [
+        torch.empty_like(tensor, memory_format=layout)
+        for tensor, layout, want in zip(args, grad_layouts(Layer(*args[:5])), args[8], strict=False)
+        if want
+    ]
 )
 _forward_op.register_autograd(_differentiate, setup_context=_save)

@@ -2,67 +2,69 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
-from perfkit.kernel import target
-from perfkit.ops.deform_conv import tensor_cores
+from perfkit.ops.deform_conv import tensor_cores, warpgroups
 from perfkit.ops.deform_conv.columns import (
     batches,
     by_group,
-    by_run,
-    dense,
-    empty_as,
     gather,
     is_channels_last,
+    layer_for_kernels,
+    layout_of,
+    multiply_into,
     new_columns,
+    stage_weight,
     stage_x,
 )
-from perfkit.ops.deform_conv.geometry import Geometry, Layer, require_32_bits
+from perfkit.ops.deform_conv.geometry import Geometry, Layer
 from perfkit.ops.deform_conv.layout import copy_all
+from perfkit.ops.deform_conv.padding import padded
+from perfkit.ops.deform_conv.plan import Plan, Tensors
 
-Fill = Callable[[Geometry, Layer, Tensor], None]
+# It plans the steps that fill the output. The last argument says whether float32 products may use TF32.
+Fill = Callable[[Plan, Geometry, Layer, Tensor, bool], None]
 
 
-def new_output(g: Geometry, layer: Layer) -> Tensor:
-    return empty_as(layer.x, (g.images, g.outs, *g.out_size), g.dtype)
+def plan_forward(plan: Plan, tensors: Tensors, g: Geometry, fill: Fill, tf32: bool) -> Tensors:
+    layer = layer_for_kernels(plan, g, tensors)
+    out = plan.empty((g.images, g.outs, *g.out_size), g.dtype, layout_of(layer.x))
+    for part, images in batches(padded(g)) if out.numel() else ():
+        fill(plan, g._replace(images=images), layer.images(part), out[part], tf32)
+    return [out]
 
 
-def through_columns(g: Geometry, layer: Layer, out: Tensor) -> None:
-    (x, x_copy), packed = stage_x(g, layer)
-    weight, weight_copy = dense(by_run(layer.weight, g.run), g.dtype)
-    copy_all(x_copy, weight_copy)
-    columns = new_columns(g, x)
-    gather(g, layer, x, packed, columns)
-    del x, x_copy
+def through_columns(plan: Plan, real: Geometry, layer: Layer, out: Tensor, tf32: bool) -> None:
+    g = padded(real)
+    (x, x_copy), packed = stage_x(plan, real, g, layer)
+    weight, weight_copy = stage_weight(plan, real, g, layer.weight)
+    copy_all(plan, x_copy, weight_copy)
+    columns = new_columns(plan, g)
+    gather(plan, g, layer, x, packed, columns)
 
-    weight = weight.view(g.weight_groups, g.outs // g.weight_groups, -1)
-    if g.weight_groups == 1 and is_channels_last(out):
-        torch.mm(columns[0], weight[0].T, out=out.permute(0, 2, 3, 1).view(-1, g.outs))
-    elif g.weight_groups == 1 and g.area * g.dtype.itemsize % 16 == 0:
+    weight = weight.view(g.weight_groups, -1, g.terms)
+    whole = g.weight_groups == 1 and g.outs == real.outs
+    if whole and is_channels_last(out):
+        plan.call(multiply_into, out.permute(0, 2, 3, 1).view(1, -1, g.outs), columns, weight.mT)
+    elif whole and g.area * g.dtype.itemsize % 16 == 0:
         # cuBLAS is several times slower where the output's rows are not aligned.
-        images = columns.view(g.images, g.area, -1).transpose(1, 2)
-        torch.bmm(weight.expand(g.images, -1, -1), images, out=out.view(g.images, g.outs, g.area))
+        images = columns.view(g.images, g.area, -1).mT
+        plan.call(multiply_into, out.view(g.images, g.outs, g.area), weight.expand(g.images, -1, -1), images)
     else:
-        by_pixel = out.new_empty((g.weight_groups, g.images, *g.out_size, weight.shape[1]))
-        torch.bmm(columns, weight.transpose(1, 2), out=by_pixel.flatten(1, 3))
-        copy_all((by_group(out, g.weight_groups), by_pixel.transpose(0, 1)))
+        by_pixel = plan.empty((g.weight_groups, g.images, *g.out_size, weight.shape[1]), g.dtype)
+        plan.call(multiply_into, by_pixel.flatten(1, 3), columns, weight.mT)
+        copy_all(
+            plan,
+            (by_group(out, g.weight_groups), by_pixel.transpose(0, 1)[..., : real.outs // g.weight_groups]),
+        )
     if layer.bias is not None:
-        out += layer.bias.view(-1, 1, 1)
+        plan.call(Tensor.add_, out, layer.bias.view(-1, 1, 1))
 
 
-def fastest(g: Geometry, layer: Layer, out: Tensor) -> None:
-    tiling = tensor_cores.choose(g, target(out.device))
-    if tiling:
-        tensor_cores.multiply(g, layer, out, tiling)
+def fastest(plan: Plan, g: Geometry, layer: Layer, out: Tensor, tf32: bool) -> None:
+    if wide := warpgroups.choose(g, plan.gpu):
+        warpgroups.multiply(plan, g, layer, out, wide)
+    elif tiling := tensor_cores.choose(g, plan.gpu, tf32):
+        tensor_cores.multiply(plan, g, layer, out, tiling)
     else:
-        through_columns(g, layer, out)
-
-
-def forward(g: Geometry, layer: Layer, fill: Fill = fastest) -> Tensor:
-    require_32_bits(g)
-    out = new_output(g, layer)
-    if out.numel():
-        for part, sizes, tensors in batches(g, layer):
-            fill(sizes, tensors, out[part])
-    return out
+        through_columns(plan, g, layer, out, tf32)

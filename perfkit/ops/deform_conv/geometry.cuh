@@ -35,6 +35,13 @@ struct Geometry {
   __device__ bool holds(int y, int x) const { return unsigned(y) < unsigned(height) && unsigned(x) < unsigned(width); }
 };
 
+// What a kernel that samples and multiplies must also know. tensor_cores.py packs it.
+struct Product {
+  unsigned outs, terms;     // of one weight group
+  unsigned channel, pixel;  // the output's strides
+  long long image;
+};
+
 // A pixel of the output.
 struct Pixel {
   int image, y, x;

@@ -19,13 +19,9 @@ class Layer(NamedTuple):
     bias: Tensor | None
     mask: Tensor | None
 
-    def for_kernels(self) -> "Layer":
-        """Return the tensors with lazy negation resolved, and with offsets and a mask that 32-bit indices cover."""
-        tensors: list[Any] = [None if tensor is None else tensor.resolve_neg() for tensor in self]
-        for index in (1, 4):  # offset and mask
-            if tensors[index] is not None and _image_span(tensors[index]) >= 2**32:
-                tensors[index] = tensors[index].contiguous()
-        return Layer(*tensors)
+    @property
+    def shapes(self) -> list[torch.Size | None]:
+        return [None if tensor is None else tensor.shape for tensor in self]
 
     def images(self, part: slice) -> "Layer":
         mask = None if self.mask is None else self.mask[part]
@@ -68,6 +64,16 @@ class Geometry(NamedTuple):
         return math.gcd(self.group, self.channels // self.weight_groups)
 
     @property
+    def group_outs(self) -> int:
+        """The output channels of one weight group."""
+        return self.outs // self.weight_groups
+
+    @property
+    def terms(self) -> int:
+        """The number of products that make up one output."""
+        return self.channels // self.weight_groups * self.taps
+
+    @property
     def accumulator(self) -> torch.dtype:
         return torch.float64 if self.dtype == torch.float64 else torch.float32
 
@@ -88,47 +94,45 @@ class Geometry(NamedTuple):
         return struct.pack("12iq3Iq3Iq2I", *sizes, *steps, *layer.offset.stride(), *mask_strides, *x_strides)
 
 
-def geometry_of(layer: Layer, stride: Pair, padding: Pair, dilation: Pair, dtype: torch.dtype) -> Geometry:
-    """Return the sizes, or raise an error that names the tensors whose shapes disagree."""
-    x, offset, weight, bias, mask = layer
-    for name, tensor in (("input", x), ("offset", offset), ("weight", weight), ("mask", mask)):
-        if tensor is not None and tensor.dim() != 4:
-            raise _error(f"{name} {list(tensor.shape)} must have 4 dimensions.")
+def geometry_of(stride: Pair, padding: Pair, dilation: Pair, dtype: torch.dtype, *shapes: Any) -> Geometry:
+    """Return the sizes of a Layer with these shapes, or raise an error that names the tensors that disagree."""
+    x, offset, weight, bias, mask = shapes
+    for name, shape in (("input", x), ("offset", offset), ("weight", weight), ("mask", mask)):
+        if shape is not None and len(shape) != 4:
+            raise _error(f"{name} {list(shape)} must have 4 dimensions.")
     if min(stride) < 1 or min(dilation) < 1 or min(padding) < 0:
         raise _error(
             f"stride {stride} and dilation {dilation} must be positive, and padding {padding} not negative."
         )
 
-    images, channels, height, width = x.shape
-    outs, shared, kernel_h, kernel_w = weight.shape
+    images, channels, height, width = x
+    outs, shared, kernel_h, kernel_w = weight
     if 0 in (channels, shared, kernel_h, kernel_w) or channels % shared or outs % (channels // shared):
         raise _error(
-            f"weight {list(weight.shape)} does not fit input {list(x.shape)}. It must be [out channels, "
+            f"weight {list(weight)} does not fit input {list(x)}. It must be [out channels, "
             f"{channels} / groups, kernel height, kernel width], where the groups divide both channel counts."
         )
     out_h = (height + 2 * padding[0] - dilation[0] * (kernel_h - 1) - 1) // stride[0] + 1
     out_w = (width + 2 * padding[1] - dilation[1] * (kernel_w - 1) - 1) // stride[1] + 1
     if out_h < 1 or out_w < 1:
         raise _error(
-            f"weight {list(weight.shape)} with dilation {dilation} is larger than "
-            f"input {list(x.shape)} with padding {padding}."
+            f"weight {list(weight)} with dilation {dilation} is larger than "
+            f"input {list(x)} with padding {padding}."
         )
     taps = kernel_h * kernel_w
-    groups = offset.shape[1] // (2 * taps)
-    if groups == 0 or channels % groups or offset.shape != (images, 2 * taps * groups, out_h, out_w):
+    groups = offset[1] // (2 * taps)
+    if groups == 0 or channels % groups or offset != (images, 2 * taps * groups, out_h, out_w):
         raise _error(
-            f"offset {list(offset.shape)} does not fit input {list(x.shape)} and weight {list(weight.shape)}. It must "
+            f"offset {list(offset)} does not fit input {list(x)} and weight {list(weight)}. It must "
             f"be [{images}, {2 * taps} × offset groups, {out_h}, {out_w}], where the groups divide {channels}."
         )
-    if mask is not None and mask.shape != (images, taps * groups, out_h, out_w):
+    if mask is not None and mask != (images, taps * groups, out_h, out_w):
         raise _error(
-            f"mask {list(mask.shape)} does not fit offset {list(offset.shape)}. "
+            f"mask {list(mask)} does not fit offset {list(offset)}. "
             f"It must be {[images, taps * groups, out_h, out_w]}."
         )
-    if bias is not None and bias.shape != (outs,):
-        raise _error(
-            f"bias {list(bias.shape)} does not fit weight {list(weight.shape)}. It must be [{outs}]."
-        )
+    if bias is not None and bias != (outs,):
+        raise _error(f"bias {list(bias)} does not fit weight {list(weight)}. It must be [{outs}].")
     return Geometry(
         images=images,
         channels=channels,
@@ -146,20 +150,20 @@ def geometry_of(layer: Layer, stride: Pair, padding: Pair, dilation: Pair, dtype
     )
 
 
-def require_32_bits(g: Geometry) -> None:
-    """Raise an error if an image is too large: the kernels index within an image with 32 bits."""
+def fits_32_bits(g: Geometry) -> bool:
+    """Say whether an image is small enough for the kernels, which index within one with 32 bits."""
     sides = (side + 2 * padding for side, padding in zip(g.size, g.padding, strict=True))
     pixels, points = g.size[0] * g.size[1], g.offset_groups * g.taps
     counts = (g.channels * pixels, g.area * max(g.outs, 2 * points), 16 * g.channels * g.taps)
-    if max(counts) >= 2**31 or max(pixels, *sides, *g.stride, *g.dilation) >= 2**29:
+    return max(counts) < 2**31 and max(pixels, *sides, *g.stride, *g.dilation) < 2**29
+
+
+def require_32_bits(g: Geometry) -> None:
+    if not fits_32_bits(g):
         raise _error(
             f"an image of {[g.channels, *g.size]} with padding {g.padding} is too large. One image, its offsets and "
             "its output must each have under 2³¹ elements, and under 2²⁹ pixels. Split the map into parts."
         )
-
-
-def _image_span(tensor: Tensor) -> int:
-    return sum(size * stride for size, stride in zip(tensor.shape[1:], tensor.stride()[1:], strict=True))
 
 
 def _error(message: str) -> RuntimeError:

@@ -1,10 +1,9 @@
 """Copy several tensors between layouts and dtypes in one launch, with vectorized loads and stores."""
 
-import functools
 import math
 import struct
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from torch import Tensor
 from perfkit.kernel import Kernel
 from perfkit.kernel.signature import spell
 from perfkit.ops._broadcast.dims import cdiv, ceil_pow2, magic, merge
+from perfkit.ops.deform_conv.plan import Plan, misalignment
 
 # A destination, and a source of the same shape or None for zeros.
 Copy = tuple[Tensor, Tensor | None]
@@ -32,28 +32,25 @@ class _Axis(NamedTuple):
     reach: int = 0
 
 
-def copy_all(*copies: Copy | None) -> None:
-    """Do `to.copy_(source)` for up to four pairs. Each destination must have a dimension of stride 1."""
+def copy_all(plan: Plan, *copies: Copy | None) -> None:
+    """Plan `to.copy_(source)` for up to four pairs."""
     wanted = [copy for copy in copies if copy]
     if not wanted:
         return
-    jobs = tuple((to.shape, _side(to), None if source is None else _side(source)) for to, source in wanted)
-    packed, defines, blocks = _plan(jobs)
-    pointers = [x for to, source in wanted for x in (source, to)] + [None, None] * (_SLOTS - len(wanted))
-    _KERNEL(*pointers, packed, grid=blocks, block=_THREADS, defines=defines)
-
-
-def _side(tensor: Tensor) -> tuple[tuple[int, ...], torch.dtype, int]:
-    return tensor.stride(), tensor.dtype, tensor.data_ptr() % 16
-
-
-@functools.lru_cache(maxsize=1024)
-def _plan(jobs: tuple[Any, ...]) -> tuple[bytes, dict[str, Any], int]:
-    plans = [_plan_one(shape, _Side(*to), source and _Side(*source)) for shape, to, source in jobs]
-    plans += [("ZEROS, float, float, 1, 1, 1", *_pack([_Axis(0, 0, 0)], 0, 0, 0))] * (_SLOTS - len(jobs))
-    templates, structs, blocks = zip(*plans, strict=True)
+    unused = _SLOTS - len(wanted)
+    jobs = [
+        _plan_one(to.shape, _side(to), None if source is None else _side(source)) for to, source in wanted
+    ]
+    jobs += [("ZEROS, float, float, 1, 1, 1", *_pack([_Axis(0, 0, 0)], 0, 0, 0))] * unused
+    templates, structs, blocks = zip(*jobs, strict=True)
     defines = {f"COPY{slot}": template for slot, template in enumerate(templates)}
-    return b"".join(structs), defines | {"COUNT": len(jobs), "INDEX": torch.uint32}, sum(blocks)
+    defines |= {"COUNT": len(wanted), "INDEX": torch.uint32}
+    pointers = [x for to, source in wanted for x in (source, to)] + [None, None] * unused
+    plan.launch(_KERNEL, *pointers, b"".join(structs), grid=sum(blocks), block=_THREADS, defines=defines)
+
+
+def _side(tensor: Tensor) -> _Side:
+    return _Side(tensor.stride(), tensor.dtype, misalignment(tensor))
 
 
 def _plan_one(shape: tuple[int, ...], to: _Side, given: _Side | None) -> tuple[str, bytes, int]:
@@ -62,7 +59,7 @@ def _plan_one(shape: tuple[int, ...], to: _Side, given: _Side | None) -> tuple[s
     order = sorted(range(len(shape)), key=lambda axis: -to.strides[axis])
     axes = [_Axis(dim.size, *dim.strides) for dim in merge(shape, order, [source.strides, to.strides])]
     along = next((index for index, axis in enumerate(axes) if axis.source == 1), None)
-    write = _width(axes, 0, to, "to")
+    write = _width(axes, 0, to, "to") if axes[0].to == 1 else 1
     read = 1 if along is None else _width(axes, along, source, "source")
     if along:
         # Short rows are best written by neighbouring threads, and a small tensor is done sooner by many.

@@ -9,6 +9,10 @@ template <typename T> struct Widened { using type = float; };
 template <> struct Widened<float> { using type = double; };
 template <typename T> using Sum = typename Widened<T>::type;
 
+template <typename T> __device__ unsigned pair_of(float first, float second) {
+  return __builtin_bit_cast(unsigned, pk::Vec<T, 2>{T(first), T(second)});
+}
+
 #ifdef __CUDACC__
 
 #define PK_MMA_OPERANDS " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
@@ -28,6 +32,12 @@ __device__ inline void mma(float, double (&c)[4], uint4 a, uint2 b) {
       : "d"(wide(a.x)), "d"(wide(a.y)), "d"(wide(a.z)), "d"(wide(a.w)), "d"(wide(b.x)), "d"(wide(b.y)));
 }
 
+// Transposes 8 × 8 halves, of which a lane holds the word at (row, word).
+__device__ inline unsigned transposed(unsigned pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 #else
 
 // The emulator's lanes pass their words round.
@@ -40,6 +50,13 @@ template <typename T> void mma(T, Sum<T> (&c)[4], uint4 a, uint2 b) {
   int lane = emulator::lane();
   for (int i = 0; i < 4; i++)
     for (int k = 0; k < K; k++) c[i] += Sum<T>(all[i / 2][lane / 4][k]) * Sum<T>(all[2][lane % 4 * 2 + i % 2][k]);
+}
+
+inline unsigned transposed(unsigned pair) {
+  int row = emulator::lane() / 4, word = emulator::lane() % 4;
+  const uint64_t* pairs = emulator::sync_warp(~0u, pair);
+  auto element = [&](int from_row) { return unsigned(pairs[4 * from_row + row / 2]) >> row % 2 * 16 & 0xffff; };
+  return element(2 * word) | element(2 * word + 1) << 16;
 }
 
 #endif

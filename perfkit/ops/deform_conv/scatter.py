@@ -1,16 +1,19 @@
-"""Launch the kernels with which v2, v3 and v4 scatter the columns' gradients."""
+"""Plan the kernels with which v2, v3 and v4 scatter the columns' gradients, once cuBLAS has made those."""
 
-import functools
 import math
 import struct
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from perfkit.kernel import Kernel, Target, target
+from torch import Tensor
+
+from perfkit.kernel import Kernel, Target
 from perfkit.ops._broadcast.dims import cdiv, ceil_pow2
-from perfkit.ops.deform_conv.backward import Scatter
-from perfkit.ops.deform_conv.columns import gather
-from perfkit.ops.deform_conv.geometry import Geometry
+from perfkit.ops.deform_conv.columns import Staged, gather, multiply_into, stage_weight
+from perfkit.ops.deform_conv.geometry import Geometry, Layer
+from perfkit.ops.deform_conv.padding import padded
+from perfkit.ops.deform_conv.plan import Plan
 
 _THREADS = 256
 _BINS_BYTES = 4 * 1025 + 128  # the rest of the kernel's Sorted, with room for its padding
@@ -21,13 +24,66 @@ _FUSED = Kernel(_HERE / "v3_fused_backward.cu", "fused_atomics")
 _SORTED = Kernel(_HERE / "v4_sorted_scatter.cu", "sorted_scatter")
 
 
+class Scatter(NamedTuple):
+    """What a kernel over the columns' gradients is given. A gradient that is None is not wanted."""
+
+    plan: Plan
+    g: Geometry
+    layer: Layer
+    x: Tensor
+    packed: bytes
+    upstream: Tensor  # the output's gradient, as [weight group, pixel, out]
+    weight: Tensor  # as its Method staged it
+    columns: Tensor
+    grad_x: Tensor | None  # zeros to add to
+    grad_offset: Tensor | None
+    grad_mask: Tensor | None
+    wants_columns: bool  # to be left in `columns`
+
+    @property
+    def wants(self) -> dict[str, bool]:
+        """The macros that say which results to make."""
+        points = self.grad_offset is not None or self.grad_mask is not None
+        return {
+            "WANTS_INPUT": self.grad_x is not None,
+            "WANTS_POINTS": points,
+            "WANTS_COLUMNS": self.wants_columns,
+        }
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        """The first arguments of every kernel."""
+        grads = self.grad_x, self.grad_offset, self.grad_mask
+        return self.x, self.layer.offset, self.layer.mask, self.columns, *grads, self.packed
+
+
+class Method(NamedTuple):
+    """One way from the output's gradient to those of x, the offsets and the mask."""
+
+    g: Geometry  # the layer, padded as this way needs
+    scatter: Callable[[Scatter], None]
+    stage_weight: Callable[[Plan, Geometry, Geometry, Tensor], Staged] = stage_weight
+    permuted: bool = False  # whether x's gradient comes out in the order of v5_patch_scatter.cu's PERMUTED
+
+
+def after_cublas(kernels: Callable[[Scatter], None]) -> Callable[[Geometry, Target], Method]:
+    """Return the choice of a method in which cuBLAS writes the columns' gradients, and `kernels` read them."""
+
+    def scatter(job: Scatter) -> None:
+        weight = job.weight.view(job.g.weight_groups, -1, job.g.terms)
+        job.plan.call(multiply_into, job.columns, job.upstream, weight)
+        kernels(job)
+
+    return lambda real, gpu: Method(padded(real), scatter)
+
+
 def in_three_kernels(job: Scatter) -> None:
     if job.grad_x is not None:
         _by_sample(_ATOMICS, job)
-    if _wants(job)["WANTS_POINTS"]:
+    if job.wants["WANTS_POINTS"]:
         _by_sample(_POINTS, job)
     if job.wants_columns:
-        gather(job.g, job.layer, job.x, job.packed, job.columns)
+        gather(job.plan, job.g, job.layer, job.x, job.packed, job.columns)
 
 
 def fused(job: Scatter) -> None:
@@ -35,21 +91,23 @@ def fused(job: Scatter) -> None:
 
 
 def by_cell(job: Scatter) -> None:
-    tiles, launch, defines = _plan(job.g, target(job.x.device))
-    _SORTED(*_arguments(job), tiles, **launch, defines=defines | _wants(job))
+    tiles, launch = sorted_launch(job)
+    job.plan.launch(_SORTED, *job.arguments, tiles, **launch)
 
 
 def _by_sample(kernel: Kernel, job: Scatter) -> None:
     g, width = job.g, _width(job.g)
     lanes = min(32, ceil_pow2(g.group / width))
     blocks = cdiv(g.images * g.area * lanes, _THREADS) * g.offset_groups * g.taps
-    defines = g.defines | _wants(job) | {"RUN": g.run, "WIDTH": width, "LANES": lanes}
-    kernel(*_arguments(job), grid=blocks, block=_THREADS, defines=defines)
+    defines = g.defines | job.wants | {"RUN": g.run, "WIDTH": width, "LANES": lanes}
+    job.plan.launch(kernel, *job.arguments, grid=blocks, block=_THREADS, defines=defines)
 
 
-@functools.lru_cache(maxsize=1024)
-def _plan(g: Geometry, gpu: Target) -> tuple[bytes, dict[str, Any], dict[str, Any]]:
-    """Return v4_sorted_scatter.cu's Tiles, its launch and its macros."""
+def sorted_launch(
+    job: Scatter, most_pixels: int = _THREADS, more_bytes: int = 0
+) -> tuple[bytes, dict[str, Any]]:
+    """Return v4_sorted_scatter.cu's Tiles and its launch, with `more_bytes` of shared memory for each sample."""
+    g = job.g
     width, itemsize = _width(g), g.accumulator.itemsize
     vectors = g.group // width
     pieces = 2 if vectors >= 4 else 1
@@ -58,19 +116,20 @@ def _plan(g: Geometry, gpu: Target) -> tuple[bytes, dict[str, Any], dict[str, An
     # A larger tile saves more atomics, as long as there are enough tiles, and its samples fit in shared memory.
     taps = cdiv(g.taps, cdiv(g.taps, 32))
     fit = 1 << (4608 // (taps * itemsize)).bit_length() - 1
-    most = min(fit, 64 if g.group >= 64 else _THREADS)  # long walks end unevenly, and leave threads idle
-    pixels = min(most, max(16, ceil_pow2(g.images * g.area * g.offset_groups / (3 * gpu.multiprocessors))))
+    most = min(fit, 64 if g.group >= 64 else most_pixels)  # long walks end unevenly, and leave threads idle
+    enough = ceil_pow2(g.images * g.area * g.offset_groups / (3 * job.plan.gpu.multiprocessors))
+    pixels = min(most, max(16, enough))
     tile = _tile(g, pixels)
     counts = [cdiv(size, side) for size, side in zip(g.out_size, tile, strict=True)]
 
     defines = {"RUN": g.run, "WIDTH": width, "LANES": lanes, "PIECES": pieces, "THREADS": _THREADS}
     defines |= {"PIXELS": pixels, "TILE_TAPS": taps, "BATCH": 2 if pieces * g.dtype.itemsize >= 8 else 4}
-    launch = {
+    return struct.pack("4i", *tile, *counts), {
         "grid": (g.images * math.prod(counts) * g.offset_groups, cdiv(g.taps, taps)),
         "block": _THREADS,
-        "shared_bytes": pixels * taps * (12 + 8 * itemsize) + _BINS_BYTES,
+        "shared_bytes": pixels * taps * (12 + 8 * itemsize + more_bytes) + _BINS_BYTES,
+        "defines": g.defines | job.wants | defines,
     }
-    return struct.pack("4i", *tile, *counts), launch, g.defines | defines
 
 
 def _tile(g: Geometry, pixels: int) -> tuple[int, int]:
@@ -91,13 +150,3 @@ def _tile(g: Geometry, pixels: int) -> tuple[int, int]:
 def _width(g: Geometry) -> int:
     """Return the number of channels that one atomic adds."""
     return math.gcd(g.run, 16 // g.accumulator.itemsize)
-
-
-def _wants(job: Scatter) -> dict[str, bool]:
-    points = job.grad_offset is not None or job.grad_mask is not None
-    return {"WANTS_INPUT": job.grad_x is not None, "WANTS_POINTS": points, "WANTS_COLUMNS": job.wants_columns}
-
-
-def _arguments(job: Scatter) -> tuple[Any, ...]:
-    grads = job.grad_x, job.grad_offset, job.grad_mask
-    return job.x, job.layer.offset, job.layer.mask, job.columns, *grads, job.packed

@@ -3,17 +3,17 @@
 import math
 import struct
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from perfkit.device.tf32 import tf32_allowed
 from perfkit.kernel import Kernel, Target
 from perfkit.ops._broadcast.dims import ceil_pow2
 from perfkit.ops.deform_conv.columns import is_channels_last, stage_x
 from perfkit.ops.deform_conv.geometry import Geometry, Layer
 from perfkit.ops.deform_conv.layout import copy_all
+from perfkit.ops.deform_conv.plan import Plan
 
 _KERNEL = Kernel(Path(__file__).with_name("v5_tensor_cores.cu"), "sample_and_multiply")
 
@@ -29,11 +29,11 @@ class Tiling(NamedTuple):
     resident: int  # blocks that must fit on an SM
 
 
-def choose(g: Geometry, gpu: Target) -> Tiling | None:
+def choose(g: Geometry, gpu: Target, tf32: bool) -> Tiling | None:
     """Return a tiling, or None where the kernel cannot run or where columns and cuBLAS are faster."""
     outs, width, half = g.outs // g.weight_groups, 16 // g.dtype.itemsize, g.dtype.itemsize == 2
     # With TF32, cuBLAS is several times faster than float64 tensor cores.
-    exact = g.dtype == torch.float32 and not tf32_allowed()
+    exact = g.dtype == torch.float32 and not tf32
     if not ((half and gpu.arch >= 80) or (exact and gpu.arch == 90)):
         return None
     if g.channels // g.weight_groups % (4 * width) or g.group % width or outs % 16 or g.outs >= 2**20:
@@ -53,24 +53,31 @@ def choose(g: Geometry, gpu: Target) -> Tiling | None:
     return None
 
 
-def multiply(g: Geometry, layer: Layer, out: Tensor, tiling: Tiling) -> None:
+def multiply(plan: Plan, g: Geometry, layer: Layer, out: Tensor, tiling: Tiling) -> None:
     width, channels, outs = 16 // g.dtype.itemsize, g.channels // g.weight_groups, g.outs // g.weight_groups
     slab = math.gcd(8 * width, channels)
     run = math.gcd(g.group, slab)
-    (x, x_copy), packed = stage_x(g, layer)
+    (x, x_copy), packed = stage_x(plan, g, g, layer)
     # A row of 16 is (word, lane), and a slab's channel is (step, lane, product, word, place in the word).
     operands = layer.weight.view(g.outs // 16, 2, 8, -1, slab // (4 * width), 4, 2, 2, width // 4, *g.kernel)
     operands = operands.permute(0, 3, 9, 10, 4, 6, 2, 5, 7, 1, 8)
-    weights = x.new_empty(operands.shape)
-    copy_all(x_copy, (weights, operands))
+    weights = plan.empty(operands.shape, g.dtype)
+    copy_all(plan, x_copy, (weights, operands))
 
-    channels_last = is_channels_last(out)
-    strides = (1, g.outs) if channels_last else (g.area, 1)
-    product = struct.pack("4Iq", outs, channels * g.taps, *strides, g.outs * g.area)
-    defines = g.defines | {name.upper(): value for name, value in tiling._asdict().items()}
+    defines = {name.upper(): value for name, value in tiling._asdict().items()}
     defines |= {"SLAB": slab, "RUN": run, "WIDTH": width, "LANES": run // width}
-    defines |= {"CHANNELS_LAST": channels_last, "BIASED": layer.bias is not None}
+    defines |= {"CHANNELS_LAST": is_channels_last(out), "BIASED": layer.bias is not None}
     grid = (-(-g.images * g.area // tiling.pixels), g.weight_groups * -(-outs // tiling.outs))
-    bias = None if layer.bias is None else layer.bias.contiguous()
-    tensors = x, layer.offset, layer.mask, weights, bias, out
-    _KERNEL(*tensors, packed, product, grid=grid, block=tiling.threads, defines=defines)
+    arguments = fused_arguments(plan, g, layer, x, weights, out, packed)
+    plan.launch(_KERNEL, *arguments, grid=grid, block=tiling.threads, defines=g.defines | defines)
+
+
+def fused_arguments(
+    plan: Plan, g: Geometry, layer: Layer, x: Tensor, weights: Tensor, out: Tensor, packed: bytes
+) -> tuple[Any, ...]:
+    """Return the arguments of a kernel that samples and multiplies. The last is its struct Product."""
+    outs = out.shape[1]
+    strides = (1, outs) if is_channels_last(out) else (g.area, 1)
+    product = struct.pack("4Iq", outs // g.weight_groups, g.terms, *strides, outs * g.area)
+    bias = layer.bias if layer.bias is None or layer.bias.is_contiguous() else plan.copy(layer.bias)
+    return x, layer.offset, layer.mask, weights, bias, out, packed, product

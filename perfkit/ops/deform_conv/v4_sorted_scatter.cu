@@ -3,6 +3,7 @@
 // Any order gives the right result, so large offsets cost only speed.
 //   PIXELS, TILE_TAPS  the most that a block takes       PIECES  vectors that a thread takes of each sample
 //   BATCH              samples whose gradients are loaded together
+#include "sorting.cuh"
 #include "vectors.cuh"
 
 constexpr int SAMPLES = PIXELS * TILE_TAPS, EACH = (SAMPLES + THREADS - 1) / THREADS;
@@ -11,43 +12,50 @@ constexpr int SIDE = 32, BINS = SIDE * SIDE;  // cells a multiple of SIDE apart 
 
 struct Tiles { int height, width, down, across; };
 
+// A block's part of the output: some pixels and taps of one offset group.
+struct Tile {
+  unsigned group;
+  Pixel corner;
+  int height, width, first_tap, taps;
+
+  __device__ Tile(const Geometry& g, Tiles tiles) : group(blockIdx.x % g.groups()), first_tap(blockIdx.y * TILE_TAPS) {
+    unsigned tile = blockIdx.x / g.groups(), row = tile / tiles.across;
+    corner = {int(row / tiles.down), int(row % tiles.down) * tiles.height, int(tile % tiles.across) * tiles.width};
+    height = min(tiles.height, g.out_height - corner.y), width = min(tiles.width, g.out_width - corner.x);
+    taps = min(TILE_TAPS, TAPS - first_tap);
+  }
+
+  __device__ bool has(int spot) const { return spot < height * width; }
+  __device__ Pixel pixel(unsigned spot) const {
+    return has(spot) ? Pixel{corner.image, corner.y + int(spot / width), corner.x + int(spot % width)} : corner;
+  }
+};
+
+// The tile's columns, where they lie in global memory. A sample's index counts runs from the tile's first.
+template <typename T> struct GlobalColumns {
+  T* first;
+
+  __device__ static unsigned index(const Geometry& g, const Tile& tile, int spot, int tap) {
+    return (tile.pixel(spot).in_image(g) - tile.corner.in_image(g)) * (g.channels / RUN * TAPS) + tap;
+  }
+  __device__ T* find(unsigned index, unsigned channel, int piece) const {
+    auto* runs = reinterpret_cast<T(*)[RUN]>(first + in_columns(channel + (RUN == GROUP ? 0 : piece * SPAN), 0));
+    return *at(runs, index) + (RUN == GROUP ? piece * SPAN : 0);
+  }
+  __device__ static void store(T* address, const Vector<T>& sample) { pk::store_as(address, sample); }
+};
+
 // A cell has a side in an even column and one in an odd column, so a step along a row changes only one of them.
 // A side is 4 × its lower pixel, plus 1 if the upper pixel is inside and 2 if that lower one is.
 struct alignas(8) Sides { unsigned at[2]; };
 
 // The corners are in the order of their sides: (upper, even), (upper, odd), (lower, even), (lower, odd).
-template <typename Acc> struct Sorted {
+template <typename Acc> struct alignas(32) Sorted {
   pk::Vec<Acc, 4> weights[SAMPLES], dots[SAMPLES];
   Sides sides[SAMPLES];
-  unsigned columns[SAMPLES];  // from the tile's first, in runs
+  unsigned columns[SAMPLES];  // each sample's index
   int bins[BINS + 1], warps[THREADS / 32];
 };
-
-// Turns each bin's count into the sum of those before it.
-template <typename Acc> __device__ void count_before(Sorted<Acc>& sorted) {
-  constexpr int MINE = BINS / THREADS;
-  int *bins = sorted.bins + threadIdx.x * MINE, lane = threadIdx.x % 32, warp = threadIdx.x / 32, own = 0;
-#pragma unroll
-  for (int b = 0; b < MINE; b++) own += bins[b];
-  int sum = own;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    int before = __shfl_up_sync(0xffffffff, sum, distance);
-    if (lane >= distance) sum += before;
-  }
-  if (lane == 31) sorted.warps[warp] = sum;
-  __syncthreads();
-  sum -= own;
-#pragma unroll
-  for (int w = 0; w < THREADS / 32 - 1; w++) sum += w < warp ? sorted.warps[w] : 0;
-#pragma unroll
-  for (int b = 0; b < MINE; b++) {
-    int count = bins[b];
-    bins[b] = sum, sum += count;
-  }
-  if (threadIdx.x == THREADS - 1) sorted.bins[BINS] = sum;
-  __syncthreads();
-}
 
 // Adds the lanes' `dots` to the i-th sample's. Lanes first trade halves, so that four sums cost little more than one.
 template <typename Acc> __device__ void add_dots(Acc (&dots)[4], Sorted<Acc>& sorted, int i, bool real) {
@@ -132,14 +140,11 @@ template <typename T> struct Cell {
 };
 
 // Each LANES threads take an equal share of the list, however the samples crowd.
-template <typename T>
-__device__ void walk(Cell<T> cell, Sorted<pk::Acc<T>>& sorted, int count, T* columns, unsigned channel) {
+template <typename T, typename Columns>
+__device__ void walk(Cell<T> cell, Sorted<pk::Acc<T>>& sorted, int count, Columns columns, unsigned channel) {
   int share = (count + THREADS / LANES - 1) / (THREADS / LANES);
   int begin = threadIdx.x / LANES * share, end = min(begin + share, count);
-  auto column = [&](int i, int piece) {
-    auto* runs = reinterpret_cast<T(*)[RUN]>(columns + in_columns(channel + (RUN == GROUP ? 0 : piece * SPAN), 0));
-    return *at(runs, sorted.columns[i]) + (RUN == GROUP ? piece * SPAN : 0);
-  };
+  auto column = [&](int i, int piece) { return columns.find(sorted.columns[i], channel, piece); };
 #pragma unroll 1
   for (int step = 0; step < share; step += BATCH) {
     Loaded<T> grads[BATCH][PIECES];
@@ -161,7 +166,7 @@ __device__ void walk(Cell<T> cell, Sorted<pk::Acc<T>>& sorted, int count, T* col
         T* first = column(i, 0);
 #pragma unroll
         for (int p = 0; p < PIECES; p++)
-          if (WANTS_COLUMNS && cell.has(p)) pk::store_as(RUN == GROUP ? first + p * SPAN : column(i, p), samples[p]);
+          if (WANTS_COLUMNS && cell.has(p)) columns.store(RUN == GROUP ? first + p * SPAN : column(i, p), samples[p]);
       }
       if (WANTS_POINTS) add_dots(dots, sorted, i, i < end);
     }
@@ -170,31 +175,23 @@ __device__ void walk(Cell<T> cell, Sorted<pk::Acc<T>>& sorted, int count, T* col
 }
 
 // `columns` holds the columns' gradients, and the columns are written over them.
-template <typename T, typename Offset, typename Mask = Offset>
-__global__ void __launch_bounds__(THREADS, 2)
-    sorted_scatter(const T* x, const Offset* offset, const Mask* mask, T* columns, pk::Acc<T>* grad_x,
-                   Offset* grad_offset, Mask* grad_mask, Geometry g, Tiles tiles) {
+template <typename T, typename Offset, typename Mask, typename Columns>
+__device__ void scatter_tile(const T* x, const Offset* offset, const Mask* mask, Columns columns, pk::Acc<T>* grad_x,
+                             Offset* grad_offset, Mask* grad_mask, const Geometry& g, const Tile& tile,
+                             Sorted<pk::Acc<T>>& sorted) {
   using Acc = pk::Acc<T>;
-  extern __shared__ __align__(32) char memory[];
-  Sorted<Acc>& sorted = *reinterpret_cast<Sorted<Acc>*>(memory);
-
-  unsigned group = blockIdx.x % g.groups(), tile = blockIdx.x / g.groups(), row = tile / tiles.across;
-  Pixel corner = {int(row / tiles.down), int(row % tiles.down) * tiles.height, int(tile % tiles.across) * tiles.width};
-  int height = min(tiles.height, g.out_height - corner.y), width = min(tiles.width, g.out_width - corner.x);
-  int first_tap = blockIdx.y * TILE_TAPS, taps = min(TILE_TAPS, TAPS - first_tap);
 
   // For the sort, and for the results, a thread takes a few taps of one pixel.
   int spot = threadIdx.x % PIXELS;
-  bool has_pixel = spot < height * width;
-  Pixel pixel = has_pixel ? Pixel{corner.image, corner.y + spot / width, corner.x + spot % width} : corner;
+  Pixel pixel = tile.pixel(spot);
   Deformation<Offset, Mask> deformation(g, offset, mask, pixel);
   auto in_tile = [&](int j) { return int(threadIdx.x / PIXELS) + j * (THREADS / PIXELS); };
-  auto tap = [&](int j) { return first_tap + min(in_tile(j), taps - 1); };
-  auto real = [&](int j) { return has_pixel && in_tile(j) < taps; };
+  auto tap = [&](int j) { return tile.first_tap + min(in_tile(j), tile.taps - 1); };
+  auto real = [&](int j) { return tile.has(spot) && in_tile(j) < tile.taps; };
   auto read_all = [&](Sample<Acc>(&samples)[EACH]) {
 #pragma unroll
     for (int j = 0; j < EACH; j++)
-      samples[j] = deformation.template place<Acc>(g, tap(j), deformation.read(g, group, tap(j)));
+      samples[j] = deformation.template place<Acc>(g, tap(j), deformation.read(g, tile.group, tap(j)));
   };
 
   Sample<Acc> samples[EACH];
@@ -211,9 +208,8 @@ __global__ void __launch_bounds__(THREADS, 2)
     places[j] = real(j) ? atomicAdd(&sorted.bins[bins[j]], 1) : 0;
   }
   __syncthreads();
-  count_before(sorted);
+  count_before<BINS>(sorted);
 
-  unsigned runs = (pixel.in_image(g) - corner.in_image(g)) * (g.channels / RUN * TAPS);
 #pragma unroll
   for (int j = 0; j < EACH; j++) {
     if (!real(j)) continue;
@@ -228,7 +224,8 @@ __global__ void __launch_bounds__(THREADS, 2)
       sides.at[side] = inside ? corner_pixel(g, s, 2 + right) * 4 + inside : 0;
       weights.at[side] = s.weight(right) * s.mask, weights.at[2 + side] = s.weight(2 + right) * s.mask;
     }
-    sorted.sides[places[j]] = sides, sorted.weights[places[j]] = weights, sorted.columns[places[j]] = runs + tap(j);
+    sorted.sides[places[j]] = sides, sorted.weights[places[j]] = weights;
+    sorted.columns[places[j]] = columns.index(g, tile, spot, tap(j));
     if (GROUP > SLAB) sorted.dots[places[j]] = {};
   }
   __syncthreads();
@@ -236,9 +233,9 @@ __global__ void __launch_bounds__(THREADS, 2)
 #pragma unroll 1
   for (unsigned slab = 0; slab < GROUP; slab += SLAB) {
     unsigned first = slab + threadIdx.x % LANES * WIDTH;
-    Cell<T> cell = {g, x + corner.image * g.x_image + group * g.x_group + first,
-                    WANTS_INPUT ? plane_of(grad_x, g, corner.image, group) + first : nullptr, first};
-    walk(cell, sorted, height * width * taps, columns + corner.in_batch(g) * g.channels * TAPS, group * GROUP + first);
+    Cell<T> cell = {g, x + tile.corner.image * g.x_image + tile.group * g.x_group + first,
+                    WANTS_INPUT ? plane_of(grad_x, g, tile.corner.image, tile.group) + first : nullptr, first};
+    walk(cell, sorted, tile.height * tile.width * tile.taps, columns, tile.group * GROUP + first);
   }
 
   if constexpr (WANTS_POINTS) {
@@ -249,7 +246,18 @@ __global__ void __launch_bounds__(THREADS, 2)
       if (!real(j)) continue;
       pk::Vec<Acc, 4> dots = sorted.dots[places[j]];
       if (samples[j].x & 1) dots = {dots.at[1], dots.at[0], dots.at[3], dots.at[2]};
-      write_point_grads(g, pixel, group, tap(j), samples[j], dots.at, grad_offset, grad_mask);
+      write_point_grads(g, pixel, tile.group, tap(j), samples[j], dots.at, grad_offset, grad_mask);
     }
   }
+}
+
+template <typename T, typename Offset, typename Mask = Offset>
+__global__ void __launch_bounds__(THREADS, 2)
+    sorted_scatter(const T* x, const Offset* offset, const Mask* mask, T* columns, pk::Acc<T>* grad_x,
+                   Offset* grad_offset, Mask* grad_mask, Geometry g, Tiles tiles) {
+  extern __shared__ __align__(32) char memory[];
+  Tile tile(g, tiles);
+  GlobalColumns<T> own = {columns + tile.corner.in_batch(g) * g.channels * TAPS};
+  auto& sorted = *reinterpret_cast<Sorted<pk::Acc<T>>*>(memory);
+  scatter_tile(x, offset, mask, own, grad_x, grad_offset, grad_mask, g, tile, sorted);
 }

@@ -12,12 +12,6 @@ constexpr int DOWN = OUTS / WARP_OUTS, SHARERS = THREADS / 32 / DOWN, STEPS = ST
 constexpr int PLACED = DEPTH > LANES ? DEPTH / LANES : 1, ROUND = PLACED * LANES / DEPTH;  // see Sampler
 static_assert(RUN == LANES * WIDTH && STAGE % (2 * STEP) == 0 && STEPS * STEP * SHARERS == STAGE);
 
-struct Product {
-  unsigned outs, terms;     // of one weight group
-  unsigned channel, pixel;  // the output's strides
-  long long image;
-};
-
 template <typename T> struct Tile {
   long long places[PIXELS];  // in the output
   union {

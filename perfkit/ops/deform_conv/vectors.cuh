@@ -107,9 +107,9 @@ template <typename T, int COUNT = 1> struct Corners {
 };
 
 // Hopper adds four floats with one instruction.
-template <typename Acc> __device__ void add_atomically(Acc* address, const Vector<Acc>& terms) {
+template <typename Acc, int COUNT> __device__ void add_atomically(Acc* address, const pk::Vec<Acc, COUNT>& terms) {
 #if __CUDA_ARCH__ >= 900
-  if constexpr (sizeof(Acc) == 4 && WIDTH == 4) {
+  if constexpr (sizeof(Acc) == 4 && COUNT == 4) {
     const float* t = reinterpret_cast<const float*>(&terms);
     asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
                  ::"l"(address), "f"(t[0]), "f"(t[1]), "f"(t[2]), "f"(t[3]));
@@ -117,7 +117,7 @@ template <typename Acc> __device__ void add_atomically(Acc* address, const Vecto
   }
 #endif
 #pragma unroll
-  for (int e = 0; e < WIDTH; e++) atomicAdd(address + e, terms.at[e]);
+  for (int e = 0; e < COUNT; e++) atomicAdd(address + e, terms.at[e]);
 }
 
 // The input's gradient is summed in [image, group, pixel, channel % GROUP].

@@ -22,7 +22,8 @@ def _files(*names: str) -> list[Passage]:
 
 _V0, _V1, _V2 = "v0_working_precision.cu", "v1_float32_inside.cu", "v2_channels_last.cu"
 _V3, _V4, _V5 = "v3_fused_backward.cu", "v4_sorted_scatter.cu", "v5_tensor_cores.cu"
-_V6, _V7 = "v6_warpgroups.cu", "v7_patch_scatter.cu"
+_WARPGROUPS, _PATCHES = "v5_warpgroups.cu", "v5_patch_scatter.cu"
+_HOPPER = (_WARPGROUPS, _PATCHES, "v5_narrow_scatter.cu", "wgmma.cuh", "warpgroups.py", "fused_scatter.py")
 _DIRECT = ("direct.cuh", "geometry.cuh", "direct.py")
 _CHANNELS_LAST = ("gather.cu", "vectors.cuh", "layout.cu", "geometry.cuh")
 _LAUNCHERS = ("scatter.py", "forward.py", "backward.py")
@@ -95,7 +96,7 @@ _LESSONS = [
                 "between four pixels, that each lands in. It counts the samples of each cell, which tells each its "
                 "place in a list. That list is the shared memory in the table above.",
                 None,
-                _part(_V4, "int places[EACH]", "count_before(sorted)"),
+                _part(_V4, "int places[EACH]", "count_before<BINS>(sorted)"),
             ),
             Step(
                 "Each sample sent an atomic to each of its four corners. Now a thread walks along the list, and adds "
@@ -112,13 +113,13 @@ _LESSONS = [
         _files(_V4, "sorting.cuh", *_CHANNELS_LAST, *_LAUNCHERS),
     ),
     Lesson(
-        "Forward, multiply the samples as they are made, and never write the columns to memory.",
+        "Do the matrix products inside the kernels, so that the columns pass through memory less.",
         [
             Step(
                 "`gather` wrote every sample to global memory, and cuBLAS read them back to multiply them by "
                 "the weight. Now one kernel does both, on the shapes where that is the faster.",
                 _part("forward.py", "columns = new_columns", "weight.expand("),
-                _part("forward.py", "def through_mma"),
+                _part("forward.py", "def fastest"),
             ),
             Step(
                 "The kernel is new, so this is the place that matters. Samples go to a `tile` in shared memory, a "
@@ -127,40 +128,21 @@ _LESSONS = [
                 _part("gather.cu", "pk::store_as("),
                 _part(_V5, "for (unsigned stage = 0"),
             ),
-        ],
-        _files(_V5, "mma.cuh", "tensor_cores.py", _V4, *_CHANNELS_LAST, *_LAUNCHERS),
-    ),
-    Lesson(
-        "Forward, keep the samples in registers, and let Hopper's `wgmma` multiply them from there.",
-        [
             Step(
-                "v5 passed every sample through shared memory. `wgmma` is a product by a warpgroup of four warps, "
-                "and can take one operand from registers. So each thread blends exactly the samples that it holds "
-                "of that operand. Bulk asynchronous copies stream the weights through a ring in shared memory.",
-                _part(_V5, "for (unsigned stage = 0"),
-                _part(_V6, "for (unsigned stage = 0; stage < stages"),
-            ),
-            Step(
-                "It fuses wide layers too, which v5 left to columns and cuBLAS. It needs float16 or bfloat16, and "
-                "compute capability 9.0. Anything else runs v5's kernels.",
+                "Large layers on Hopper use `wgmma`, a product by four warps that can take one operand from "
+                "registers. Each thread blends exactly the samples that it holds of that operand, so they skip "
+                "shared memory too.",
                 None,
-                _part("forward.py", "def through_wgmma"),
+                _part(_WARPGROUPS, "for (unsigned stage = 0; stage < stages"),
             ),
-        ],
-        _files(_V6, "wgmma.cuh", "warpgroups.py", _V5, _V4, *_CHANNELS_LAST, *_LAUNCHERS),
-    ),
-    Lesson(
-        "Backward, sort the samples by patches of 4 × 4 pixels, so that tensor cores can do the scatter.",
-        [
             Step(
-                "v4's walk spends twelve multiply-adds on each channel of each sample. The bilinear weights of 16 "
-                "samples in one patch are a 16 × 16 matrix. So the offsets' gradient, `x`'s gradient and the columns "
-                "are three small products. Each weight is split into two halves, which keeps the precision. In "
-                "float32, v4's walk still runs.",
+                "Backward, a block makes the columns' gradients itself, in shared memory. It sorts its samples by "
+                "patches of 4 × 4 pixels, so the weights of 16 samples are a 16 × 16 matrix. v4's multiply-adds then "
+                "become small products. Each weight is split into two halves, which keeps the precision.",
                 _part(_V4, "for (int c = 0; c < 4; c++) {"),
-                _part(_V7, "__device__ void multiply("),
+                _part(_PATCHES, "__device__ void add_grads("),
             ),
         ],
-        _files(_V7, "sorting.cuh", "mma.cuh", _V6, _V5, _V4, *_CHANNELS_LAST, *_LAUNCHERS),
+        _files(_V5, "mma.cuh", "tensor_cores.py", *_HOPPER, _V4, *_CHANNELS_LAST, *_LAUNCHERS),
     ),
 ]
