@@ -60,9 +60,9 @@ class _Lerp(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if not is_grad_enabled():
-            return (*fused.backward(grad, ctx.saved_tensors, ctx.scalar, ctx.wanted), None)
+            return (*fused.backward(grad, fused.saved(ctx), ctx.scalar, ctx.wanted), None)
         # create_graph=True: these gradients are to be differentiated in turn, so torch's ops make them.
-        x, y, w = ctx.saved_tensors
+        x, y, w = fused.saved(ctx)
         w = ctx.scalar if w is None else w
         slopes = zip((1 - w, w, 0 if x is None else y - x), ctx.wanted, strict=True)
         grads = ((grad * slope).sum_to_size(to.shape).to(to.dtype) if to else None for slope, to in slopes)
@@ -111,7 +111,7 @@ def _traced_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     # An op's schema has no list of optional shapes, so they go end to end, with a rank of -1 for None.
     ranks = [len(output.shape) if output else -1 for output in ctx.wanted]
     sizes = [size for output in ctx.wanted if output for size in output.shape]
-    grads = iter(_backward_op(grad, *ctx.saved_tensors, ctx.scalar, ranks, sizes))
+    grads = iter(_backward_op(grad, *fused.saved(ctx), ctx.scalar, ranks, sizes))
     return (*(next(grads) if output else None for output in ctx.wanted), None)
 
 

@@ -45,14 +45,24 @@ def save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor | None = None) 
         Output(y.shape, y.dtype) if needed[1] else None,
         Output(w.shape, w.dtype) if needed[2] else None,
     )
-    ctx.save_for_backward(*((x, y, w) if needed[2] else (None, None, w)))
+    ctx.has_saved = w is not None
+    if ctx.has_saved:  # saving even nothing takes microseconds
+        ctx.save_for_backward(*((x, y, w) if needed[2] else (None, None, w)))
+
+
+def saved(ctx: Any) -> Sequence[Any]:
+    """Return x, y and w, each of which is None unless `backward` reads it."""
+    return ctx.saved_tensors if ctx.has_saved else (None, None, None)
 
 
 def backward(
-    grad: torch.Tensor, saved: Sequence[torch.Tensor | None], scalar: float, wanted: tuple[Output | None, ...]
+    grad: torch.Tensor,
+    inputs: Sequence[torch.Tensor | None],
+    scalar: float,
+    wanted: tuple[Output | None, ...],
 ) -> list[torch.Tensor | None]:
-    """Return the `wanted` gradients of x, y and w, which are `saved`. x and y are read only for w's gradient."""
-    return compute(_backward_task, (grad, *saved), wanted, (scalar, 1 - scalar))
+    """Return the `wanted` gradients of x, y and w, which are the `inputs`. x and y are read only for w's gradient."""
+    return compute(_backward_task, (grad, *inputs), wanted, (scalar, 1 - scalar))
 
 
 def _backward_task(inputs: Sequence[Any], wanted: tuple[Output | None, ...]) -> Task:

@@ -67,10 +67,10 @@ class _Lerp(torch.autograd.Function):
             grad = grad.clone()  # as a reshape does when it cannot tell that a view would do
         full_size = tuple(Output(grad.shape, wanted.dtype) if wanted else None for wanted in ctx.wanted)
         if version.loads == "vectorized":
-            grads = fused.backward(grad, ctx.saved_tensors, ctx.scalar, full_size)
+            grads = fused.backward(grad, fused.saved(ctx), ctx.scalar, full_size)
         else:
             grads = [grad.new_empty(out.shape, dtype=out.dtype) if out else None for out in full_size]
-            version.launch((grad, *ctx.saved_tensors), grads, grad.shape, ctx.scalar)
+            version.launch((grad, *fused.saved(ctx)), grads, grad.shape, ctx.scalar)
         pairs = zip(grads, ctx.wanted, strict=True)
         sums = (g if g is None or g.shape == to.shape else version.sum(g, to.shape) for g, to in pairs)
         return (*sums, None, None)
