@@ -19,7 +19,7 @@ LERP, EXPAND, DEFORM = (list(op.OP.variants) for op in (lerp, expand_as, deform_
 AS_IN_THE_NOTEBOOKS = {
     "lerp": (lerp.OP, lerp.OP.cases[2:], [LERP[0], LERP[6], "torch eager", "torch.compile"]),
     "expand_as": (expand_as.OP, expand_as.OP.cases[8:], [EXPAND[0], EXPAND[-1], "torch eager"]),
-    "deform_conv": (deform_conv.OP, None, [DEFORM[3], DEFORM[-1], "torchvision"]),
+    "deform_conv": (deform_conv.OP, None, [DEFORM[3], DEFORM[5], "torchvision"]),
 }
 
 

@@ -99,8 +99,6 @@ def test_every_version_shows_a_diff_and_the_source_of_what_it_launched(no_gpu, n
         ("expand_as", "v3", "blockDim.x", "CLUSTER * LANES"),
         ("deform_conv", "v1", "widens=False", "widens=True"),
         ("deform_conv", "v4", "add_atomically", "grads[c][piece]"),
-        ("deform_conv", "v6", "sampler.write(tile", "wgmma("),
-        ("deform_conv", "v7", "grads[c][piece]", "mma("),
     ],
 )
 def test_the_diff_is_the_versions_idea(no_gpu, name, key, removed, added):

@@ -74,9 +74,13 @@ def test_nvrtc_compiles_every_kernel(arch, monkeypatch, both_passes):
             for case in DEFORMED:
                 for version in deform_conv.OP.variants.values():
                     both_passes(version, *deform_conv.OP.inputs(**case, dtype=dtype, device="cpu"))
+            for groups in (1, 8):
+                args = deform_conv.OP.inputs([1, 64, 20, 20], 64, dtype, "cpu", offset_groups=groups)
+                both_passes(deform_conv.deform_conv2d, *args)
         pk.timing.calibrate._stream(*torch.zeros(2, 64, dtype=torch.uint32), 96, 2, 1, 32, 2, None)
 
     folders = ["timing", *(f"ops/{name}" for name in ("_broadcast", "lerp", "expand_as", "deform_conv"))]
     sources = "".join(path.read_text() for folder in folders for path in (PACKAGE / folder).rglob("*.cu*"))
     kernels = set(re.findall(r"__global__ void\s+(?:PK_\w+\s+|__launch_bounds__\(.*?\)\s+)?(\w+)\(", sources))
-    assert compiled == kernels - ({"sample_and_multiply"} if arch < 80 else set())
+    lowest = {"sample_and_multiply": 80, "sample_into_wgmma": 90, "patch_scatter": 90, "narrow_scatter": 90}
+    assert compiled == {name for name in kernels if arch >= lowest.get(name, 0)}
