@@ -116,9 +116,8 @@ def planned(fill: Fill, choose: Callable[[Geometry, Target], Method]) -> Passes:
     """Return the passes on channels-last x, given the forward's `fill` and the backward's choice of method."""
 
     def forward(g: Geometry, layer: Layer) -> Tensor:
-        out: Tensor = run_planned(plan_forward, layer, g, fill, g.dtype == torch.float32 and tf32_allowed())[
-            0
-        ]
+        tf32 = g.dtype == torch.float32 and tf32_allowed()
+        out: Tensor = run_planned(plan_forward, layer, g, fill, tf32)[0]
         return out
 
     def backward(g: Geometry, layer: Layer, grad: Tensor, wanted: tuple[bool, ...]) -> list[Tensor | None]:
