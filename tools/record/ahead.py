@@ -1,70 +1,62 @@
-"""Check every row of perfkit's own versions that a recording will hold, in several processes at once.
+"""Compile the kernels of a recording in several processes at once. The recorder would compile them one by one.
 
-    python -m tools.record.ahead NAME ... [--processes N] [--rehearse]
+    python -m tools.record.ahead NAME ... [--processes N]
 
-That compiles their kernels into the cache on disk, which the recorder would do one at a time. It also shows a wrong
-row before any time is spent on recording. Nothing is timed or saved. Peers are left out, since torch.compile would
-tune its kernels on a busy GPU, and keep that choice.
+Each variant and peer runs once on each case, which fills perfkit's and torch.compile's caches on disk. Nothing is timed.
 """
 
 import multiprocessing
+import os
 import time
 from concurrent.futures import ProcessPoolExecutor
 from typing import Annotated
+from unittest import mock
 
 import torch
 import typer
 
 from perfkit import shipped
 from perfkit.cases import Case
+from perfkit.device import default_device
 from perfkit.plumbing.files import shipped_folder
-from perfkit.sweep import plan
 from tools.record.listener import Listener
-from tools.record.sweeps import describe_failure
 
-_Task = tuple[str, Case, list[str]]  # an op's name, one case with its dtype, and versions
+_Task = tuple[str, Case, list[str]]  # an op's name, one case with its dtype, and variants
 
 
 def tasks(name: str) -> list[_Task]:
-    own = shipped.load(name).variants
-    return [
-        (name, case, versions)
-        for cases, names in Listener(name, str(shipped_folder("data")), []).missing(name)
-        if (versions := [version for version in names or own if version in own])
-        for case in cases
-    ]
+    sweeps = Listener(name, str(shipped_folder("data")), []).missing(name)
+    return [(name, case, list(variants or ())) for cases, variants in sweeps for case in cases]
 
 
-def failures(task: _Task) -> list[str]:
-    name, case, versions = task
-    torch.set_num_threads(1)
-    rows = plan(shipped.load(name), [case], variants=versions, timed=False).steps()
-    return [f"{name}: {describe_failure(row)}" for row in rows if row.status != "ok"]
+def run_once(task: _Task) -> None:
+    name, case, variants = task
+    op = shipped.load(name)
+    args = op.make(case, case["dtype"], default_device())
+    leaves = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.requires_grad]
+    # torch.compile must not keep the configuration that it finds fastest here, where the GPU is busy.
+    with mock.patch("torch._inductor.runtime.autotune_cache.AutotuneCache.save"):
+        for variant in variants:
+            out = op.functions[variant](*args)
+            torch.autograd.grad(out, leaves, torch.ones_like(out))
+    torch.cuda.empty_cache()
 
 
 def main(
     names: Annotated[list[str], typer.Argument(help=f"Any of {', '.join(shipped.NAMES)}.")],
-    processes: Annotated[int, typer.Option(min=1)] = 8,
-    rehearse: Annotated[
-        bool, typer.Option(help="Run with no GPU: one row of each op, in the emulator.")
-    ] = False,
+    processes: Annotated[int, typer.Option(min=1)] = 12,
 ) -> None:
     if unknown := set(names) - set(shipped.NAMES):
         raise typer.BadParameter(f"There is no op {min(unknown)!r}. There are: {', '.join(shipped.NAMES)}.")
-    if not (rehearse or torch.cuda.is_available()):
-        raise typer.BadParameter(
-            "This needs a CUDA GPU, and torch sees none. To try it without one: --rehearse."
-        )
-    start, work = time.monotonic(), []
-    for name in names:
-        found = tasks(name)
-        print(f"{name} has {sum(len(versions) for *_, versions in found)} rows to check.", flush=True)
-        work += [(name, found[0][1], found[0][2][-1:])] if rehearse else found
+    if not torch.cuda.is_available():
+        raise typer.BadParameter("This needs a CUDA GPU, and torch sees none.")
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    start, work = time.monotonic(), [task for name in names for task in tasks(name)]
     with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
-        for lines in pool.map(failures, work):
-            for line in lines:
-                print(f"{line:.240}", flush=True)
-    print(f"Done in {time.monotonic() - start:.0f} s. Any row that is not named above is right.")
+        for task, done in [(task, pool.submit(run_once, task)) for task in work]:
+            if error := done.exception():
+                print(f"{task} failed: {error!r:.240}", flush=True)
+    print(f"Ran {len(work)} cases in {time.monotonic() - start:.0f} s.")
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ class ResultsFile:
         """Return the reasons why these rows may not replace the recording."""
         missing = set(self._needed) - set(self.rows)
         worse = [
-            describe_failure(row)
+            _describe_failure(row)
             for key, row in self.rows.items()
             if (was := self._earlier.get(key)) and _quality(row) < _quality(was)
         ]
@@ -81,7 +81,9 @@ class ResultsFile:
 
     def faults(self) -> list[str]:
         """Return the shortfall, and a line for any other row that could not be run."""
-        broken = [describe_failure(row) for row in self.rows.values() if row.status in ("crashed", "skipped")]
+        broken = [
+            _describe_failure(row) for row in self.rows.values() if row.status in ("crashed", "skipped")
+        ]
         return list(dict.fromkeys(self.shortfall() + broken))
 
     def save(self) -> Path | None:
@@ -119,5 +121,5 @@ def _quality(row: Row) -> tuple[bool, bool]:
     return bool(row.timings), row.status == "ok"
 
 
-def describe_failure(row: Row) -> str:
+def _describe_failure(row: Row) -> str:
     return f"{row.variant} is {row.status} on {describe(row.case)} in {row.dtype}: {row.message:.300}"

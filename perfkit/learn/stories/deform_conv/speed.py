@@ -14,7 +14,7 @@ from perfkit.results.recording import require_times
 # The first pattern that is found in a kernel's name says what it does.
 _JOBS = {
     "atomics, perhaps with other work": (r"col2im_kernel|atomics", RED),
-    "sorted scatter, with the other gradients": (r"sorted_scatter|patch_scatter", PINK),
+    "sorted scatter, with other work": (r"(sorted|patch|narrow)_scatter", PINK),
     "gradients of offsets and mask": (r"col2im|point_grads", ORANGE),
     "sampling, perhaps with its product": (r"im2col|gather_columns|sample_", BLUE),
     "matrix products": (r"gemm|nvjet|cutlass|splitK|^Kernel2$", SKY),
