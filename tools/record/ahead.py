@@ -2,7 +2,7 @@
 
     python -m tools.record.ahead NAME ... [--processes N]
 
-Each variant and peer runs once on each case, which fills perfkit's and torch.compile's caches on disk. Nothing is timed.
+Each variant and peer runs once on each case, untimed. That fills perfkit's and torch.compile's caches on disk.
 """
 
 import multiprocessing
