@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import importlib.metadata
 import numbers
 import sys
 import sysconfig
@@ -49,7 +50,19 @@ def _is_own_file(filename: str) -> bool:
     installed = (
         filename.startswith(_LIBRARIES) or "/site-packages/" in filename or "/dist-packages/" in filename
     )
-    return filename.startswith(_MEASURED) or not installed
+    return filename.startswith(_MEASURED) or not (installed or _is_from_a_wheel(Path(filename)))
+
+
+def _is_from_a_wheel(path: Path) -> bool:
+    """Say whether a package installed this file in some other folder, as `pip install --target` does."""
+    return any(path in _installed_files(Path(folder)) for folder in sys.path if Path(folder) in path.parents)
+
+
+@functools.lru_cache(maxsize=64)
+def _installed_files(folder: Path) -> frozenset[Path]:
+    # An .egg-info folder is left out, since it lists the sources of a project that is being worked on.
+    packages = map(importlib.metadata.Distribution.at, folder.glob("*.dist-info"))
+    return frozenset(folder / file for package in packages for file in package.files or ())
 
 
 def is_own_function(obj: Any) -> bool:

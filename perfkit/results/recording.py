@@ -47,10 +47,12 @@ class Recording(BaseModel, Generic[_Value], ser_json_inf_nan="strings"):
     source_hash: str
     value: _Value
     origin: str = Field(default="Recorded", exclude=True)
+    stale: bool = Field(default=False, exclude=True)
 
     @property
     def provenance(self) -> str:
-        return self.environment.provenance(self.origin)
+        text = self.environment.provenance(self.origin)
+        return f"STALE: this may be of an earlier version of the code. {text}" if self.stale else text
 
 
 def measuring() -> bool:
@@ -58,7 +60,11 @@ def measuring() -> bool:
 
 
 def measured_or_recorded(
-    name: str, kind: type[_Value], measure: Callable[[], _Value], source_hash: str | None = None
+    name: str,
+    kind: type[_Value],
+    measure: Callable[[], _Value],
+    source_hash: str | None = None,
+    allow_stale: bool = False,
 ) -> Recording[_Value]:
     """`measure()`, or with no GPU its recording. Raises NotRecordedError if this code has none.
 
@@ -66,14 +72,15 @@ def measured_or_recorded(
         name: a path in `data`, such as "lerp/rungs.json".
         kind: any type that pydantic can store.
         source_hash: of the code that is measured. By default, of `measure` and all that it names.
+        allow_stale: return a recording of other code too, marked as `stale`. The caller must then say so.
     """
     model = Recording[kind]  # type: ignore[valid-type]
     source_hash = code_hash(measure) if source_hash is None else source_hash
     if not measuring():
         saved = read_saved(_existing(shipped_folder("data") / name), model, "recording")
-        if saved.source_hash != source_hash:
+        if (stale := saved.source_hash != source_hash) and not allow_stale:
             raise NotRecordedError("This is not the code that was recorded, and timing it needs a GPU.")
-        return saved
+        return saved.model_copy(update={"stale": stale})
     environment = describe(default_device())
     taken = model(environment=environment, source_hash=source_hash, value=measure(), origin="Measured now")
     if folder := os.environ.get(RECORD_VARIABLE):

@@ -8,6 +8,7 @@ import torch
 from torch.utils.flop_counter import flop_registry
 
 import perfkit as pk
+from perfkit.fingerprint import code_hash
 from perfkit.sweep import plan
 
 FILE = """
@@ -252,3 +253,18 @@ def test_only_the_edited_variant_is_measured_again(define):
     assert plan(op, device="cpu", known=known).to_measure() == {}
     op.variants["mine"].keywords["extra"] = 1
     assert plan(op, device="cpu", known=known).to_measure() == {0: ["mine"]}
+
+
+def test_a_library_counts_by_name_in_any_folder_that_it_is_installed_in(tmp_path, monkeypatch):
+    def hashes(name, installed):
+        found = set()
+        for factor in (2, 3):
+            folder = tmp_path / f"{name}{factor}"
+            (folder / "library-1.dist-info").mkdir(parents=True)
+            (folder / "library-1.dist-info" / "RECORD").write_text("library.py,,\n" if installed else "")
+            (folder / "library.py").write_text(f"def scale(x):\n    return {factor} * x\n")
+            monkeypatch.syspath_prepend(folder)
+            found.add(code_hash(runpy.run_path(str(folder / "library.py"))["scale"]))
+        return len(found)
+
+    assert (hashes("installed", True), hashes("beside", False)) == (1, 2)

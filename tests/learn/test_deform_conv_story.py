@@ -11,7 +11,6 @@ from perfkit.learn.stories.deform_conv import detector, eager
 from perfkit.learn.stories.deform_conv.training import Training
 from perfkit.ops.deform_conv import OP, deform_conv2d
 from perfkit.ops.deform_conv.investigation import MODELS
-from perfkit.results.recording import NotRecordedError
 from tools import tables
 
 CPU = torch.device("cpu")
@@ -78,7 +77,7 @@ def test_a_wrong_case_has_no_gain_by_the_clock():
 
 
 @pytest.mark.slow
-def test_wall_times_are_replayed_only_for_the_code_that_was_recorded(monkeypatch, tmp_path):
+def test_wall_times_of_other_code_are_marked_stale(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr("perfkit.results.recording.shipped_folder", lambda name: tmp_path)
     monkeypatch.setattr(eager, "MODELS", MODELS[8:9])
@@ -88,8 +87,8 @@ def test_wall_times_are_replayed_only_for_the_code_that_was_recorded(monkeypatch
     replayed = story.wall_times()
     assert (replayed.value, replayed.origin) == (taken.value, "Recorded")
     monkeypatch.setattr(eager, "deform_conv2d", with_half_the_offsets_gradient)
-    with pytest.raises(NotRecordedError):
-        story.wall_times()
+    assert not replayed.stale
+    assert story.wall_times().provenance.startswith("STALE")
 
 
 def test_random_layers_are_seeded_and_are_cases_of_the_op():

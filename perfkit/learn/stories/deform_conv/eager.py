@@ -131,9 +131,11 @@ class WallTime(BaseModel, frozen=True, ser_json_inf_nan="strings"):
 
 
 def wall_times() -> Recording[list[WallTime]]:
-    """Check and time the ten cases on the GPU, or return their recording where there is none."""
+    """Check and time the ten cases on the GPU, or return their recording, which may be `stale`."""
     source_hash = digest(code_hash(_time_cases), OP.source_hash())
-    return measured_or_recorded(f"{OP.name}/eager.json", list[WallTime], _time_cases, source_hash)
+    return measured_or_recorded(
+        f"{OP.name}/eager.json", list[WallTime], _time_cases, source_hash, allow_stale=True
+    )
 
 
 def _time_cases() -> list[WallTime]:

@@ -30,6 +30,7 @@ class Training(BaseModel, frozen=True):
     source_hash: str | None = None
     origin: str = Field(default="Recorded", exclude=True)
     provenance: str = Field(default="", exclude=True)
+    stale: bool = Field(default=False, exclude=True)
 
     @property
     def fault(self) -> str | None:
@@ -60,6 +61,8 @@ class Training(BaseModel, frozen=True):
         ours, theirs, costs = self.runs[OURS], self.runs[PEER], self.costs()
         gains = ratio(theirs.wall_ms / ours.wall_ms), ratio(theirs.device_ms / ours.device_ms)
         title = f"A step has {gains[0]} torchvision's speed by the clock, and {gains[1]} in GPU time"
+        if self.stale:
+            title = f"A stale recording: {title}"
         caption = f"{self.model} on {self.shape}, under autocast. {self.provenance}"
         figure = Plot(f"The drop-in is WRONG: {self.fault}" if self.fault else title, 3.6, caption)
         curves, *panels = map(tidy, figure.subplots(1, 1 + len(costs), width_ratios=[3] + [1] * len(costs)))
@@ -83,6 +86,7 @@ def training() -> Training:
         Training,
         lambda: Training(model=DETECTOR, shape=list(shape), runs=train(shape, rounds)),
         digest(code_hash(train, _BATCH), OP.source_hash()),
+        allow_stale=True,
     )
-    known = ("environment", "source_hash", "origin", "provenance")
+    known = ("environment", "source_hash", "origin", "provenance", "stale")
     return recording.value.model_copy(update={name: getattr(recording, name) for name in known})
