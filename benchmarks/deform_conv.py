@@ -6,10 +6,12 @@
 `--small` shrinks every layer, so that the script can be tried on a CPU. The status is 1 if any layer is wrong.
 """
 
+import contextlib
 import random
 import statistics
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pandas as pd
@@ -17,18 +19,17 @@ import torch
 import typer
 
 import perfkit as pk
-from perfkit.cases import Case
+from perfkit.cases import Case, arguments
 from perfkit.device import default_device, describe
 from perfkit.learn.stories.deform_conv.eager import (
     ERROR_BOUNDS,
     OURS,
     Call,
-    compile_in_parallel,
     errors,
     rivals,
     wall_times_us,
 )
-from perfkit.ops.deform_conv.investigation import MODELS, PEER
+from perfkit.ops.deform_conv.investigation import OP, PEER
 from perfkit.plumbing.tables import table_text
 from perfkit.plumbing.words import number
 
@@ -80,8 +81,7 @@ def wall(cases: Sequence[Case], device: torch.device) -> list[_Row]:
 
 
 def _rivals(case: Case, device: torch.device) -> dict[str, Call]:
-    arguments = {name: value for name, value in case.items() if name not in ("dtype", "label")}
-    return rivals(arguments, case["dtype"], device)
+    return rivals(arguments(case), case["dtype"], device)
 
 
 def _row(case: Case, device: torch.device, by_clock: _Row) -> _Row:
@@ -134,13 +134,26 @@ def _with_summary(rows: Sequence[_Row]) -> pd.DataFrame:
     return pd.DataFrame([*rows, *summary])
 
 
+def compile_in_parallel(calls: Sequence[Call]) -> None:
+    """Run each call once, from several threads. An error is dropped, since the next call will raise it again."""
+
+    def run(call: Call) -> None:
+        # Autograd has one thread for each GPU, which would compile the backward kernels one by one.
+        with contextlib.suppress(Exception), torch.autograd.set_multithreading_enabled(False):
+            call.total()
+
+    run(calls[0])  # alone, since a first call imports modules and sets up the compiler
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(run, calls[1:]))
+
+
 def _shrunk(case: Case) -> Case:
     return {**case, "x": [1, case["x"][1], 2, 3]}
 
 
 def main(parts: str = "wall,layers", seed: int = 0, each: int = 2, small: bool = False) -> None:
     cases: dict[str, list[Case]] = {
-        "wall": [{**case, "dtype": "float16", "label": f"case {n}"} for n, case in enumerate(MODELS)],
+        "wall": [{**case, "dtype": "float16"} for case in OP.cases],
         "layers": random_layers(seed, each),
     }
     if unknown := set(parts.split(",")) - set(cases):

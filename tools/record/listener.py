@@ -31,10 +31,6 @@ class Listener:
                 if isinstance(value, pk.Op):
                     self._file(value, "cold")
 
-    def missing(self, op_name: str) -> Sweeps:
-        """Return the sweeps that would complete the files of the Op that has this name."""
-        return [sweep for file in self._files.values() if file.op.name == op_name for sweep in file.missing()]
-
     def finish(self) -> None:
         """Complete each file, and raise an error if any falls short."""
         for file in list(self._files.values()):

@@ -1,10 +1,8 @@
 """Time the drop-in and torchvision by the clock, with calls back to back as in a model."""
 
-import contextlib
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,19 +62,6 @@ def rivals(case: Case, dtype: str, device: torch.device) -> dict[str, Call]:
         OURS: ours,
         PEER: ours.to(torchvision_deform_conv2d, torch.half if dtype == "bfloat16" else x.dtype),
     }
-
-
-def compile_in_parallel(calls: Sequence[Call]) -> None:
-    """Run each call once, from several threads. An error is dropped, since the next call will raise it again."""
-
-    def run(call: Call) -> None:
-        # Autograd has one thread for each GPU, which would compile the backward kernels one by one.
-        with contextlib.suppress(Exception), torch.autograd.set_multithreading_enabled(False):
-            call.total()
-
-    run(calls[0])  # alone, since a first call imports modules and sets up the compiler
-    with ThreadPoolExecutor(16) as pool:
-        list(pool.map(run, calls[1:]))
 
 
 def errors(call: Call) -> tuple[float, float]:

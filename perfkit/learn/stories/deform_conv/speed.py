@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from perfkit.ops.deform_conv.investigation import FIRST, PEER, SECOND
+from perfkit.ops.deform_conv.investigation import FIRST, FUSED, LAST, PEER, SECOND
 from perfkit.plumbing.words import number, ratio
 from perfkit.report.style import BLUE, GREY, INK, ORANGE, PINK, RED, SKY, Plot, tidy
 from perfkit.results import Results
@@ -82,19 +82,13 @@ def by_offset_size(results: Results, plain: Results) -> Plot:
     require_times(results)
     totals = results.df.query("phase == 'total'").assign(px=[row.case["offset_px"] for row in results.rows])
     times = totals.pivot(index="px", columns="variant", values="device_us")
-    gains = times[PEER] / times[results.subject_name]
+    gains = times[PEER] / times[LAST]
     title = f"The gain over torchvision runs from {ratio(gains.min())} to {ratio(gains.max())}"
     case = {key: value for key, value in results.rows[0].case.items() if key != "offset_px"}
     figure = Plot(title, 4.4, f"x={case['x']}, {case['out_channels']} outputs, float16. {results.provenance}")
     axes = tidy(figure.subplots())
     positions = range(len(times))
-    *earlier, last = (name for name in times if name != PEER)
-    styles = [
-        (PEER, (ORANGE, "D")),
-        *zip(earlier, ((SKY, "s"), (PINK, "^")), strict=False),
-        (last, (BLUE, "o")),
-    ]
-    for name, (colour, marker) in styles:
+    for name, colour, marker in ((PEER, ORANGE, "D"), (FUSED, SKY, "s"), (LAST, BLUE, "o")):
         axes.plot(positions, times[name], color=colour, marker=marker, label=name)
     floor = pd.Series(plain.summary().device_us).iloc[0]
     axes.axhline(floor, color=INK, ls="--", lw=1, label="a plain cuDNN convolution")
