@@ -21,8 +21,9 @@ import typer
 
 from perfkit.cases import Case, arguments, describe
 from perfkit.ops import expand_as, lerp
-from perfkit.ops._broadcast import COPY, Formula, Output, Task, compute
+from perfkit.ops._broadcast import Formula, Output, Task, compute
 from perfkit.ops._broadcast.rule import Problem, Rule, Tiling, choose
+from perfkit.ops.expand_as.dropin import COPY
 from perfkit.ops.expand_as.investigation import grid_cases, random_cases
 from perfkit.ops.lerp import fused
 from perfkit.timing import clocks

@@ -127,8 +127,7 @@ def cell(source):
 
 def test_lerps_file_runs_from_a_cell_and_an_edit_to_it_is_checked(device):
     def checked(source):
-        names = cell(source)
-        mine = lerp.version(names["strided_forward"], names["strided_backward"], names["sum_split"])
+        mine = lerp.build_version("v4 strided loads", **cell(source))
         op = dataclasses.replace(lerp.OP, variants={"mine": mine})
         return pk.sweep(op, op.small_cases, variants=["mine"], progress=False).rows[0]
 
@@ -139,11 +138,13 @@ def test_lerps_file_runs_from_a_cell_and_an_edit_to_it_is_checked(device):
 
 def test_a_file_of_expand_as_runs_from_a_cell(device):
     names = cell((PACKAGE / "ops/expand_as/v1_block_per_output.cu").read_text())
-    kernels = names["expand_by_division"], names["sum_block_per_output"]
+    v1 = "v1 merged dims, block per output"
     args = expand_as.OP.inputs([3, 1], [3, 70], torch.float32, device)
-    assert pk.check(expand_as.version(*kernels), expand_as.OP.reference, args)
-    with pytest.raises(ValueError, match='Give "thread", "block" or "blocks"'):
-        expand_as.version(*kernels, per_sum="warp")
+    assert pk.check(expand_as.build_version(v1, **names), expand_as.OP.reference, args)
+    with pytest.raises(ValueError, match=r"no kernel named expand_by_division\. Replace one of: expand_wide"):
+        expand_as.build_version("v2 wide access, warp shuffles", **names)
+    with pytest.raises(TypeError, match=r"expand_by_division must be a pk\.Kernel"):
+        expand_as.build_version(v1, expand_by_division="my_expand")
 
 
 @pytest.mark.skipif(

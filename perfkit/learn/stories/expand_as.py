@@ -18,6 +18,7 @@ from perfkit.ops._broadcast.dims import dense_strides, summed_axes
 from perfkit.ops._broadcast.plan import Input, plan_launch
 from perfkit.ops._broadcast.rule import choose
 from perfkit.ops.expand_as.investigation import OP
+from perfkit.ops.expand_as.versions import FOLDER as FOLDER
 from perfkit.ops.expand_as.versions import VERSIONS
 from perfkit.plumbing.files import shipped_folder
 from perfkit.plumbing.words import ratio
@@ -141,6 +142,6 @@ _LESSONS = [
             "GPU has none, a second launch adds the parts. lerp's v2 shows that idea alone, in a plain kernel.",
             GENERAL_CODE,
         ],
-        ["_broadcast/copy.cu", *LOOPS, "_broadcast/odd_rows.cu"],
+        ["expand_as/v3_split_reduction.cu", *LOOPS, "_broadcast/add_parts.cu", "_broadcast/odd_rows.cu"],
     ),
 ]

@@ -8,6 +8,7 @@ from perfkit.learn.versions.assemble import assemble
 from perfkit.learn.versions.lessons import Lesson
 from perfkit.learn.versions.view import Versions, version_times
 from perfkit.ops.lerp.investigation import OP
+from perfkit.ops.lerp.versions import FOLDER as FOLDER
 from perfkit.plumbing.files import shipped_folder
 from perfkit.report import readable
 from perfkit.results import Results
@@ -95,6 +96,6 @@ _LESSONS = [
             "`grad` as it goes. That is why it has shared memory, and why `sum_split` is gone.",
             GENERAL_CODE,
         ],
-        ["lerp/v6_fused_backward.cu", *LOOPS, "_broadcast/copy.cu"],
+        ["lerp/v6_fused_backward.cu", *LOOPS, "_broadcast/add_parts.cu"],
     ),
 ]

@@ -31,6 +31,7 @@ class Formula:
     reads: tuple[tuple[int, ...], ...]  # for each output, the inputs that it depends on
     # Takes the inputs, the outputs, any scalars and the Layout, and returns them in the kernel's order.
     arrange: Callable[..., tuple[Any, ...]] = lambda *args: args
+    only_copies: bool = False  # whether it is out = in, for which odd_rows.cu has kernels of its own
 
 
 class Output(NamedTuple):
@@ -50,7 +51,7 @@ class Task(NamedTuple):
     rule: Rule = choose
 
 
-COPY = Formula(Kernel(Path(__file__).with_name("copy.cu"), "expand_or_sum"), reads=((0,),))
+_ADD_PARTS = Formula(Kernel(Path(__file__).with_name("add_parts.cu"), "add_parts"), ((0,),), only_copies=True)
 
 
 def compute(
@@ -162,7 +163,7 @@ class _Plan:
                     count = math.prod(total.shape)
                     parts = Output((splits, count), launch.defines["ACC"])
                     slots[position] = self._add_buffer(examples, parts, (0, 1))
-                    adding = Task(COPY, parts.shape, (0, 1), (Output((count,), total.dtype),))
+                    adding = Task(_ADD_PARTS, parts.shape, (0, 1), (Output((count,), total.dtype),))
                     further.append((adding, Input(parts.shape, (count, 1), parts.dtype, 0), position))
 
             tensors = [None if slot is None else examples[slot] for slot in (*read, *slots)]
@@ -194,7 +195,7 @@ def _launches(task: Task, inputs: Sequence[Input | None], gpu: Target) -> list[t
         ]
         read = {index for position in sums + stores for index in formula.reads[position]}
         used = [x if index in read else None for index, x in enumerate(inputs)]
-        copied = used[0] if formula is COPY and rule is choose else None
+        copied = used[0] if formula.only_copies and rule is choose else None
         odd = plan_odd_rows(shape, order, copied, summed, gpu) if copied else None
         launches.append((odd or plan_launch(shape, order, used, roles, summed, gpu, rule), sums))
         stores = []

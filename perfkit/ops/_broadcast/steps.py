@@ -54,8 +54,6 @@ def block_size(terms: int) -> int:
 
 def summation(kernel: Kernel, per_sum: PerSum) -> Step:
     """Return a function that sums a tensor to a shape, by launching `kernel` with that much for each sum."""
-    if per_sum not in ("thread", "block", "blocks"):
-        raise ValueError(f'per_sum is {per_sum!r}. Give "thread", "block" or "blocks".')
     return partial(_sum_to, kernel, per_sum)
 
 

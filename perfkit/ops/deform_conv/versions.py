@@ -1,18 +1,20 @@
 """The versions of deform_conv. Each is a forward and a backward pass, behind the drop-in's signature."""
 
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from perfkit.kernel import Kernel
-from perfkit.kernel.signature import kernel_names
+from perfkit.ops._broadcast.version_files import kernels_in, recipe_for
 from perfkit.ops.deform_conv import channels_last, direct
 from perfkit.ops.deform_conv.dropin import FASTEST, DeformConv, Passes, check_arguments
 from perfkit.ops.deform_conv.geometry import Geometry, Layer, require_32_bits
 from perfkit.plumbing.torch_internals import alert_not_deterministic
+
+FOLDER = Path(__file__).parent
 
 
 class _Recipe(NamedTuple):
@@ -38,15 +40,8 @@ def build_version(name: str, **kernels: Kernel) -> Callable[..., Tensor]:
     Each keyword names a `__global__` function in the version's file, as in `build_version(v1, im2col=im2col)`.
     Yours may come from a `%%cuda` cell. It is launched as the one that it replaces, so it takes the same parameters.
     """
-    if name not in _RECIPES:
-        raise ValueError(f"build_version takes one of {list(_RECIPES)}, not {name!r}.")
-    recipe = _RECIPES[name]
-    own = _kernels_in(recipe.file)
-    if unknown := kernels.keys() - own.keys():
-        raise ValueError(
-            f"{recipe.file} has no kernel named {min(unknown)}. Replace one of: {', '.join(own)}."
-        )
-    kernels = own | kernels
+    recipe = recipe_for(name, _RECIPES)
+    kernels = kernels_in(FOLDER / recipe.file, kernels)
 
     def forward(g: Geometry, layer: Layer) -> Tensor:
         layer = _plain(g, layer)
@@ -61,12 +56,6 @@ def build_version(name: str, **kernels: Kernel) -> Callable[..., Tensor]:
         return [result if want else None for result, want in zip(grads, wanted, strict=True)]
 
     return _differentiable(Passes(forward, backward))
-
-
-@cache
-def _kernels_in(file: str) -> dict[str, Kernel]:
-    path = Path(__file__).with_name(file)
-    return {name: Kernel(path, name) for name in kernel_names(path.read_text(encoding="utf-8"))}
 
 
 def _plain(g: Geometry, layer: Layer) -> Layer:

@@ -2,6 +2,6 @@
 
 from perfkit.ops.expand_as.dropin import expand_as
 from perfkit.ops.expand_as.investigation import FURTHER, GRID, OP, PATTERNS
-from perfkit.ops.expand_as.versions import version
+from perfkit.ops.expand_as.versions import build_version
 
-__all__ = ["FURTHER", "GRID", "OP", "PATTERNS", "expand_as", "version"]
+__all__ = ["FURTHER", "GRID", "OP", "PATTERNS", "build_version", "expand_as"]

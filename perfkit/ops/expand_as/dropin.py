@@ -1,14 +1,19 @@
 """The last version as a drop-in function, which works with eager autograd and with torch.compile."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
-from perfkit.ops._broadcast import COPY, Output, Task, allocate, compute, memory_order
+from perfkit.kernel import Kernel
+from perfkit.ops._broadcast import Formula, Output, Task, allocate, compute, memory_order
 from perfkit.ops._broadcast.eligible import can_launch, needs_autograd
+
+_KERNEL = Kernel(Path(__file__).with_name("v3_split_reduction.cu"), "expand_or_sum")
+COPY = Formula(_KERNEL, reads=((0,),), only_copies=True)
 
 
 def expand_as(x: Tensor, other: Tensor) -> Tensor:

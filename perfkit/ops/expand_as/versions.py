@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,26 +12,44 @@ from torch import Tensor
 from perfkit.kernel import Kernel
 from perfkit.ops._broadcast import steps
 from perfkit.ops._broadcast.steps import PerSum, Step
+from perfkit.ops._broadcast.version_files import kernels_in, recipe_for
 from perfkit.ops.expand_as.dropin import expanded_shape, split_expand_as
 
+FOLDER = Path(__file__).parent
 
-def version(
-    expand: Kernel, sum: Kernel, *, merged: bool = True, vectorized: bool = False, per_sum: PerSum = "block"
-) -> Callable[[Tensor, Tensor], Tensor]:
-    """Return a differentiable expand_as that launches these kernels, which may come from a `%%cuda` cell.
 
-    The defaults suit v1_block_per_output.cu, whose kernels show the parameters that each must take.
+class _Recipe(NamedTuple):
+    file: str
+    expand: str
+    sum: str
+    per_sum: PerSum = "block"
+    merged: bool = True  # whether `expand` is given neighbouring dimensions as one, where they repeat alike
+    vectorized: bool = False  # whether a thread of `expand` writes 16 bytes, and not one element
 
-    Args:
-        expand: the forward kernel.
-        sum: the backward kernel.
-        merged: whether `expand` is given neighbouring dimensions as one, where they repeat alike.
-        vectorized: whether `expand` gets a thread for each 16 bytes of the result, and not for each element.
-        per_sum: whether `sum` gets a "thread", a "block" or several "blocks" for each sum. With "blocks" it is
-            written as `sum_split` is in lerp's v2_split_reduction.cu.
+
+_RECIPES = {
+    "v0 original": _Recipe(
+        "v0_original.cu", "expand_by_division", "sum_thread_per_output", "thread", merged=False
+    ),
+    "v1 merged dims, block per output": _Recipe(
+        "v1_block_per_output.cu", "expand_by_division", "sum_block_per_output"
+    ),
+    "v2 wide access, warp shuffles": _Recipe(
+        "v2_warp_shuffles.cu", "expand_wide", "sum_warp_shuffles", vectorized=True
+    ),
+}
+
+
+def build_version(name: str, **kernels: Kernel) -> Callable[[Tensor, Tensor], Tensor]:
+    """Return one of v0 to v2 as a differentiable expand_as, with your kernels in place of its own.
+
+    Each keyword names a `__global__` function in the version's file, as in `build_version(v2, expand_wide=my_expand)`.
+    Yours may come from a `%%cuda` cell. It is launched as the one that it replaces, so it takes the same parameters.
     """
-    forward = partial(steps.expand, expand, merged=merged, vectorized=vectorized)
-    return Version(forward, steps.summation(sum, per_sum))
+    recipe = recipe_for(name, _RECIPES)
+    kernels = kernels_in(FOLDER / recipe.file, kernels)
+    expand = partial(steps.expand, kernels[recipe.expand], merged=recipe.merged, vectorized=recipe.vectorized)
+    return Version(expand, steps.summation(kernels[recipe.sum], recipe.per_sum))
 
 
 @dataclass(frozen=True)
@@ -54,18 +72,5 @@ class _Expand(torch.autograd.Function):
         return ctx.version.sum(grad, ctx.shape), None, None
 
 
-def _kernels(file: str, *names: str) -> list[Kernel]:
-    return [Kernel(Path(__file__).with_name(file), name) for name in names]
-
-
-_V0 = _kernels("v0_original.cu", "expand_by_division", "sum_thread_per_output")
-_V1 = _kernels("v1_block_per_output.cu", "expand_by_division", "sum_block_per_output")
-_V2 = _kernels("v2_warp_shuffles.cu", "expand_wide", "sum_warp_shuffles")
-
-VERSIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "v0 original": version(*_V0, merged=False, per_sum="thread"),
-    "v1 merged dims, block per output": version(*_V1),
-    "v2 wide access, warp shuffles": version(*_V2, vectorized=True),
-    "v3 split reduction": split_expand_as,
-}
+VERSIONS = {name: build_version(name) for name in _RECIPES} | {"v3 split reduction": split_expand_as}
 RUNGS = VERSIONS  # the released name

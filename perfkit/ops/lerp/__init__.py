@@ -2,6 +2,6 @@
 
 from perfkit.ops.lerp.dropin import lerp
 from perfkit.ops.lerp.investigation import FURTHER, OP, PATTERNS
-from perfkit.ops.lerp.versions import version
+from perfkit.ops.lerp.versions import build_version
 
-__all__ = ["FURTHER", "OP", "PATTERNS", "lerp", "version"]
+__all__ = ["FURTHER", "OP", "PATTERNS", "build_version", "lerp"]

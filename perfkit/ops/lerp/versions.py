@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,36 +13,53 @@ from perfkit.kernel import Kernel
 from perfkit.ops._broadcast import steps
 from perfkit.ops._broadcast.dims import cdiv
 from perfkit.ops._broadcast.steps import PerSum, Shape, Step
+from perfkit.ops._broadcast.version_files import kernels_in, recipe_for
 from perfkit.ops.lerp.dropin import fused_lerp
 from perfkit.ops.lerp.fused import result_layout, save, saved
 
+FOLDER = Path(__file__).parent
 Tensors = Sequence[Tensor | None]
 
 
-def version(
-    forward: Kernel,
-    backward: Kernel,
-    sum: Kernel,
-    expand: Kernel | None = None,
-    *,
-    per_sum: PerSum = "blocks",
-    stray_copy: bool = False,
-    vectorized: bool = False,
-) -> Callable[[Tensor, Tensor, Tensor | float], Tensor]:
-    """Return a differentiable lerp that launches these kernels, which may come from a `%%cuda` cell.
+class _Recipe(NamedTuple):
+    file: str
+    prefix: str  # of the names of the forward and the backward kernel
+    sum: str = "sum_split"
+    per_sum: PerSum = "blocks"
+    stray_copy: bool = False  # whether the incoming gradient is first copied, for no purpose
+    vectorized: bool = False  # whether a thread takes 16 bytes, and not one element
 
-    The defaults suit v4_strided_loads.cu, whose kernels show the parameters that each must take.
 
-    Args:
-        forward: writes the result.
-        backward: writes each gradient at full size.
-        sum: adds up the gradient of an input that was broadcast.
-        expand: writes an input out at full size. With it, `forward` and `backward` are given no strides.
-        per_sum: whether `sum` gets a "thread", a "block" or several "blocks" for each sum.
-        stray_copy: whether the incoming gradient is first copied, for no purpose.
-        vectorized: whether `forward` and `backward` get a thread for each 16 bytes, and not for each element.
+_RECIPES = {
+    "v0 original": _Recipe(
+        "v0_original.cu", "same_shape", "sum_thread_per_output", "thread", stray_copy=True
+    ),
+    "v1 block per output": _Recipe(
+        "v1_block_per_output.cu", "same_shape", "sum_block_per_output", "block", stray_copy=True
+    ),
+    "v2 split reduction": _Recipe("v2_split_reduction.cu", "same_shape", stray_copy=True),
+    "v3 no stray copy": _Recipe("v3_no_stray_copy.cu", "same_shape"),
+    "v4 strided loads": _Recipe("v4_strided_loads.cu", "strided"),
+    "v5 wide loads": _Recipe("v5_wide_loads.cu", "wide", vectorized=True),
+}
+
+
+def build_version(name: str, **kernels: Kernel) -> Callable[[Tensor, Tensor, Tensor | float], Tensor]:
+    """Return one of v0 to v5 as a differentiable lerp, with your kernels in place of its own.
+
+    Each keyword names a `__global__` function in the version's file, as in `build_version(v4, sum_split=my_sum)`.
+    Yours may come from a `%%cuda` cell. It is launched as the one that it replaces, so it takes the same parameters.
     """
-    return Version(forward, backward, steps.summation(sum, per_sum), expand, stray_copy, vectorized)
+    recipe = recipe_for(name, _RECIPES)
+    kernels = kernels_in(FOLDER / recipe.file, kernels)
+    return Version(
+        kernels[f"{recipe.prefix}_forward"],
+        kernels[f"{recipe.prefix}_backward"],
+        steps.summation(kernels[recipe.sum], recipe.per_sum),
+        kernels.get("expand_by_division"),
+        recipe.stray_copy,
+        recipe.vectorized,
+    )
 
 
 @dataclass(frozen=True)
@@ -50,7 +67,7 @@ class Version:
     forward: Kernel
     backward: Kernel
     sum: Step
-    expand: Kernel | None
+    expand: Kernel | None  # writes an input out at full size, in the versions that take no strides
     stray_copy: bool
     vectorized: bool
 
@@ -96,25 +113,5 @@ class _Lerp(torch.autograd.Function):
         return (*sums, None, None)
 
 
-def _from_file(file: str, prefix: str, *names: str, **options: Any) -> Callable[..., Tensor]:
-    path = Path(__file__).with_name(file)
-    kernels = [Kernel(path, name) for name in (f"{prefix}_forward", f"{prefix}_backward", *names)]
-    return version(*kernels, **options)
-
-
-def _same_shape(file: str, sum: str, **options: Any) -> Callable[..., Tensor]:
-    return _from_file(file, "same_shape", sum, "expand_by_division", **options)
-
-
-VERSIONS: dict[str, Callable[[Tensor, Tensor, Tensor | float], Tensor]] = {
-    "v0 original": _same_shape("v0_original.cu", "sum_thread_per_output", per_sum="thread", stray_copy=True),
-    "v1 block per output": _same_shape(
-        "v1_block_per_output.cu", "sum_block_per_output", per_sum="block", stray_copy=True
-    ),
-    "v2 split reduction": _same_shape("v2_split_reduction.cu", "sum_split", stray_copy=True),
-    "v3 no stray copy": _same_shape("v3_no_stray_copy.cu", "sum_split"),
-    "v4 strided loads": _from_file("v4_strided_loads.cu", "strided", "sum_split"),
-    "v5 wide loads": _from_file("v5_wide_loads.cu", "wide", "sum_split", vectorized=True),
-    "v6 fused backward": fused_lerp,
-}
+VERSIONS = {name: build_version(name) for name in _RECIPES} | {"v6 fused backward": fused_lerp}
 RUNGS = VERSIONS  # the released name
