@@ -21,17 +21,11 @@ import typer
 import perfkit as pk
 from perfkit.cases import Case, arguments
 from perfkit.device import default_device, describe
-from perfkit.learn.stories.deform_conv.eager import (
-    ERROR_BOUNDS,
-    OURS,
-    Call,
-    errors,
-    rivals,
-    wall_times_us,
-)
+from perfkit.learn.stories.deform_conv.eager import ERROR_BOUNDS, OURS, Call, errors, rivals
 from perfkit.ops.deform_conv.investigation import OP, PEER
 from perfkit.plumbing.tables import table_text
 from perfkit.plumbing.words import number
+from perfkit.timing import back_to_back_us
 
 KINDS = ("depthwise", "grouped", "3 channels", "odd channels", "stride 2", "5×5", "large offsets", "bfloat16")
 _IMAGES = ((800, 1344), (608, 1088), (512, 512), (640, 640), (384, 1280))
@@ -76,8 +70,14 @@ def _draw(kind: str, rng: random.Random) -> Case:
 
 def wall(cases: Sequence[Case], device: torch.device) -> list[_Row]:
     # The clock comes first, since launches cost the host more once the profiler has run in a process.
-    by_clock = [_compared("wall", wall_times_us(_rivals(case, device), device)) for case in cases]
+    by_clock = [_compared("wall", _wall_times_us(_rivals(case, device))) for case in cases]
     return [_row(case, device, times) for case, times in zip(cases, by_clock, strict=True)]
+
+
+def _wall_times_us(calls: dict[str, Call]) -> dict[str, dict[str, float]]:
+    with torch.no_grad():
+        forward = back_to_back_us({name: call.forward for name, call in calls.items()})
+    return {"forward": forward, "total": back_to_back_us({name: call.total for name, call in calls.items()})}
 
 
 def _rivals(case: Case, device: torch.device) -> dict[str, Call]:

@@ -21,10 +21,10 @@ from torch import Tensor
 import perfkit as pk
 from perfkit.device import default_device, describe
 from perfkit.kernel import bind
-from perfkit.learn.stories.deform_conv.eager import back_to_back_us
 from perfkit.ops.expand_as import expand_as
 from perfkit.ops.lerp import lerp
 from perfkit.plumbing.tables import table_text
+from perfkit.timing import back_to_back_us
 
 SOURCE = """
 extern "C" __global__ void scale(const float* x, float* out, int count, float factor) {
@@ -130,7 +130,7 @@ def main(small: bool = False) -> None:
             rehearse(device, Path(folder))
             return
         for workload, calls in workloads(device, Path(folder), small).items():
-            times_us = pd.DataFrame([back_to_back_us(calls, device) for _ in range(_REPEATS)]).median()
+            times_us = pd.DataFrame([back_to_back_us(calls) for _ in range(_REPEATS)]).median()
             rows += [(workload, by, us, f"{us / times_us.iloc[0]:.2f}×") for by, us in times_us.items()]
     print(describe(device).provenance("Measured"), "Each ratio is to the first row of its workload.\n")
     print(table_text(pd.DataFrame(rows, columns=["workload", "by", "wall_us", "ratio"]), "pipe"))

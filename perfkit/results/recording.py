@@ -50,12 +50,11 @@ class Recording(BaseModel, Generic[_Value], ser_json_inf_nan="strings"):
     value: _Value
     timer_warnings: list[str] = []
     origin: str = Field(default="Recorded", exclude=True)
-    stale: bool = Field(default=False, exclude=True)
+    stale: bool = Field(default=False, exclude=True)  # a released field, which is never true
 
     @property
     def provenance(self) -> str:
-        text = " ".join([self.environment.provenance(self.origin), *self.timer_warnings])
-        return f"STALE: this may be of an earlier version of the code. {text}" if self.stale else text
+        return " ".join([self.environment.provenance(self.origin), *self.timer_warnings])
 
 
 def measuring() -> bool:
@@ -67,7 +66,6 @@ def measured_or_recorded(
     kind: type[_Value],
     measure: Callable[[], _Value],
     source_hash: str | None = None,
-    allow_stale: bool = False,
 ) -> Recording[_Value]:
     """`measure()`, or with no GPU its recording. Raises NotRecordedError if this code has none.
 
@@ -75,15 +73,14 @@ def measured_or_recorded(
         name: a path in `data`, such as "lerp/rungs.json".
         kind: any type that pydantic can store.
         source_hash: of the code that is measured. By default, of `measure` and all that it names.
-        allow_stale: return a recording of other code too, marked as `stale`. The caller must then say so.
     """
     model = Recording[kind]  # type: ignore[valid-type]
     source_hash = code_hash(measure) if source_hash is None else source_hash
     if not measuring():
         saved = read_saved(_existing(shipped_folder("data") / name), model, "recording")
-        if (stale := saved.source_hash != source_hash) and not allow_stale:
+        if saved.source_hash != source_hash:
             raise NotRecordedError("This is not the code that was recorded, and timing it needs a GPU.")
-        return saved.model_copy(update={"stale": stale})
+        return saved
     environment = describe(default_device())
     value, doubts = _with_timer_warnings(measure)
     taken = model(

@@ -5,12 +5,15 @@ import json
 import pytest
 import torch
 
+import perfkit as pk
 from benchmarks.deform_conv import KINDS, random_layers
 from perfkit.learn.stories import deform_conv as story
 from perfkit.learn.stories.deform_conv import detector, eager
 from perfkit.learn.stories.deform_conv.training import Training
 from perfkit.ops.deform_conv import OP, deform_conv2d
 from perfkit.ops.deform_conv.investigation import MODELS
+from perfkit.results.recording import NotRecordedError
+from perfkit.timing import back_to_back_us
 from tools import tables
 
 CPU = torch.device("cpu")
@@ -28,9 +31,15 @@ def made_up_run(**ours):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("_one_thread")
-def test_the_detector_learns_as_it_does_with_torchvision(monkeypatch):
-    monkeypatch.setattr(eager, "_FEWEST_CALLS", 1)
-    run = Training(shape=[2, 3, 64, 64], runs=detector.train([2, 3, 64, 64], rounds=1))
+def test_the_detector_learns_as_it_does_with_torchvision():
+    shape, runs = [2, 3, 64, 64], {}
+    for name, convolve in {"perfkit": deform_conv2d, "torchvision": OP.reference}.items():
+        trainer = story.Trainer(shape, convolve)
+        for _ in range(5):
+            trainer.step()
+        runs[name] = trainer.run(1.0, pk.measure(int, device="cpu", budget_s=0.01))
+    run = Training(shape=shape, runs=runs)
+    assert run.runs["perfkit"].layer_error > 0
     ours, theirs = (found.losses for found in run.runs.values())
     assert run.fault is None
     assert ours == pytest.approx(theirs, rel=0.01)
@@ -41,7 +50,7 @@ def test_the_detector_learns_as_it_does_with_torchvision(monkeypatch):
 @pytest.mark.usefixtures("_one_thread")
 def test_offsets_are_about_a_pixel_and_one_wrong_layer_is_found():
     shape, sizes = [2, 3, 128, 128], []
-    model = detector.detector(shape)
+    model = detector.detector(shape, deform_conv2d)
     layers = [layer for layer in model.modules() if isinstance(layer, detector.Deformable)]
     for layer in layers:
         layer.points.register_forward_hook(lambda *call: sizes.append(call[2][:, :18].std().item()))
@@ -77,18 +86,23 @@ def test_a_wrong_case_has_no_gain_by_the_clock():
 
 
 @pytest.mark.slow
-def test_wall_times_of_other_code_are_marked_stale(monkeypatch, tmp_path):
+def test_wall_times_stand_in_only_for_the_same_calls_and_the_same_timer(monkeypatch, tmp_path):
+    def by_the_clock(calls):
+        return {"total": back_to_back_us({name: call.total for name, call in calls.items()}, rounds=1)}
+
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr("perfkit.results.recording.shipped_folder", lambda name: tmp_path)
     monkeypatch.setattr(eager, "MODELS", MODELS[8:9])
     with monkeypatch.context() as recording:
         recording.setenv("PERFKIT_RECORD", str(tmp_path))
-        taken = story.wall_times()
-    replayed = story.wall_times()
+        taken = story.wall_times(by_the_clock)
+    replayed = story.wall_times(by_the_clock)
     assert (replayed.value, replayed.origin) == (taken.value, "Recorded")
+    with pytest.raises(NotRecordedError, match="not the code that was recorded"):
+        story.wall_times(lambda calls: {"total": back_to_back_us({})})
     monkeypatch.setattr(eager, "deform_conv2d", with_half_the_offsets_gradient)
-    assert not replayed.stale
-    assert story.wall_times().provenance.startswith("STALE")
+    with pytest.raises(NotRecordedError, match="not the code that was recorded"):
+        story.wall_times(by_the_clock)
 
 
 def test_random_layers_are_seeded_and_are_cases_of_the_op():

@@ -59,7 +59,9 @@ def story(monkeypatch, tmp_path):
         for cell in nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4).cells:
             if cell.cell_type == "code" and READS_TIMES.search(cell.source) and "%%" not in cell.source:
                 *body, last = ast.parse(cell.source.replace("%load_ext", "#")).body
-                exec(ast.unparse(body), names)
+                path = tmp_path / f"{name}-{cell.id}.py"  # a function's hash is of its source
+                path.write_text(ast.unparse(body), encoding="utf-8")
+                exec(compile(path.read_bytes(), path, "exec"), names)
                 said.append(words(eval(ast.unparse(last), names)))
         return "\n".join(said)
 

@@ -17,6 +17,7 @@ from tools.notebooks import NOTEBOOKS
 CELLS = {
     "start": ("%load_ext", "def ", "n = 4096", "learn.occupancy"),
     "template": ("forward_only = ", "results = ", "sizes = "),
+    "deform_conv": ("%load_ext", "def by_the_clock", "def train"),
     "backends": ("import copy", "def honest_backends", "faulty = ", "engines = ", "profile = "),
     "upgrade": ("import tempfile", "SOURCE = ", "def old_pack", "def reference", "def fixed_", "speeds = "),
     "why": ("%load_ext", "%%cuda", "def ", "whole = "),
@@ -62,8 +63,7 @@ def test_a_stale_recording_is_reported_as_a_warning(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(NotRecordedError, "__init__", raise_stale)
     others = {f"{name}.ipynb": is_stale(run_cells, name, tmp_path) for name in CELLS}
-    others["deform_conv's training run"] = deform_conv.training().stale
-    others["deform_conv's wall times"] = deform_conv.wall_times().stale
+    others["deform_conv's training run"] = is_stale(deform_conv.training)
     others["deform_conv's plain convolution"] = is_stale(recorded_rows, PLAIN)
     if stale := [*stale_recordings(), *filter(others.get, others)]:
         message = f"data/ is stale for {', '.join(stale)}. On a GPU, run: python -m tools.record"

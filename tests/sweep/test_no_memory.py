@@ -175,10 +175,9 @@ def test_a_learner_is_not_blamed(has_emulator, most, status, monkeypatch):
 @pytest.mark.slow
 def test_the_detector_is_trained_on_a_smaller_batch_with_a_note(monkeypatch):
     runs = dict.fromkeys(["perfkit", "torchvision"], Run(losses=[1.0], wall_ms=1, device_ms=1))
-    train = raising(TENSOR, lambda shape, _: shape[0] > 1, lambda *_: runs)
-    monkeypatch.setitem(deform_conv.training.__wrapped__.__globals__, "train", train)
+    train = raising(TENSOR, lambda shape: shape[0] > 1, lambda _: runs)
     monkeypatch.setattr("perfkit.results.recording.default_device", lambda: torch.device("cpu"))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    training = deform_conv.training()
+    training = deform_conv.training(train)
     assert training.shape == [1, 3, 800, 1344]
     assert "not enough memory for [2, 3, 800, 1344]" in " ".join(training.plot().get_supxlabel().split())

@@ -13,7 +13,8 @@ from perfkit.results import Results, Row
 from perfkit.results.explained import why_unexplained
 
 # The columns of `Explanation.df` that are summed over a pass.
-_ON_A_GPU, _IN_THE_EMULATOR = ["instructions", "atomic_requests"], ["sectors", "bank_conflicts", "atomics"]
+_ON_A_GPU = ["instructions", "atomic_requests"]
+_IN_THE_EMULATOR = ["global_requests", "sectors", "shared_requests", "bank_conflicts", "atomics"]
 
 
 @dataclass(frozen=True, repr=False)

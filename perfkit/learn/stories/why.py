@@ -155,11 +155,12 @@ class Ladder:
                     return self._run(name, launch, explain, size, is_peer)
                 with emulate():
                     return self._run(name, launch, explain, self.small, is_peer)
-            except (CompileError, NoCompilerError, torch.OutOfMemoryError) as error:
-                return Outcome(name=name, status="not run", message=str(error))
-            except KernelError as error:
-                status: Literal["not run", "wrong"] = "not run" if out_of_memory(error) else "wrong"
-                return Outcome(name=name, status=status, message=str(error))
+            except Exception as error:
+                if isinstance(error, CompileError | NoCompilerError) or out_of_memory(error):
+                    return Outcome(name=name, status="not run", message=str(error))
+                if isinstance(error, KernelError):
+                    return Outcome(name=name, status="wrong", message=str(error))
+                raise
 
         file = "-".join(re.findall(r"\w+", f"{self.name} {name}".lower()))
         source = code_hash(self.inputs, self.reference, launch, explain, self.size, self.small, size, is_peer)

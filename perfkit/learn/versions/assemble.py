@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from perfkit.cases import describe
 from perfkit.device import default_device
+from perfkit.device.memory import out_of_memory
 from perfkit.fingerprint import reachable
 from perfkit.kernel import Kernel, NoGPUError, NotedLaunch, noting_launches
 from perfkit.learn.versions.launches import launch_table
@@ -85,7 +86,9 @@ def _launches(op: Op, results: Results) -> tuple[_ByVersion, str]:
         )
     except (NotRecordedError, NoGPUError):
         found = None
-    except torch.OutOfMemoryError:
+    except Exception as error:
+        if not out_of_memory(error):
+            raise
         return {}, f"{_RESOURCES} are not shown, since there was not enough GPU memory to run the versions."
     if not found or (found.value.case, found.value.dtype) != (op.identity(first.case), first.dtype):
         return (

@@ -1,4 +1,4 @@
-"""Train a detector with deformable layers under autocast, with the drop-in and with torchvision."""
+"""A detector with deformable layers, which trains under autocast."""
 
 import copy
 import functools
@@ -11,20 +11,20 @@ from torch import Tensor, nn
 
 from perfkit.checking.settings import seeded
 from perfkit.device import default_device
-from perfkit.learn.stories.deform_conv.eager import OURS, Call, back_to_back_us, errors
-from perfkit.ops.deform_conv.dropin import deform_conv2d
-from perfkit.ops.deform_conv.investigation import PEER
+from perfkit.learn.stories.deform_conv.eager import Call, errors
 from perfkit.ops.deform_conv.peer import torchvision_deform_conv2d
-from perfkit.timing import measure
+from perfkit.timing.result import Method, Timing
 
 _Batch = tuple[list[Tensor], list[dict[str, Tensor]]]  # images, and each one's boxes and labels
 _CLASSES, _BOXES = 91, 8
+_LOSSES = 29  # how many are kept, since the timers take more steps of a faster model
 
 
 class Run(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     losses: list[float]
     wall_ms: float  # the median time of a whole step
     device_ms: float  # the GPU's busy time in a step
+    method: Method = "cupti"  # of that time
     peak_bytes: int | None = None  # what a step holds, above the weights and the optimizer's state
     layer_error: float | None = None  # the largest in any deformable layer's output or gradients
 
@@ -32,9 +32,9 @@ class Run(BaseModel, frozen=True, ser_json_inf_nan="strings"):
 class Deformable(nn.Module):
     """Replaces a 3×3 convolution. A second, plain convolution predicts its offsets and its mask."""
 
-    def __init__(self, plain: nn.Conv2d) -> None:
+    def __init__(self, plain: nn.Conv2d, convolve: Callable[..., Tensor]) -> None:
         super().__init__()
-        self.convolve: Callable[..., Tensor] = deform_conv2d
+        self.convolve = convolve
         self.weight, self.stride = plain.weight, plain.stride
         self.points = nn.Conv2d(plain.in_channels, 27, 3, stride=plain.stride[0], padding=1)
         # The input follows a norm and a ReLU, so its mean square is a half. This makes offsets of about a pixel.
@@ -48,39 +48,47 @@ class Deformable(nn.Module):
         return self.convolve(*self.arguments(x))
 
 
-def train(shape: Sequence[int], rounds: int = 5) -> dict[str, Run]:
-    """Train two copies of the detector by turns, on one random batch of images of `shape`.
+class Trainer:
+    """A detector whose deformable layers call `convolve`, with its optimizer and one random batch of `shape`.
 
-    The drop-in's layers are checked first. Each round is a few steps back to back.
+    Every Trainer of one shape has the same batch, and starts from the same weights. Its layers are checked first.
     """
-    device = default_device()
-    with seeded(device, 0):
-        models = {OURS: detector(shape).to(device)}
-        models[PEER] = copy.deepcopy(models[OURS])
-        for layer in models[PEER].modules():
-            if isinstance(layer, Deformable):
-                layer.convolve = torchvision_deform_conv2d
-        batch = random_batch(shape, device)
-        checked = {OURS: layer_error(copy.deepcopy(models[OURS]), batch)}
 
-    losses: dict[str, list[Tensor]] = {name: [] for name in models}
-    steps = {name: _stepper(model, batch, losses[name]) for name, model in models.items()}
-    wall_us = back_to_back_us(steps, device, rounds)
-    common = min(map(len, losses.values()))
-    timings = {name: measure(step, cache="warm", budget_s=0.3) for name, step in steps.items()}
-    return {
-        name: Run(
-            losses=torch.stack(losses[name][:common]).tolist(),
-            wall_ms=wall_us[name] / 1000,
+    def __init__(self, shape: Sequence[int], convolve: Callable[..., Tensor]) -> None:
+        device = default_device()
+        with seeded(device, 0):
+            self._model, self._batch = detector(shape, convolve).to(device), random_batch(shape, device)
+            is_reference = convolve is torchvision_deform_conv2d
+            self._error = None if is_reference else layer_error(copy.deepcopy(self._model), self._batch)
+        self._autocast = _autocast(self._batch)
+        self._optimizer = torch.optim.SGD(self._model.parameters(), lr=1e-3, momentum=0.9, weight_decay=1e-4)
+        self._scaler = torch.amp.GradScaler(device.type, init_scale=2.0**12, enabled=device.type == "cuda")
+        self._losses: list[Tensor] = []
+
+    def step(self) -> None:
+        """Take one training step, and keep its loss without waiting for it."""
+        with self._autocast():
+            parts = self._model(*self._batch)
+            loss = parts["classification"] + parts["bbox_regression"]
+        self._scaler.scale(loss).backward()
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self._optimizer.zero_grad()
+        self._losses.append(loss.detach())
+
+    def run(self, wall_us: float, timing: Timing) -> Run:
+        """Return the first losses and the result of the check, together with these measurements of a step."""
+        return Run(
+            losses=torch.stack(self._losses[:_LOSSES]).tolist(),
+            wall_ms=wall_us / 1000,
             device_ms=timing.device_us / 1000,
+            method=timing.method,
             peak_bytes=timing.peak_bytes,
-            layer_error=checked.get(name),
+            layer_error=self._error,
         )
-        for name, timing in timings.items()
-    }
 
 
-def detector(shape: Sequence[int]) -> nn.Module:
+def detector(shape: Sequence[int], convolve: Callable[..., Tensor]) -> nn.Module:
     """Return torchvision's RetinaNet with random weights, whose ResNet-50 is deformable in its last three stages."""
     from torchvision.models.detection import retinanet_resnet50_fpn
 
@@ -91,7 +99,7 @@ def detector(shape: Sequence[int]) -> nn.Module:
             # At the default of 1 the first gradients explode, and a few steps take the offsets to tens of pixels.
             nn.init.constant_(block.bn3.weight, 0.1)
             if stage != "layer1":
-                block.conv2 = Deformable(block.conv2)
+                block.conv2 = Deformable(block.conv2, convolve)
     return model
 
 
@@ -130,22 +138,3 @@ def _autocast(batch: _Batch) -> Callable[[], torch.autocast]:
     """Return a maker of float16 autocast contexts. They are off on a CPU, where float16 is very slow."""
     image = batch[0][0]
     return functools.partial(torch.autocast, image.device.type, torch.float16, enabled=image.is_cuda)
-
-
-def _stepper(model: nn.Module, batch: _Batch, losses: list[Tensor]) -> Callable[[], None]:
-    """Return a function that takes one training step, and appends its loss without waiting for it."""
-    autocast, image = _autocast(batch), batch[0][0]
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9, weight_decay=1e-4)
-    scaler = torch.amp.GradScaler(image.device.type, init_scale=2.0**12, enabled=image.is_cuda)
-
-    def step() -> None:
-        with autocast():
-            parts = model(*batch)
-            loss = parts["classification"] + parts["bbox_regression"]
-        scaler.scale(loss).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
-        losses.append(loss.detach())
-
-    return step

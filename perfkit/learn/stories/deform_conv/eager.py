@@ -1,9 +1,8 @@
-"""Time the drop-in and torchvision by the clock, with calls back to back as in a model."""
+"""The calls that the notebook times by the clock, with their check and the recording of their times."""
 
-import statistics
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from perfkit.results.recording import Recording, measured_or_recorded
 OURS = "perfkit"
 # The largest relative L2 error of a right result, in any one tensor.
 ERROR_BOUNDS = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 2e-5}
-_ROUND_S, _FEWEST_CALLS = 0.015, 5
+_Timer = Callable[[dict[str, "Call"]], dict[str, dict[str, float]]]
 
 
 @dataclass(frozen=True)
@@ -73,40 +72,6 @@ def errors(call: Call) -> tuple[float, float]:
     return found[0].item(), found[1:].max().item()
 
 
-def back_to_back_us(
-    calls: Mapping[str, Callable[[], object]], device: torch.device, rounds: int = 7
-) -> dict[str, float]:
-    """Return the median wall time of each call in a loop that waits for the GPU only at its end.
-
-    The calls take turns in rounds, so that a change in the host's speed falls on all of them.
-    """
-
-    def loop_s(fn: Callable[[], object], count: int) -> float:
-        torch.get_device_module(device).synchronize(device)
-        start = time.perf_counter()
-        for _ in range(count):
-            fn()
-        torch.get_device_module(device).synchronize(device)
-        return (time.perf_counter() - start) / count
-
-    for fn in calls.values():
-        loop_s(fn, 2)  # compiles, and fills the allocator's cache
-    counts = {name: max(_FEWEST_CALLS, round(_ROUND_S / loop_s(fn, 2))) for name, fn in calls.items()}
-    seconds: dict[str, list[float]] = {name: [] for name in calls}
-    for turn in range(rounds):
-        for name in list(calls)[:: -1 if turn % 2 else 1]:
-            seconds[name].append(loop_s(calls[name], counts[name]))
-    return {name: 1e6 * statistics.median(times) for name, times in seconds.items()}
-
-
-def wall_times_us(calls: Mapping[str, Call], device: torch.device) -> dict[str, dict[str, float]]:
-    """Return each call's wall time by phase: "forward" under no_grad, and "total" for both passes."""
-    with torch.no_grad():
-        forward = back_to_back_us({name: call.forward for name, call in calls.items()}, device)
-    total = back_to_back_us({name: call.total for name, call in calls.items()}, device)
-    return {"forward": forward, "total": total}
-
-
 class WallTime(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     """One case in float16."""
 
@@ -115,20 +80,20 @@ class WallTime(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     us: dict[str, dict[str, float]]  # by phase, and then by implementation
 
 
-def wall_times() -> Recording[list[WallTime]]:
-    """Check and time the ten cases on the GPU, or return their recording, which may be `stale`."""
-    source_hash = digest(code_hash(_time_cases), OP.source_hash())
-    return measured_or_recorded(
-        f"{OP.name}/eager.json", list[WallTime], _time_cases, source_hash, allow_stale=True
-    )
+def wall_times(by_the_clock: _Timer) -> Recording[list[WallTime]]:
+    """Check each of the ten cases, and pass its `rivals` to `by_the_clock`, which returns a `WallTime`'s `us`.
+
+    With no GPU, this returns the recording of that very function, or raises NotRecordedError.
+    """
+    each_case = partial(_each_case, by_the_clock)
+    source_hash = digest(code_hash(each_case), OP.source_hash())
+    return measured_or_recorded(f"{OP.name}/eager.json", list[WallTime], each_case, source_hash)
 
 
-def _time_cases() -> list[WallTime]:
+def _each_case(by_the_clock: _Timer) -> list[WallTime]:
     device, found = default_device(), []
     for case in MODELS:
         rehearsal = {} if torch.cuda.is_available() else {"x": [1, 8, 2, 3]}
         calls = rivals({**case, **rehearsal}, "float16", device)
-        found.append(
-            WallTime(case=dict(case), error=max(errors(calls[OURS])), us=wall_times_us(calls, device))
-        )
+        found.append(WallTime(case=dict(case), error=max(errors(calls[OURS])), us=by_the_clock(calls)))
     return found

@@ -2,28 +2,31 @@
 
 import gc
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 from pydantic import BaseModel, Field
 
+import perfkit as pk
 from perfkit.device import Environment
 from perfkit.device.memory import borrowing, give_back, out_of_memory
 from perfkit.fingerprint import code_hash, digest
-from perfkit.learn.stories.deform_conv.detector import Run, train
+from perfkit.learn.stories.deform_conv.detector import Run, Trainer
 from perfkit.learn.stories.deform_conv.eager import ERROR_BOUNDS, OURS
+from perfkit.ops.deform_conv.dropin import deform_conv2d
 from perfkit.ops.deform_conv.investigation import OP, PEER
 from perfkit.plumbing.files import write_atomically
 from perfkit.plumbing.words import number, ratio
 from perfkit.report.style import BLUE, ORANGE, Plot, tidy
 from perfkit.results.recording import measured_or_recorded
-from perfkit.timing.result import FROM_EVENTS
+from perfkit.timing import back_to_back_us
 
 DETECTOR = "RetinaNet with a deformable ResNet-50"
 _BATCH = (2, 3, 800, 1344)
 _SMALLER_BATCHES = ((1, 3, 800, 1344), (1, 3, 416, 672))  # for a GPU on which that does not fit
 _LOSS_TOLERANCE = 0.01
+_Train = Callable[[list[int]], dict[str, Run]]
 
 
 class Training(BaseModel, frozen=True):
@@ -36,7 +39,7 @@ class Training(BaseModel, frozen=True):
     source_hash: str | None = None
     origin: str = Field(default="Recorded", exclude=True)
     provenance: str = Field(default="", exclude=True)
-    stale: bool = Field(default=False, exclude=True)
+    stale: bool = Field(default=False, exclude=True)  # a released field, which is never true
 
     @property
     def fault(self) -> str | None:
@@ -55,7 +58,7 @@ class Training(BaseModel, frozen=True):
             "wall time, ms": (ours.wall_ms, theirs.wall_ms),
             "GPU time, ms": (ours.device_ms, theirs.device_ms),
         }
-        if FROM_EVENTS in self.provenance:
+        if "events" in (ours.method, theirs.method):
             del found["GPU time, ms"]
         if ours.peak_bytes and theirs.peak_bytes:
             found["peak memory, GiB"] = ours.peak_bytes / 2**30, theirs.peak_bytes / 2**30
@@ -69,10 +72,8 @@ class Training(BaseModel, frozen=True):
         ours, theirs, costs = self.runs[OURS], self.runs[PEER], self.costs()
         gains = ratio(theirs.wall_ms / ours.wall_ms), ratio(theirs.device_ms / ours.device_ms)
         title = f"A step has {gains[0]} torchvision's speed by the clock, and {gains[1]} in GPU time"
-        if FROM_EVENTS in self.provenance:
+        if "GPU time, ms" not in costs:
             title = f"A step has {gains[0]} torchvision's speed by the clock. Its GPU time needs CUPTI"
-        if self.stale:
-            title = f"A stale recording: {title}"
         sentences = [f"{self.model} on {self.shape}, under autocast.", self.note, self.provenance]
         caption = " ".join(filter(None, sentences))
         figure = Plot(f"The drop-in is WRONG: {self.fault}" if self.fault else title, 3.6, caption)
@@ -89,28 +90,37 @@ class Training(BaseModel, frozen=True):
         return figure
 
 
+def train(shape: list[int]) -> dict[str, Run]:
+    """Do as the notebook's cell does. The code is the same, so that the two share one recording."""
+    trainers = {"perfkit": Trainer(shape, deform_conv2d), "torchvision": Trainer(shape, OP.reference)}
+    wall_us = back_to_back_us({name: it.step for name, it in trainers.items()}, rounds=5)
+    return {name: it.run(wall_us[name], pk.measure(it.step, cache="warm")) for name, it in trainers.items()}
+
+
 @borrowing()
-def training() -> Training:
-    """Train the detector on the GPU, or return the recorded run where there is none."""
-    shapes, rounds = ([_BATCH, *_SMALLER_BATCHES], 5) if torch.cuda.is_available() else ([(2, 3, 64, 64)], 1)
+def training(train: _Train = train) -> Training:
+    """Call `train` with the shape of the largest batch that fits, and return its runs.
+
+    With no GPU, this returns the recording of that very function, or raises NotRecordedError.
+    """
+    shapes = [_BATCH, *_SMALLER_BATCHES] if torch.cuda.is_available() else [(2, 3, 64, 64)]
     recording = measured_or_recorded(
         f"{OP.name}/training.json",
         Training,
-        lambda: _on_first_that_fits(shapes, rounds),
+        lambda: _on_first_that_fits(train, shapes),
         digest(code_hash(train, _BATCH), OP.source_hash()),
-        allow_stale=True,
     )
-    known = ("environment", "source_hash", "origin", "provenance", "stale")
+    known = ("environment", "source_hash", "origin", "provenance")
     return recording.value.model_copy(update={name: getattr(recording, name) for name in known})
 
 
-def _on_first_that_fits(shapes: Sequence[Sequence[int]], rounds: int, note: str = "") -> Training:
-    shape, *smaller = shapes
+def _on_first_that_fits(train: _Train, shapes: Sequence[Sequence[int]], note: str = "") -> Training:
+    shape, *smaller = map(list, shapes)
     try:
-        return Training(model=DETECTOR, shape=list(shape), runs=train(shape, rounds), note=note)
+        return Training(model=DETECTOR, shape=shape, runs=train(shape), note=note)
     except Exception as error:
         if not (smaller and out_of_memory(error)):
             raise
     gc.collect()  # the frames of the error may be in a cycle, and they hold both models
     give_back()
-    return _on_first_that_fits(smaller, rounds, note or f"There was not enough memory for {list(shape)}.")
+    return _on_first_that_fits(train, smaller, note or f"There was not enough memory for {shape}.")
