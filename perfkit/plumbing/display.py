@@ -17,6 +17,8 @@ Figure = Any  # a `perfkit.report.Plot`, which the packages below `report` canno
 # These classes stop Jupyter from setting the text between two dollar signs as a formula.
 PLAIN_TEXT = "tex2jax_ignore mathjax_ignore"
 _GREEN, _RED = "#009E73", "#D55E00"  # as in the figures
+# A backtick inside a word opens no span, so that one in a user's name does not pair with a later one.
+_CODE_SPAN = re.compile(r"(?<![\w`])`([^`\n]+)`(?!`)")
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,10 @@ class Table:
 
 @dataclass(frozen=True)
 class View:
-    """What a result shows, from the top down. All of it is plain text, and empty parts are left out."""
+    """What a result shows, from the top down. Empty parts are left out.
+
+    All of it is plain text. In HTML, what a sentence has between backticks is set as code.
+    """
 
     headline: str
     notes: Sequence[str] = ()
@@ -78,7 +83,7 @@ def view_text(view: View) -> str:
 def view_html(view: View, passed: bool | None = None) -> str:
     def markup(part: Table | str) -> str:
         if isinstance(part, str):
-            return _tag("pre", part)
+            return f"<pre>{html.escape(part)}</pre>" if part else ""
         title = f"<p>{_tag('b', part.title)}</p>" if part.title else ""
         return title + table_html(part.frame) + _small_print(part.notes) if len(part.frame) else ""
 
@@ -99,9 +104,12 @@ def call_report(function: str, *args: Any) -> Any:
     return getattr(importlib.import_module("perfkit.report"), function)(*args)
 
 
-def prose_html(text: str) -> str:
-    """Escaped, with code between backquotes."""
-    return re.sub(r"`([^`]+)`", r"<code>\1</code>", html.escape(text))
+def inline_code(text: str) -> str:
+    """Return a sentence as HTML: all of it escaped, and each `span` between backticks set as code."""
+    return _CODE_SPAN.sub(r"<code>\1</code>", html.escape(text))
+
+
+prose_html = inline_code  # the released name
 
 
 def _lines(*lines: str) -> str:
@@ -109,8 +117,8 @@ def _lines(*lines: str) -> str:
 
 
 def _tag(name: str, text: str) -> str:
-    return f"<{name}>{html.escape(text)}</{name}>" if text else ""
+    return f"<{name}>{inline_code(text)}</{name}>" if text else ""
 
 
 def _small_print(lines: Sequence[str]) -> str:
-    return f"<p><small>{'<br>'.join(map(html.escape, lines))}</small></p>" if any(lines) else ""
+    return f"<p><small>{'<br>'.join(map(inline_code, lines))}</small></p>" if any(lines) else ""
