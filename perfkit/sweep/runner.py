@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import hashlib
+import math
 import os
 import threading
 import time
@@ -20,7 +21,8 @@ from perfkit.checking.primitives import is_float8
 from perfkit.checking.settings import poisoned_memory, recording, seeded
 from perfkit.device import Environment, Limits, describe
 from perfkit.device.memory import give_back, no_room_for_tensor, out_of_memory
-from perfkit.kernel import KernelError, NoGPUError, emulate, emulating
+from perfkit.kernel import KernelError, NoGPUError, emulate, emulated_launches, emulating
+from perfkit.kernel.emulator.shared_memory import shared_memory_fault
 from perfkit.op import Function
 from perfkit.plumbing.torch_internals import pytree
 from perfkit.sweep import faults
@@ -40,6 +42,7 @@ _MOST_THREADS = 16  # that compile at once. Each holds a copy of the inputs
 # A screened row is timed for as long as this many of its case's quickest check take. So a fast function gets
 # several samples, and a much slower one gets a single sample.
 _SCREEN_CHECKS = 6
+_MOST_TRACED_BYTES = 2**21  # of inputs. The emulator keeps about 100 bytes of history for each
 
 
 @dataclass(frozen=True)
@@ -172,7 +175,10 @@ class Runner:
         assert self._point is not None
         point = self._point
         step = self._screen if screen and name in self._op.variants else self._check_and_time
+        launches = emulated_launches()
         outcome = self._attempt(functools.partial(step, point, name))
+        if outcome["status"] == "wrong" and emulated_launches() > launches:
+            outcome["message"] = f"{self._traced_fault(point, name, outcome)} {outcome['message']}".strip()
         if (outcome["status"], outcome.get("cause")) == ("skipped", "out of memory"):
             alone = self._attempt(functools.partial(self._run_alone, point, name))
             outcome |= alone if alone.get("status") == "crashed" else {}
@@ -253,6 +259,17 @@ class Runner:
             outcome |= checker.check(fn, conventions)
         elif timed and status == "ok":
             outcome |= _check_again(checker, fn, "timed")
+
+    def _traced_fault(self, point: _Point, name: str, row: Outcome) -> str:
+        """Return what the emulator's trace of accesses says of a function that it found wrong, or ""."""
+
+        def trace(outcome: Outcome) -> None:
+            fn = self._cancellable(placed(self._op.functions[name], point.dtype, self._device))
+            gave_nan = not math.isfinite(row["error_over_budget"])
+            outcome["fault"] = shared_memory_fault(lambda: named_results(self._op, fn, point.args), gave_nan)
+
+        is_small = sum(x.numel() * x.itemsize for x in tensors_in(point.args)) <= _MOST_TRACED_BYTES
+        return str(self._attempt(trace).get("fault", "")) if is_small else ""
 
     def _run_alone(self, point: _Point, name: str, outcome: Outcome) -> None:
         """Hold a lack of memory against a function only if one call of it needs more than the whole check did."""

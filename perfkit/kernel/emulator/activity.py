@@ -59,3 +59,4 @@ class Activity(BaseModel, frozen=True):
     arrays: list[Array]  # those that are not shared are the tensors, in the order of the arguments
     barriers: int  # the most that a block passed
     warp_waits: int  # the most shuffles and warp barriers that a thread joined
+    kernel: str = ""  # its name, which the launcher adds

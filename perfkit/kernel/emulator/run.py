@@ -76,7 +76,8 @@ def run(
             ) from None
         print(result.stdout, end="")
         if isinstance(settings, Watched) and report.exists():
-            settings.seen.append(Activity.model_validate_json(report.read_bytes()))
+            activity = Activity.model_validate_json(report.read_bytes())
+            settings.seen.append(activity.model_copy(update={"kernel": launch.name}))
         if result.returncode or not after.exists():
             raise launch_error(instance, result.stderr, result.returncode)
         if isinstance(settings, Counted):

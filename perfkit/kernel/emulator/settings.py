@@ -64,13 +64,15 @@ def watch(
     *,
     nvrtc: bool = False,
     timeout_s: float = Settings.timeout_s,
+    arch: int = Settings.arch,
     multiprocessors: int = Settings.multiprocessors,
 ) -> Iterator[list[Activity]]:
     """Emulate while tracing every access, and yield a list of each launch's activity. A race is a fault.
 
     It is for tensors of some thousands of elements, each with a storage of its own.
     """
-    with _in_force(settings := Watched(nvrtc=nvrtc, timeout_s=timeout_s, multiprocessors=multiprocessors)):
+    settings = Watched(nvrtc=nvrtc, timeout_s=timeout_s, arch=arch, multiprocessors=multiprocessors)
+    with _in_force(settings):
         yield settings.seen
 
 
