@@ -29,6 +29,7 @@ from perfkit.compare.several import Comparisons, compare_each
 from perfkit.plumbing.display import Figure, Verdict, View, call_report
 from perfkit.results import Results, load
 from perfkit.results.folder import holds_several, load_each
+from perfkit.results.rows import NOT_COMPILED
 
 Source = Results | str | os.PathLike[str]
 
@@ -133,9 +134,10 @@ class Comparison(Verdict):
     @property
     def failures(self) -> list[str]:
         """A sentence for each reason that the regression check failed, the worst first."""
-        verbs = {"crashed": "has", "not run": "was"}
+        verbs = {"crashed": "has crashed", "not run": "was not run", NOT_COMPILED: NOT_COMPILED}
         return [f"{opening}: {why}" for opening, why in missing_evidence(self)] + [
-            f"{pair.name}: {self.variant_of(pair)} {verbs.get(kind, 'is')} {kind}: {details.rstrip('. ')}."
+            f"{pair.name}: {self.variant_of(pair)} {verbs.get(pair.shown(kind), f'is {kind}')}: "
+            f"{details.rstrip('. ')}."
             for pair in self.pairs
             if pair.fails
             for kind, details in pair.faults.items()

@@ -80,7 +80,7 @@ def further_failures(comparison: Comparison) -> list[str]:
 
 def verdict_text(pair: Pair) -> str:
     """Return a case's faults or its verdict, in capitals if it fails the regression check."""
-    words = ", ".join(pair.faults) or pair.verdict
+    words = ", ".join(map(pair.shown, pair.faults or [pair.verdict]))
     if not pair.gated:
         return f"{words} (peer)"
     words = words.upper() if pair.faults else words

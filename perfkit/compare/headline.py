@@ -10,6 +10,7 @@ from perfkit.compare.conditions import mismatches
 from perfkit.compare.matching import ran
 from perfkit.compare.pairs import Pair
 from perfkit.plumbing.words import first_few, plural
+from perfkit.results.rows import NOT_COMPILED, compiler_line
 from perfkit.results.verdict import caveats
 
 if TYPE_CHECKING:
@@ -55,9 +56,11 @@ def missing_evidence(comparison: "Comparison") -> list[tuple[str, str]]:
 
 def headline(comparison: "Comparison") -> str:
     gated = [pair for pair in comparison.pairs if pair.gated]
-    counts = Counter(kind for pair in gated for kind in pair.faults or [pair.verdict])
+    counts = Counter(pair.shown(kind) for pair in gated for kind in pair.faults or [pair.verdict])
     noun = "case" if len({comparison.variant_of(pair) for pair in gated}) <= 1 else "comparison"
-    kinds = ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
+    kinds = ", ".join(
+        f"{count:,} {'not compiled' if kind == NOT_COMPILED else kind}" for kind, count in counts.items()
+    )
     tally = f"{plural(len(gated), noun)}, {kinds}."
 
     if found := missing_evidence(comparison):
@@ -73,7 +76,10 @@ def headline(comparison: "Comparison") -> str:
     opening = (
         "Passed" if not faults else "Not run in full" if faults <= {"not run", "unchecked"} else "Failed"
     )
-    parts = [f"{opening}: of {tally}", *_history(comparison, gated, noun), *_other_failures(comparison)]
+    parts = [f"{opening}: of {tally}"]
+    if uncompiled := [pair.after for pair in gated if pair.after and pair.after.compile_error]:
+        parts.append(f"{uncompiled[0].variant} {NOT_COMPILED} ({compiler_line(uncompiled).rstrip('.')}).")
+    parts += [*_history(comparison, gated, noun), *_other_failures(comparison)]
     if not any(pair.after and pair.after.timings for pair in gated):
         others_timed = comparison.after.timed
         parts.append("It was not timed." if others_timed else "Nothing was timed.")
@@ -87,13 +93,17 @@ def headline(comparison: "Comparison") -> str:
 
 def _history(comparison: "Comparison", gated: list[Pair], noun: str) -> list[str]:
     """Return sentences on the cases that were wrong or crashed before, and are right after."""
-    counts = Counter[str](pair.before.status for pair in gated if pair.before and pair.failed_before)
+    counts = Counter[str](pair.before.shown_status for pair in gated if pair.before and pair.failed_before)
     first, second = comparison.variants or (None, None)
     return [
         f"{second} is right in {plural(count, noun)} where {first} {verb}."
         if first != second
         else f"It {verb} before in {plural(count, noun)}."
-        for status, verb in (("wrong", "was wrong"), ("crashed", "crashed"))
+        for status, verb in (
+            ("wrong", "was wrong"),
+            ("crashed", "crashed"),
+            (NOT_COMPILED, "did not compile"),
+        )
         if (count := counts[status])
     ]
 
@@ -107,8 +117,10 @@ def _other_failures(comparison: "Comparison") -> list[str]:
     if failing and subject not in failing:
         return [f"The failures are in {first_few(sorted(failing))}, not in {subject}."]
     rows = [] if comparison.after.stale else comparison.after.rows
-    others = {row.variant for row in rows if row.fails} - failing - set(comparison.variants)
-    return [f"Not judged here, but wrong or crashed: {first_few(sorted(others))}."] if others else []
+    others = [row for row in rows if row.fails and row.variant not in {*failing, *comparison.variants}]
+    how = "wrong, crashed or not compiled" if compiler_line(others) else "wrong or crashed"
+    names = first_few(sorted({row.variant for row in others}))
+    return [f"Not judged here, but {how}: {names}."] if others else []
 
 
 def _gains(gated: list[Pair]) -> list[str]:

@@ -56,6 +56,10 @@ class Pair:
         ratios = [change.after_us / change.before_us if change.before_us else math.inf for change in slower]
         return max(ratios, default=0)
 
+    def shown(self, verdict: str) -> str:
+        """Return a verdict or a kind of fault as a reader is told it, which sets a compile error apart."""
+        return self.row.shown_status if verdict == "crashed" else verdict
+
 
 def judge(before: Row | None, after: Row | None, gated: bool, overridden: bool, one_sweep: bool) -> Pair:
     """Return the verdict on two rows. In `one_sweep` they are of two variants, so neither is new or missing."""
@@ -76,7 +80,7 @@ def judge(before: Row | None, after: Row | None, gated: bool, overridden: bool, 
         return unjudged("missing", "it was there before, and is not after")
     if _is_faulty(after):
         history = ""
-        if before and before.status == after.status:
+        if before and before.status == after.status and not (before.compile_error or after.compile_error):
             history = f"so is {before.variant}. " if one_sweep else "it was so before, too. "
         return unjudged(after.status, history + after.message or "it gave no message")
     if not ran(after):

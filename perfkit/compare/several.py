@@ -42,9 +42,7 @@ class OpVerdict:
         if self.comparison is not None:
             return further_failures(self.comparison)
         rows = self.results.rows if self.results is not None and self.status == "failed" else []
-        return list(
-            dict.fromkeys(f"{row.variant} is {row.status}: {row.message}" for row in rows if row.fails)
-        )
+        return list(dict.fromkeys(f"{row.variant} {row.failure}: {row.message}" for row in rows if row.fails))
 
 
 def compare_each(

@@ -42,7 +42,7 @@ def results_status(results: Results) -> str:
     if folded := of_subject[_MOST_OPEN:] + _problems(of_others):
         summary = plural(len(folded), "more problem" if of_subject else "problem")
         if of_others:
-            others = dict.fromkeys(f"{row.variant} ({row.status})" for row in of_others)
+            others = dict.fromkeys(f"{row.variant} ({row.shown_status})" for row in of_others)
             summary += f", with {first_few(list(others))}"
         if len(folded) > _MOST_FOLDED:
             folded[_MOST_FOLDED:] = [line("The rest are in the results.")]
@@ -54,10 +54,10 @@ def _problems(rows: Sequence[Row]) -> list[str]:
     """Return a line for each set of messages that differ only in their numbers: the first, with its case."""
     alike: dict[tuple[str, str], list[Row]] = defaultdict(list)
     for row in rows:
-        alike[row.status, re.sub(r"[-+]?\d[\d.e+-]*", "#", row.message)].append(row)
+        alike[row.shown_status, re.sub(r"[-+]?\d[\d.e+-]*", "#", row.message)].append(row)
     lines = []
     for group in alike.values():
-        status, message = group[0].status, group[0].message
+        status, message = group[0].shown_status, group[0].compile_error or group[0].message
         first, *others = dict.fromkeys(f"{describe(row.case)} {row.dtype}" for row in group)
         names = ", ".join(dict.fromkeys(row.variant for row in group))
         where = first + (f" and {len(others)} more" if others else "")

@@ -19,6 +19,10 @@ class EmulatorCompileError(CompileError):
     """The C++ compiler refused the source, which may yet be good CUDA C that the emulator does not know."""
 
 
+class NotEmulatedError(EmulatorCompileError):
+    """The source uses something that the emulator is known to lack, such as tensor cores."""
+
+
 class NoCompilerError(_BuildError):
     """The emulator found no C++ compiler."""
 

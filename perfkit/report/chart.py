@@ -17,7 +17,7 @@ from perfkit.plumbing.words import budgets, number, ratio
 from perfkit.report.scales import plain_ticks, round_ticks
 from perfkit.report.style import BLUE, GREEN, GREY, INK, PEER_STYLES, RED, SKY, Plot, literal
 from perfkit.results import Results, Row
-from perfkit.results.rows import POINT
+from perfkit.results.rows import NOT_COMPILED, POINT, compiler_line, with_shown_statuses
 from perfkit.sweep.axes import LETTERS, Axis, numbers, pattern
 
 HEIGHT_INCHES = 3.7  # so that a laptop's screen holds a figure and the explorer's controls
@@ -81,7 +81,7 @@ class Chart:
             row.model_copy(update={"role": "variant"}) if row.variant == self.subject else row
             for row in self.results.rows
         ]
-        lines = self.results.model_copy(update={"rows": rows}).df
+        lines = with_shown_statuses(self.results.model_copy(update={"rows": rows}).df)
         shared = [*POINT, "variant", "role", "status", "error_over_budget"]
         table = lines[lines.phase == "total"][shared].merge(lines[lines.phase == self.phase], "left", shared)
         for axis, letter in zip(self.axes, LETTERS, strict=False):
@@ -119,6 +119,10 @@ class Chart:
         lines = self.table[self.table.variant == variant]
         values, wrong = lines[quantity.column].dropna(), (lines.status == "wrong").sum()
         verdict = f"WRONG at {wrong} of {len(lines)} points" if len(lines) > 1 else "WRONG"
+        if values.empty and (
+            error := compiler_line(row for row in self.results.rows if row.variant == variant)
+        ):
+            return f"{variant} {NOT_COMPILED.upper()}\n{error}"
         if values.empty:
             return f"{variant} is {verdict}" if wrong else f"{self.results.op}: {quantity.name}"
         ends = dict.fromkeys(map(quantity.text, (values.min(), values.max())))
@@ -139,10 +143,12 @@ class Chart:
     def empty(self, name: str, needs: str) -> Plot:
         """Return a figure that says why there is nothing to show."""
         rows = self.results.rows
-        if self.results.emulated and any(row.tested for row in rows):
+        if uncompiled := [row for row in rows if row.compile_error and row.variant == self.subject]:
+            why = f"{self.subject} {NOT_COMPILED}.\n{compiler_line(uncompiled)}"
+        elif self.results.emulated and any(row.tested for row in rows):
             why = "Timing needs a GPU. The “error” view shows what was checked."
         elif not any(row.timings for row in rows):
-            why = f"Its rows are {' or '.join(self.table.status.unique())}."
+            why = f"Its rows are {' or '.join(dict.fromkeys(row.status for row in rows))}."
         elif all(row.status == "unchecked" for row in rows if row.timings):
             why = "Nothing was checked."
         elif self.phase == "backward" and not any("backward" in row.timings for row in rows):

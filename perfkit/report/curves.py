@@ -10,8 +10,14 @@ from matplotlib.axes import Axes
 from perfkit.report.chart import HEIGHT_INCHES, TIME, WRONG, Chart, Quantity, finite, fit, legend
 from perfkit.report.scales import left_labels, mark_values
 from perfkit.report.style import BLUE, DASHES, GREEN, GREY, GRID, INK, ORANGE, PINK, RED, Plot, tidy
+from perfkit.results.rows import NOT_COMPILED
 
-_NO_VALUE = {"crashed": (RED, "X"), "skipped": (GREY, "o"), "not recorded": (GREY, "o")}
+_NO_VALUE = {
+    "crashed": (RED, "X"),
+    NOT_COMPILED: (RED, "s"),
+    "skipped": (GREY, "o"),
+    "not recorded": (GREY, "o"),
+}
 _LIMIT_ON_A_BAR: dict[str, Any] = {"mfc": "white", "mec": INK, "marker": "d", "ms": 8, "ls": ""}
 
 

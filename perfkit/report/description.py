@@ -113,7 +113,8 @@ class Tables:
             # The parts of the name are spread over the case's lines, so that no line grows tall.
             names[len(shown) - 1 :] = ["<br>".join(names[len(shown) - 1 :])]
             for name, (phase, change) in zip([*names, "", ""], shown.items(), strict=False):
-                verdict = f"**{change.verdict}**" if change.verdict in pair.faults else change.verdict
+                verdict = pair.shown(change.verdict)
+                verdict = f"**{verdict}**" if change.verdict in pair.faults else verdict
                 yield [name, text(phase, 30), *_change_cells(change), verdict, *_cost_cells(pair, phase)]
 
         pairs = [pair for pair in self.comparison.pairs if pair.gated == gated]
@@ -198,14 +199,14 @@ class Tables:
     def accuracy(self) -> Section | None:
         def lines(pair: Pair) -> Iterator[Line]:
             old, new = pair.before, pair.row
-            check: str = "less accurate" if "less accurate" in pair.faults else new.status
+            check: str = "less accurate" if "less accurate" in pair.faults else new.shown_status
             check = _bold_unless_ok(check if new.tested or check == "unchecked" else "nothing tested")
             if new.checked_case is not None:
                 check += f" on a smaller case, {code(describe(new.checked_case), 160)}"
             if new.weaker:
                 check += ", by a weaker check"
             if old and old.status != new.status:
-                check += f" (was {old.status})"
+                check += " (did not compile before)" if old.compile_error else f" (was {old.status})"
             yield [self._name(new), check, *map(_budget_used, (old, new)), *map(_largest_error, (old, new))]
 
         note = (
@@ -300,7 +301,7 @@ def _bold_unless_ok(status: str) -> str:
 
 
 def _with_caveat(row: Row) -> str:
-    return f"{row.status} ({row.caveat})" if row.caveat else row.status
+    return f"{row.shown_status} ({row.caveat})" if row.caveat else row.shown_status
 
 
 def _with_status(cell: str, row: Row) -> str:

@@ -11,6 +11,7 @@ from matplotlib.colors import LogNorm, Normalize
 from perfkit.report.chart import HEIGHT_INCHES, SHARE, SPEEDUP, VS_PEER, Chart, Quantity, finite
 from perfkit.report.scales import mark_values, plain_ticks, round_ticks
 from perfkit.report.style import INK, RED, Plot, literal, tidy
+from perfkit.results.rows import FAILED
 
 _MOST_LABELLED = 14  # cells along a side that still have room for a number
 
@@ -43,7 +44,7 @@ def plot_heat_map(chart: Chart, quantity: Quantity, variant: str) -> Plot:
 
     labelled = max(cells.shape) <= _MOST_LABELLED
     for column, row, value, status in zip(columns, rows, values, table.status, strict=True):
-        failed = status in ("wrong", "crashed")
+        failed = status in FAILED
         if not (labelled or failed):
             continue
         words = [quantity.text(value)] if labelled and not np.isnan(value) else []

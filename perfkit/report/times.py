@@ -27,7 +27,7 @@ from perfkit.report.style import (
 from perfkit.results import Results
 from perfkit.results.display import chosen_cases
 from perfkit.results.missing import NEEDS_CUPTI, by_events, untimed
-from perfkit.results.rows import POINT
+from perfkit.results.rows import FAILED, NOT_COMPILED, POINT, compiler_line, with_shown_statuses
 
 _MOST_CASES = 40
 
@@ -37,7 +37,8 @@ def plot_results(results: Results) -> Plot:
     if not results.timed:
         return Plot(f"{results.op}: no times to show\n{results.headline}", 1.3, results.provenance)
     shown, left_out = chosen_cases(results, _MOST_CASES)
-    table, caption = shown.df, " ".join(filter(None, [results.provenance, untimed(shown.rows), *left_out]))
+    table = with_shown_statuses(shown.df)
+    caption = " ".join(filter(None, [results.provenance, untimed(shown.rows), *left_out]))
     draw = _by_variant if len(table[POINT].drop_duplicates()) == 1 else _by_case
     return draw(results, table, caption)
 
@@ -50,6 +51,7 @@ def _title(results: Results, claim: str) -> str:
         claim += f" ({'; '.join(caveats)})"
     if any(row.status == "unchecked" for row in own):
         claim = f"UNCHECKED: {claim}"
+    claim = f"{claim}\n{compiler_line(own)}".strip()
     return f"Unfinished: {claim}" if results.unfinished else claim
 
 
@@ -87,7 +89,9 @@ def _one_case_claim(results: Results) -> str:
     name, lines = results.subject_name, results.summary().query("status != 'not recorded'")
     if lines.empty:
         return f"{name} is not recorded"
-    line = lines.iloc[0]
+    line = with_shown_statuses(lines).iloc[0]
+    if line.status == NOT_COMPILED:
+        return f"{name} {NOT_COMPILED.upper()}"
     if line.status not in ("ok", "unchecked"):
         return f"{name} {'has' if line.status == 'crashed' else 'is'} {line.status.upper()}"
     if pd.isna(line.device_us):
@@ -101,7 +105,7 @@ def _one_case_claim(results: Results) -> str:
 
 def _many_cases_claim(results: Results, summary: pd.DataFrame) -> str:
     name, summary = results.subject_name, summary[summary.status != "not recorded"]
-    if failures := sorted(summary.status[summary.status.isin(["wrong", "crashed"])], reverse=True):
+    if failures := sorted(summary.status[summary.status.isin(FAILED)], reverse=True):
         how = " or ".join(dict.fromkeys(failures))
         return f"{name}: {how.upper()} in {len(failures):,} of {len(summary):,} cases"
     beside_peer = summary[summary.vs_best_peer > 0]
@@ -118,7 +122,7 @@ def _by_case(results: Results, table: pd.DataFrame, caption: str) -> Plot:
     points = totals.drop_duplicates(POINT)
     roles = dict(zip(totals.variant, totals.role, strict=True))
     timed = list(totals.dropna(subset="device_us").variant.unique())
-    subject, summary = results.subject_name, results.summary()
+    subject, summary = results.subject_name, with_shown_statuses(results.summary())
     figure = Plot(_title(results, _many_cases_claim(results, summary)), 2.1 + 0.32 * len(points), caption)
     names = [f"{clipped(case_name(row.label, row.case), 48)}, {row.dtype}" for row in points.itertuples()]
     axes = _time_axes(figure, names, totals)

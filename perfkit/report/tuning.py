@@ -37,7 +37,7 @@ def plot_tuning(tuning: Tuning, case: int | None = None) -> Plot:
         advice = " plot(0) draws the first case." if case is None and ranked(cases[:1]) else ""
         return Plot(f"{tuning.sweep.op}: no times to show\n{tuning.headline}{advice}", 1.5, caption)
     failed: dict[str, str] = {
-        name: row.status for rows in cases for name, row in rows.items() if row.status != "ok"
+        name: row.shown_status for rows in cases for name, row in rows.items() if row.status != "ok"
     }
     (best, least_us), most_us = next(iter(times.items())), max(times.values())
     title = f"{tuning.sweep.op}: {best} is the fastest of {plural(len(tuning.settings), 'setting')}"

@@ -35,6 +35,8 @@ def why_unexplained(row: Row, name: str, phase: str) -> str:
         return f"{name} could not be explained. {row.unexplained}"
     if row.explanations:
         return f"{name} has no {phase} pass, since no output has a gradient."
+    if row.compile_error:
+        return f"{name} has no explanation, since it does not compile. {row.message}"
     if row.status not in COMPLETED:
         return f"{name} has no explanation, since its row is {row.status!r}. {row.message}".strip()
     return f"{name} has no explanation. A sweep with explain=True gives one, and for torch's kernels that needs a GPU."

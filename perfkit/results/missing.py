@@ -18,6 +18,8 @@ def why_untimed(row: Row) -> str:
     """Return a few words, such as "out of memory", on a row that has no time."""
     if row.status in ("ok", "unchecked"):
         return "not timed"
+    if row.compile_error:
+        return "not compiled"
     return row.cause if row.cause in ("out of memory", "too large") else row.status
 
 

@@ -201,7 +201,7 @@ class Results(Verdict, BaseModel, frozen=True):
         # A subject that is itself a peer is held against the other peers.
         table["vs_best_peer"] = (table.peer_us / table.device_us).where(table.vs_best_peer.notna())
         times = ["device_us", "host_us", "peer_us", "limit_us"]
-        status = ["status", "caveat"] if "caveat" in table else ["status"]
+        status = [name for name in ("status", "caveat", "compile_error") if name in table]
         return table[
             ["label", *POINT, *status, "best_peer", *times, "speedup", "vs_best_peer", "share_of_limit"]
         ]

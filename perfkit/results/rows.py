@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import pandas as pd
@@ -13,10 +13,15 @@ from perfkit.cases.case import Case, identity
 from perfkit.device import Traffic
 from perfkit.device.limits import beats_limit
 from perfkit.explain import Explanation
+from perfkit.plumbing.words import clipped
 from perfkit.timing import Timing
 
 POINT = ["case", "dtype"]
 COMPLETED = ("ok", "wrong", "unchecked")  # the statuses of a function that ran to its end
+NOT_COMPILED = "does not compile"  # what is shown in place of "crashed" for a compile error
+FAILED = ("wrong", "crashed", NOT_COMPILED)  # the failures among the statuses that are shown
+# A table has each of these only if some row has a value for it.
+_OPTIONAL_COLUMNS = ("calls", "caveat", "compile_error")
 _COLUMNS = [*POINT, "label", "variant", "role", "status", "phase", "device_us", "wall_us", "host_us", "noise"]
 _COLUMNS += ["peak_bytes", "method", "limit_us", "error_over_budget", "message", "gpu", "gpu_id"]
 _COLUMNS += ["moved_bytes", "flops", "no_limit"]
@@ -29,6 +34,7 @@ Cause = Literal[
     "too large",
     "not loaded",
     "exception",
+    "compile error",
     "out of memory",
     "gpu fault",
     "hang",
@@ -92,6 +98,21 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
         return self.role == "variant" and self.status in ("wrong", "crashed")
 
     @property
+    def compile_error(self) -> str:
+        """The compiler's line on the first error, or "" unless a kernel did not compile."""
+        return self.message.partition("\n")[0] if self.cause == "compile error" else ""
+
+    @property
+    def shown_status(self) -> str:
+        """The status as a reader is told it, which sets a compile error apart from a crash."""
+        return NOT_COMPILED if self.compile_error else self.status
+
+    @property
+    def failure(self) -> str:
+        """What follows the variant's name in a sentence on a row that `fails`, such as "is wrong"."""
+        return "is wrong" if self.status == "wrong" else self.shown_status
+
+    @property
     def caveat(self) -> str:
         """A few words to show beside the status, if the check proves less than usual."""
         caveats = {
@@ -121,12 +142,13 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
         """Return this row from the emulator as the verdict for a recorded `case`, which it may only stand in for."""
         is_own = identity(case) == identity(self.case)
         where = "It ran in the emulator" if is_own else f"It ran in the emulator on {describe(self.case)}"
+        ran = self.status != "skipped" and not self.compile_error
         update = {
             "case": stored(case),
             "label": str(case.get("label", "")),
             "checked_case": None if is_own else self.case,
             "cause": self.cause or "needs gpu",
-            "message": f"{self.message} {where}, and timing it needs a GPU.".strip(),
+            "message": f"{self.message} {where}, and timing it needs a GPU.".strip() if ran else self.message,
             "explanations": {},
         }
         return self.model_copy(update=update)
@@ -183,7 +205,7 @@ def commit_words(rows: Sequence[Row]) -> str:
 
 def long_table(rows: Sequence[Row], baseline: str) -> pd.DataFrame:
     """Return a line for each row and phase, with its speed-ups and its share of the limit."""
-    columns = _COLUMNS + [name for name in ("calls", "caveat") if any(getattr(row, name) for row in rows)]
+    columns = _COLUMNS + [name for name in _OPTIONAL_COLUMNS if any(getattr(row, name) for row in rows)]
     beaten = beaten_limits(rows)
     lines = [line for row in rows for line in _lines(row, beaten.get(row.key().point, ()) if beaten else ())]
     table = pd.DataFrame(lines, columns=columns)
@@ -219,11 +241,24 @@ def beaten_limits(rows: Sequence[Row]) -> dict[tuple[str, str], set[str]]:
     return dict(beaten)
 
 
+def with_shown_statuses(lines: pd.DataFrame) -> pd.DataFrame:
+    """Return `lines` with each status as `Row.shown_status` has it, for a table or a figure to show."""
+    if "compile_error" not in lines:
+        return lines
+    return lines.assign(status=lines.status.where(lines.compile_error.fillna("") == "", NOT_COMPILED))
+
+
 def status_labels(lines: pd.DataFrame) -> pd.Series:
-    """Return each line's status with its caveat, as in "ok (partial check)"."""
+    """Return each line's shown status with its caveat, as in "ok (partial check)"."""
+    statuses = with_shown_statuses(lines).status
     if "caveat" not in lines:
-        return lines.status
-    return lines.status.where(lines.caveat.fillna("") == "", lines.status + " (" + lines.caveat + ")")
+        return statuses
+    return statuses.where(lines.caveat.fillna("") == "", statuses + " (" + lines.caveat + ")")
+
+
+def compiler_line(rows: Iterable[Row]) -> str:
+    """Return the compiler's line for the first row that does not compile, short enough for a title, or ""."""
+    return next((clipped(row.compile_error, 160) for row in rows if row.compile_error), "")
 
 
 def kernel_table(rows: Sequence[Row]) -> pd.DataFrame:
@@ -250,7 +285,7 @@ def _lines(row: Row, beaten: Collection[str]) -> Iterator[dict[str, Any]]:
     shared = row.model_dump(
         exclude={"timings", "other_timings", "limit_us", "errors", "traffic", "explanations"}
     )
-    shared |= {"case": describe(row.case), "caveat": row.caveat}
+    shared |= {"case": describe(row.case), "caveat": row.caveat, "compile_error": row.compile_error}
     for phase, timing in row.timings.items():
         measured = {name: getattr(timing, name) for name in (*_TIMES, "noise", "peak_bytes", "method")}
         yield shared | measured | {"phase": phase} | _limit(row, [phase], beaten)

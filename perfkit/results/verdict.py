@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from perfkit.plumbing.words import first_few, plural
-from perfkit.results.rows import Row
+from perfkit.results.rows import NOT_COMPILED, Row, compiler_line
 
 
 def verdict(rows: Sequence[Row], unfinished: bool, stale: bool, subject: str) -> tuple[bool, str]:
@@ -44,11 +44,14 @@ def _verdict(judged: Sequence[Row], stopped_after: int | None, subject: str) -> 
         return [f"{who} {verb} on {_cases(chosen):,} of {plural(total, 'case')}."]
 
     def having(status: str) -> list[Row]:
-        return [row for row in judged if row.status == status]
+        return [row for row in judged if row.shown_status == status]
 
     unreached = [row for row in having("crashed") if row.cause in ("setup", "too large")]
     crashed = [row for row in having("crashed") if row.cause not in ("setup", "too large")]
     failures = sentence(having("wrong"), "is wrong", "are wrong") + sentence(crashed, "crashed", "crashed")
+    if uncompiled := having(NOT_COMPILED):
+        (said,) = sentence(uncompiled, "does not compile", "do not compile")
+        failures.append(f"{said[:-1]} ({compiler_line(uncompiled).rstrip('.')}).")
     gaps = sentence(having("unchecked"), "was timed without a check", "were timed without a check")
     gaps += sentence(unreached, "could not be set up", "could not be set up")
     lacking = [row for row in having("skipped") if row.cause == "out of memory"]

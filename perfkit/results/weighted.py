@@ -40,7 +40,7 @@ def weighted_table(table: pd.DataFrame, baseline: str) -> pd.DataFrame:
     else:
         groups = list(totals.groupby("dtype", sort=False))
     parts = [_sums(lines, baseline).assign(dtype=dtype) for dtype, lines in groups]
-    columns = [*_COLUMNS, "caveat"] if "caveat" in totals else _COLUMNS
+    columns = [*_COLUMNS, *(name for name in ("caveat", "compile_error") if name in totals)]
     return pd.concat(parts, ignore_index=True)[columns] if parts else pd.DataFrame(columns=columns)
 
 
@@ -57,6 +57,8 @@ def _sums(totals: pd.DataFrame, baseline: str) -> pd.DataFrame:
     sums["status"] = variants.status.agg(lambda statuses: min(statuses, key=_WORST_FIRST.index))
     if "caveat" in totals:
         sums["caveat"] = variants.caveat.agg(lambda caveats: "; ".join(sorted(set(caveats) - {""})))
+    if "compile_error" in totals:
+        sums["compile_error"] = variants.compile_error.max()
     credited_us = sums.total_us.where((sums.status == "ok") & (sums.total_us > 0))
     sums["speedup"] = sums.total_us.get(baseline, float("nan")) / credited_us
     sums["vs_best_peer"] = sums.total_us[sums.role == "peer"].min() / credited_us

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from perfkit.device.memory import out_of_memory
-from perfkit.kernel import NoGPUError
+from perfkit.kernel.errors import NoCompilerError, NoGPUError, NotEmulatedError
 
 REFUSED = "Refused before anything was allocated"
 RESTART_ADVICE = (
@@ -40,6 +40,8 @@ def needs_gpu(error: BaseException) -> str | None:
     """Return a sentence that says so if this error means only that there is no GPU."""
     if isinstance(error, NoGPUError):
         return "It runs a CUDA kernel, which needs a GPU or pk.emulate()."
+    if isinstance(error, NotEmulatedError | NoCompilerError):
+        return str(error)
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
     if any(file.endswith("triton/runtime/driver.py") for file in files):
         return "It runs a Triton kernel, which needs a GPU, or TRITON_INTERPRET=1 before Triton is imported."

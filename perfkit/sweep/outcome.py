@@ -5,7 +5,9 @@ from typing import Any
 from perfkit.cases.case import encodable
 from perfkit.checking import Check
 from perfkit.device.memory import ADVICE, NOT_ENOUGH
+from perfkit.kernel import CompileError
 from perfkit.results.rows import Cause
+from perfkit.sweep import faults
 
 Outcome = dict[str, Any]
 
@@ -33,6 +35,13 @@ def unchecked(cause: Cause | None = None, message: str = "") -> Outcome:
 
 def crashed(cause: Cause, message: str) -> Outcome:
     return {"status": "crashed", "cause": cause, "message": message}
+
+
+def raised(error: BaseException) -> Outcome:
+    """Return the outcome of a function that raised `error`. A compiler's message opens with its file and line."""
+    if isinstance(error, CompileError):
+        return crashed("compile error", str(error)[:2000])
+    return crashed("exception", faults.explain(error))
 
 
 def left_out(error: BaseException) -> Outcome:

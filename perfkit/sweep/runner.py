@@ -30,7 +30,7 @@ from perfkit.sweep.checker import Checker
 from perfkit.sweep.job import Job
 from perfkit.sweep.limit import case_limit
 from perfkit.sweep.modules import placed
-from perfkit.sweep.outcome import Outcome, crashed, left_out, not_set_up, unchecked, with_explanations
+from perfkit.sweep.outcome import Outcome, crashed, left_out, not_set_up, raised, unchecked, with_explanations
 from perfkit.sweep.passes import explain_passes, named_results, tensors_in, time_passes, weights_of
 from perfkit.sweep.size import SizeGuard, require_room_to_run
 from perfkit.timing import TimingWarning, limits
@@ -265,7 +265,7 @@ class Runner:
 
         def trace(outcome: Outcome) -> None:
             fn = self._cancellable(placed(self._op.functions[name], point.dtype, self._device))
-            gave_nan = not math.isfinite(row["error_over_budget"])
+            gave_nan = not math.isfinite(row["error_over_budget"] or 0)
             outcome["fault"] = shared_memory_fault(lambda: named_results(self._op, fn, point.args), gave_nan)
 
         is_small = sum(x.numel() * x.itemsize for x in tensors_in(point.args)) <= _MOST_TRACED_BYTES
@@ -304,7 +304,7 @@ class Runner:
                 if self._device.type == "cpu" and (reason := faults.needs_gpu(error)):
                     outcome = {"status": "skipped", "cause": "needs gpu", "message": reason}
                 elif outcome.get("status") != "wrong":
-                    outcome |= left_out(error) if ran_out else crashed("exception", faults.explain(error))
+                    outcome |= left_out(error) if ran_out else raised(error)
             if error_text := faults.sticky_error(self._device):
                 self.has_sticky_error = True
                 return crashed("gpu fault", f"A kernel faulted on the GPU ({error_text}).")

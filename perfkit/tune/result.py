@@ -143,7 +143,10 @@ class Tuning(Verdict):
     def notes(self) -> list[str]:
         """Sentences on what became of the settings."""
         rows = [row for case in self.cases for row in case.values()]
-        counts = Counter("dropped early as slow" if row.screened else row.status for row in rows)
+        counts = Counter(
+            "dropped early as slow" if row.screened else "not compiled" if row.compile_error else row.status
+            for row in rows
+        )
         tally = ", ".join(f"{count:,} {status}" for status, count in counts.items())
         notes = [f"{plural(len(self.settings), 'setting')} on {plural(len(self.cases), 'case')}: {tally}."]
         wrong = {row.variant for row in rows if row.status == "wrong"}
@@ -156,7 +159,7 @@ class Tuning(Verdict):
         """A sentence for each setting that was wrong or crashed, about the first such case."""
         first = {row.variant: row for row in reversed(self.sweep.rows) if row.fails}
         return [
-            f"{name} {'is wrong' if row.status == 'wrong' else 'crashed'} on {describe(row.case)}: {row.message}"
+            f"{name} {row.failure} on {describe(row.case)}: {row.message}"
             for name in self.settings
             if (row := first.get(name))
         ]

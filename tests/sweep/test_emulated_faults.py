@@ -1,5 +1,7 @@
 """What a sweep says of a kernel that races, or that does not compile, in the emulator."""
 
+import re
+
 import pytest
 import torch
 
@@ -20,7 +22,7 @@ SOURCE = """__global__ void total(const float* x, float* out) {
 LOOP = "for (int step = 32; step > 0; step /= 2) {"
 
 
-def summing(*edits, cases=({"n": 64},)):
+def summing(*edits):
     source = SOURCE
     for old, new in edits:
         assert old in source
@@ -34,7 +36,7 @@ def summing(*edits, cases=({"n": 64},)):
     def inputs(n, dtype, device):
         return torch.randn(n, dtype=dtype, device=device)
 
-    return pk.Op("sum", inputs, torch.sum, {"mine": mine}, list(cases), peers={})
+    return pk.Op("sum", inputs, torch.sum, {"mine": mine}, [{"n": 64}], peers={})
 
 
 def swept(*edits, **options):
@@ -67,3 +69,23 @@ def test_a_kernel_that_is_wrong_for_another_reason_is_not_blamed_for_its_shared_
     (row,) = swept(("*out = sums[0]", "*out = 2 * sums[0]")).rows
     assert row.status == "wrong"
     assert "shared memory" not in row.message.lower()
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_a_compile_error_keeps_its_status_and_is_not_called_a_crash(isolate, tmp_path):
+    results = swept(("= x[threadIdx.x]", "= y[threadIdx.x]"), isolate=isolate)
+    (row,) = pk.load(results.save(tmp_path / "results.json")).rows
+    assert (row.status, row.cause, list(results.df.status)) == ("crashed", "compile error", ["crashed"])
+    assert re.fullmatch(
+        r"Failed: mine does not compile on 1 of 1 case \(.*:3: error: .*y.*\)\.", results.headline
+    )
+    assert "crash" not in str(results)
+
+
+def test_what_the_emulator_lacks_is_not_held_against_the_kernel(monkeypatch):
+    with_ptx = swept(("__syncthreads();", 'asm volatile("bar.sync 0;");'))
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    for results, reason in ((with_ptx, "needs a GPU"), (swept(("64", "128")), "compiler")):
+        (row,) = results.rows
+        assert (row.status, row.cause, results.passed) == ("skipped", "needs gpu", False)
+        assert reason in row.message

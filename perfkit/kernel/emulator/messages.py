@@ -5,7 +5,7 @@ import signal
 from collections.abc import Mapping
 
 from perfkit.kernel.emulator.tokens import is_own
-from perfkit.kernel.errors import EmulatorCompileError, KernelError
+from perfkit.kernel.errors import EmulatorCompileError, KernelError, NotEmulatedError
 
 # The debugging information puts this before a source's name that is not a path. watch.cpp knows it too.
 NO_FOLDER = "/perfkit-source"
@@ -13,12 +13,10 @@ FRAME_FORMAT = "frame %s:%l"
 _DIAGNOSTIC = re.compile(r"^(\S.*?):(\d+):(?:\d+:)? +(.*)", re.MULTILINE)
 
 
-def refusal(instance: str, refused: str) -> EmulatorCompileError:
+def refusal(instance: str, refused: str) -> NotEmulatedError:
     """Return the error for something that the emulator cannot run, which is given as `file:line: thing`."""
     place, _, thing = refused.rpartition(": ")
-    return EmulatorCompileError(
-        f"{place}: error: the emulator cannot run {thing}, so {instance} needs a GPU."
-    )
+    return NotEmulatedError(f"{place}: error: the emulator cannot run {thing}, so {instance} needs a GPU.")
 
 
 def compile_error(instance: str, log: str, refusals: Mapping[str, str]) -> EmulatorCompileError:
