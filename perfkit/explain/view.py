@@ -10,12 +10,13 @@ from perfkit.explain.finding import Finding
 from perfkit.explain.tables import main_stalls
 from perfkit.plumbing.display import Table, View
 from perfkit.plumbing.tables import with_literal_headings
-from perfkit.plumbing.words import cell, clipped, number, plural
+from perfkit.plumbing.words import cell, clipped, first_few, number, plural
 
 if TYPE_CHECKING:
     from perfkit.explain.result import Explanation
 
 _MOST_ROWS, _MOST_FINDINGS = 8, 5
+_LEAST_IDLE = 0.01  # the share of idle lanes that is worth a mention
 _UNSEEN = {
     "launches": "Without counters, uncoalesced accesses, bank conflicts, divergence and atomics cannot be seen.",
     "emulator": "The emulator counts the source as it is written, before a compiler merges any loads. It cannot see "
@@ -63,12 +64,26 @@ def _headline(explanation: "Explanation", findings: list[Finding], table: pd.Dat
     none = "No findings" if explanation.level == "counters" else "No findings at this level"
     found = f"Found: {', '.join(kinds)}" if kinds else none
     if explanation.timing is None:
-        return f"{plural(table.name.nunique(), 'kernel')} counted in the emulator. {found}."
+        counted = f"{plural(table.name.nunique(), 'kernel')} counted in the emulator. {found}."
+        return counted if kinds else f"{counted} {_slight_waste(table)}".strip()
     slowest = table.loc[table.device_us.idxmax()]
     bound = ""
     if isinstance(slowest.get("bound"), str):
         bound = f", {'' if len(table) == 1 else 'and its slowest kernel is '}bound by {slowest.bound}"
     return f"{number(explanation.timing.device_us)} µs on the GPU{bound}. {found}."
+
+
+def _slight_waste(table: pd.DataFrame) -> str:
+    """Return a sentence on the waste that the table of lines shows, where none of it is enough for a finding."""
+    counts = {
+        "bank conflict": table.bank_conflicts.sum(),
+        "extra sector": (table.sectors - table.fewest_sectors).sum(),
+    }
+    wastes = [plural(count, noun) for noun, count in counts.items() if count > 0]
+    possible = table.possible_lane_steps.sum()
+    if (idle := (possible - table.lane_steps.sum()) / (possible or 1)) >= _LEAST_IDLE:
+        wastes.append(f"{idle:.0%} of lanes idle")
+    return f"The waste is probably too little to matter: {first_few(wastes)}." if wastes else ""
 
 
 def _kernels(explanation: "Explanation", table: pd.DataFrame) -> Table:

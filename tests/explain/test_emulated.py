@@ -56,6 +56,14 @@ def test_a_finding_names_its_line_and_claims_no_gain(kind, line, slow, mended):
 
 
 @pytest.mark.slow
+def test_a_headline_with_no_finding_owns_up_to_the_waste_in_its_table():
+    slight, clean = explained("transpose<2>"), explained("transpose<1>")
+    assert (slight.findings, slight.df.bank_conflicts.sum()) == ([], 32)
+    assert slight.headline.endswith("The waste is probably too little to matter: 32 bank conflicts.")
+    assert clean.headline == "1 kernel counted in the emulator. No findings at this level."
+
+
+@pytest.mark.slow
 def test_the_table_has_a_row_for_each_line_and_the_source_stays_text():
     explanation = explained("direct")
     row = explanation.df.set_index("place").loc["line 9"]
