@@ -125,10 +125,16 @@ def _other_failures(comparison: "Comparison") -> list[str]:
 
 def _gains(gated: list[Pair]) -> list[str]:
     gains = [gain for pair in gated if (gain := pair.changes["total"].speedup) > 0]
-    if len(gains) < 2:
-        return [f"The speed-up is {_rough_ratio(gain)}." for gain in gains]
-    low, high, mean = map(_rough_ratio, (min(gains), max(gains), statistics.geometric_mean(gains)))
-    return [f"Speed-ups are {low} to {high} (geometric mean {mean})."]
+    if not gains:
+        return []
+    summary = min(gains), max(gains), statistics.geometric_mean(gains)
+    if _is_slower(min(gains)):
+        low, high, mean = map(_slower_or_faster, summary)
+        return [f"It is from {low} to {high} (geometric mean {mean})." if gains[1:] else f"It is {low}."]
+    low, high, mean = map(_rough_ratio, summary)
+    return [
+        f"Speed-ups are {low} to {high} (geometric mean {mean})." if gains[1:] else f"The speed-up is {low}."
+    ]
 
 
 def _lagging_wall_time(gated: list[Pair], noun: str) -> list[str]:
@@ -139,10 +145,16 @@ def _lagging_wall_time(gated: list[Pair], noun: str) -> list[str]:
         if (total := pair.changes["total"]).verdict == "faster" and total.speedup > 1
         if (gain := costs.lagging_wall_gain(pair.before, pair.after, total.speedup))
     ]
-    if not lagging:
-        return []
-    span = " to ".join(dict.fromkeys(map(_rough_ratio, (min(lagging), max(lagging)))))
-    return [f"In wall time, the speed-up is only {span} in {plural(len(lagging), noun)}."]
+    groups = {
+        "it is {} slower": [1 / gain for gain in lagging if _is_slower(gain)],
+        "the speed-up is only {}": [gain for gain in lagging if not _is_slower(gain)],
+    }
+    clauses = [
+        f"{words.format(_span(ratios))} in {plural(len(ratios), noun)}"
+        for words, ratios in groups.items()
+        if ratios
+    ]
+    return [f"In wall time, {', and '.join(clauses)}."] if clauses else []
 
 
 def _growth(comparison: "Comparison", gated: list[Pair], noun: str) -> list[str]:
@@ -190,6 +202,19 @@ def _caveats(comparison: "Comparison", gated: list[Pair]) -> list[str]:
     if unlike := mismatches(comparison.before, comparison.after):
         found.append(f"The two sides have different {' and '.join(unlike)}.")
     return found
+
+
+def _is_slower(gain: float) -> bool:
+    """Say whether `gain` would be printed as under 1×, and so must not be called a speed-up."""
+    return round(gain, 2) < 1
+
+
+def _slower_or_faster(gain: float) -> str:
+    return f"{_rough_ratio(1 / gain)} slower" if _is_slower(gain) else f"{_rough_ratio(gain)} as fast"
+
+
+def _span(ratios: list[float]) -> str:
+    return " to ".join(dict.fromkeys(map(_rough_ratio, (min(ratios), max(ratios)))))
 
 
 def _rough_ratio(ratio: float) -> str:

@@ -62,6 +62,29 @@ def test_the_report_says_when_wall_time_does_not_follow_the_speed_up():
     assert "wall" not in pk.compare(sweep(), sweep(device=50, wall=100)).headline
 
 
+def test_a_longer_wall_time_is_not_called_a_speed_up():
+    def both(device, *walls):
+        return results(*(sweep(device, wall, n=n).rows[0] for n, wall in enumerate(walls)))
+
+    headline = pk.compare(both(100, 820, 1000), both(10, 1000, 910)).headline
+    assert "In wall time, it is 1.22× slower in 1 case, and the speed-up is only 1.10× in 1 case." in headline
+
+
+@pytest.mark.parametrize(
+    ("after_us", "said"),
+    [
+        ([103], "It is 1.03× slower."),
+        ([103, 50], "It is from 1.03× slower to 2.00× as fast (geometric mean 1.39× as fast)."),
+        ([100.2], "The speed-up is 1.00×."),
+    ],
+)
+def test_a_pass_that_is_a_little_slower_is_not_called_a_speed_up(after_us, said):
+    before = results(*(row(100, n=n) for n in range(len(after_us))))
+    comparison = pk.compare(before, results(*(row(us, n=n) for n, us in enumerate(after_us))))
+    assert comparison.passed
+    assert said in comparison.headline
+
+
 @pytest.mark.slow
 def test_the_command_fails_on_request_and_its_report_repeats_that(tmp_path):
     files = sweep().save(tmp_path / "old.json"), sweep(peak=100 * MIB).save(tmp_path / "new.json")
