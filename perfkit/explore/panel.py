@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import itertools
+import os
 import re
 import time
 import warnings
@@ -24,6 +26,7 @@ from perfkit.kernel import emulate
 from perfkit.kernel.emulator import current as current_emulator
 from perfkit.op import Op
 from perfkit.plumbing.words import plural
+from perfkit.report.folder import holds_export
 from perfkit.report.style import Plot
 from perfkit.results import Results
 from perfkit.results.private import publishable
@@ -97,8 +100,8 @@ class Explorer:
         show(self.cancel, not in_colab())  # where a click is not heard until the sweep has ended
         self.again = button("Measure again", tooltip="Forget what was measured, and run")
         self.progress, self.count = widgets.IntProgress(layout={"width": "9em"}), widgets.Label()
-        folder = re.sub(r"\W+", "-", f"{op.name} report").strip("-")
-        self.folder = text("", 13, value=folder, tooltip="A folder")
+        self._offered_folder = _unused_folder(op.name)
+        self.folder = text("", 13, value=self._offered_folder, tooltip="A folder")
         self.export = button("Export", tooltip="Write report.md, the figures, a CSV and results.json")
         self.status, self.findings = widgets.HTML(), widgets.HTML()
         actions = [self.run, self.cancel, self.again, self.progress, self.count]
@@ -297,6 +300,9 @@ class Explorer:
         try:
             self._require_exportable()
             folder = self.folder.value.strip()
+            if is_offered := folder == self._offered_folder:
+                folder = _unused_folder(self._op.name)  # another panel may have taken it since
+            replaces = holds_export(folder, "report")
             if self.running:  # the figure may lag behind the rows
                 self._draw()
             figure = self.views.draw(publishable(self._in_view), self._shown)
@@ -310,6 +316,10 @@ class Explorer:
             if self._in_view.unfinished:
                 what += " of an unfinished sweep"
             notices = [f"Exported {what} and this figure to {folder}."]
+            if replaces:
+                notices.append("It takes the place of the report that an earlier export left there.")
+            if is_offered:
+                self.folder.value = self._offered_folder = _unused_folder(self._op.name)
             notices += dict.fromkeys(str(warning.message) for warning in caught)
             self._export_status = "".join(line(notice, "notice") for notice in notices)
         except Exception as error:
@@ -328,3 +338,9 @@ class Explorer:
         # They are compared as text, because == does not work on a case that holds NaN or a tensor.
         if repr(request) != repr(self._shown) or not self._in_view.rows:
             raise ValueError("Nothing was exported, because these settings have not been run yet.")
+
+
+def _unused_folder(op_name: str) -> str:
+    """Return the first free name such as "lerp-explorer-1", so that an export there replaces nothing."""
+    stem = re.sub(r"\W+", "-", f"{op_name} explorer").strip("-")
+    return next(name for number in itertools.count(1) if not os.path.lexists(name := f"{stem}-{number}"))

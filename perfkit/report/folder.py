@@ -21,7 +21,7 @@ def write_export(folder: str | os.PathLike[str], files: Mapping[str, bytes], kin
     """
     folder = require_folder(Path(folder).expanduser())
     manifest = folder / _MANIFEST
-    entries = set(manifest.read_text("utf-8", "replace").splitlines()) if manifest.exists() else set()
+    entries = _entries(folder)
     earlier = {entry for entry in entries if entry.endswith(f"/{kind}")}
 
     def entry(name: str, content: bytes) -> str:
@@ -49,6 +49,16 @@ def write_export(folder: str | os.PathLike[str], files: Mapping[str, bytes], kin
     for path, kept in set_aside.items():
         warnings.warn(f"{path} was yours, or you had edited it. It is now {kept.name}.", stacklevel=2)
     return folder
+
+
+def holds_export(folder: str | os.PathLike[str], kind: str) -> bool:
+    """Say whether an export of this `kind` was written in `folder`, so that another would replace it."""
+    return any(entry.endswith(f"/{kind}") for entry in _entries(Path(folder).expanduser()))
+
+
+def _entries(folder: Path) -> set[str]:
+    manifest = folder / _MANIFEST
+    return set(manifest.read_text("utf-8", "replace").splitlines()) if manifest.exists() else set()
 
 
 def _swap(

@@ -182,3 +182,26 @@ def test_a_large_error_is_written_without_an_exponent():
     assert "Failed: huge is wrong" in explorer.status.value
     explorer.views.view.value, explorer.views.quantity.value = "error", "relative error"
     assert "a relative error of 580," in explorer.figure.get_suptitle()
+
+
+def test_the_default_folder_replaces_no_report(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, second = (pk.explore(doubling({"mine": lambda x: x + x}), device="cpu") for _ in range(2))
+    first.results.export("double-report")  # as a notebook's last cell does
+    first.export.click()
+    first.preset.value = first.preset.options[1]
+    first.export.click()
+    second.export.click()
+    sizes = {path.parent.name: pk.load(path).rows[0].case["n"] for path in tmp_path.glob("*/results.json")}
+    assert sizes == {
+        "double-report": 4,
+        "double-explorer-1": 4,
+        "double-explorer-2": 9,
+        "double-explorer-3": 4,
+    }
+    assert "to double-explorer-3." in second.status.value
+    assert "takes the place" not in second.status.value
+
+    export(first, "double-report")
+    assert "It takes the place of the report" in first.status.value
+    assert first.folder.value == "double-report"
