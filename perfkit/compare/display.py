@@ -53,7 +53,7 @@ def _line(pair: Pair, variant: str) -> dict[str, str | float]:
 def provenance_lines(comparison: Comparison) -> list[str]:
     """Return each side's `provenance`, and how they differ. These may be cut short, so `notes` is shown apart."""
     sides = comparison.before, comparison.after
-    before, after = (side.model_copy(update={"notes": []}).provenance for side in sides)
+    before, after = (side.provenance_after(" ".join(side.remarks)) for side in sides)
     if comparison.before is comparison.after:
         return [after]
     changed = "; ".join(
@@ -67,8 +67,8 @@ def provenance_lines(comparison: Comparison) -> list[str]:
 
 
 def notes(comparison: Comparison) -> list[str]:
-    """Return the notes of both sides, each once."""
-    before, after = comparison.before.notes, comparison.after.notes
+    """Return the remarks of both sides, each once."""
+    before, after = comparison.before.remarks, comparison.after.remarks
     return [*after, *(f"Before: {note}" for note in before if note not in after)]
 
 

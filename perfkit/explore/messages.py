@@ -27,10 +27,11 @@ def failure(error: Exception) -> str:
 
 def results_status(results: Results) -> str:
     """Return the verdict unless it is a pass, where the numbers came from, and what went wrong with any row."""
-    parts = [line(results.provenance)]
+    provenance = results.provenance_after("" if results.passed else results.headline)
+    parts = [line(provenance)]
     if absent := sum(row.status == "not recorded" for row in results.rows):
         count = "This was" if absent == len(results.rows) else f"{absent} of {len(results.rows)} rows were"
-        parts = [line(f"{results.provenance} {count} not recorded; the presets list what was.")]
+        parts = [line(f"{provenance} {count} not recorded; the presets list what was.")]
     if not results.passed:
         kind = "problem" if any(row.fails for row in results.rows) else "notice"
         parts.insert(0, line(results.headline, kind))

@@ -30,7 +30,9 @@ def plural(count: float, noun: str) -> str:
 
 
 def first_few(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
+    """As in "a", "a and b", "a, b and c" and "a, b, c and 2 more"."""
+    shown = [*names[:3], f"{len(names) - 3} more"] if names[3:] else names
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
 def clipped(words: str, most: int) -> str:

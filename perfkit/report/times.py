@@ -35,7 +35,8 @@ _MOST_CASES = 40
 def plot_results(results: Results) -> Plot:
     """Draw total time beside the limit: by variant for one case, and by case for several."""
     if not results.timed:
-        return Plot(f"{results.op}: no times to show\n{results.headline}", 1.3, results.provenance)
+        headline = results.headline
+        return Plot(f"{results.op}: no times to show\n{headline}", 1.3, results.provenance_after(headline))
     shown, left_out = chosen_cases(results, _MOST_CASES)
     table = with_shown_statuses(shown.df)
     caption = " ".join(filter(None, [results.provenance, untimed(shown.rows), *left_out]))
@@ -161,8 +162,9 @@ def plot_kernels(results: Results, variant: str) -> Plot:
     """Draw the kernels that one variant ran, in order, for results that hold one case."""
     kernels = results.kernels[lambda table: table.variant == variant]
     rows = [row for row in results.rows if row.variant == variant]
-    if kernels.empty and len(rows) == 1 and (why := NEEDS_CUPTI if by_events(rows) else untimed(rows)):
-        return Plot(f"The kernels of {variant} cannot be shown", 1.3, f"{why} {results.provenance}")
+    if kernels.empty and len(rows) == 1 and (by_events(rows) or not rows[0].timings):
+        why = NEEDS_CUPTI if by_events(rows) else untimed(rows)
+        return Plot(f"The kernels of {variant} cannot be shown", 1.3, f"{why} {results.provenance}".strip())
     if len(kernels[POINT].drop_duplicates()) != 1:
         raise ValueError(
             f"There must be one case with a kernel list for {variant!r}. Narrow them with select()."

@@ -14,7 +14,6 @@ from perfkit.plumbing.words import plural
 from perfkit.results.explained import explanation_lines
 from perfkit.results.limit import for_reading
 from perfkit.results.rows import POINT, Row, status_labels
-from perfkit.results.verdict import caveats
 
 if TYPE_CHECKING:
     from perfkit.results.results import Results
@@ -38,11 +37,8 @@ _MOST_PRINTED = 24
 def results_view(results: Results) -> View:
     shown, left_out = chosen_cases(results, _MOST_PRINTED)
     tables = _sections(shown) + _weighted_sections(results)
-    headline, provenance = results.headline, results.provenance
-    for caveat in caveats(results.rows):
-        if caveat in headline:
-            provenance = provenance.replace(f" {caveat}", "")
-    return View(headline, [f"{results.op}. {provenance}", *left_out], tables)
+    headline = results.headline
+    return View(headline, [f"{results.op}. {results.provenance_after(headline)}", *left_out], tables)
 
 
 def chosen_cases(results: Results, most: int) -> tuple[Results, list[str]]:

@@ -24,8 +24,11 @@ def why_untimed(row: Row) -> str:
 
 
 def untimed(rows: Sequence[Row]) -> str:
-    """Return a sentence on the rows that have no time, or "" if all have one."""
-    lacking = [row for row in rows if not row.timings]
+    """Return a sentence on the rows that have no time, or "" if there is none.
+
+    It goes beside the provenance, so it omits the rows that were left out for lack of memory, which that names.
+    """
+    lacking = [row for row in rows if not (row.timings or row.lacked_memory)]
     names = first_few(list(dict.fromkeys(row.variant for row in lacking)))
     reasons = Counter(map(why_untimed, lacking))
     counts = ", ".join(f"{plural(count, 'row')} {reason}" for reason, count in reasons.items())

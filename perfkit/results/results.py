@@ -18,7 +18,7 @@ from perfkit.results.display import results_view
 from perfkit.results.explained import explanation_of
 from perfkit.results.limit import limit_caveats
 from perfkit.results.rows import COMPLETED, POINT, Row, commit_words, kernel_table, last_variant, long_table
-from perfkit.results.verdict import caveats, verdict
+from perfkit.results.verdict import caveats, left_out, verdict
 from perfkit.results.weighted import weighted_table
 from perfkit.timing.result import Cache, clock_words
 
@@ -137,6 +137,15 @@ class Results(Verdict, BaseModel, frozen=True):
     @property
     def provenance(self) -> str:
         """Where these numbers came from, and any reason to doubt them."""
+        return self.provenance_after("")
+
+    @property
+    def remarks(self) -> list[str]:
+        """Sentences on the rows that were left out for lack of memory, and then the notes."""
+        return [*left_out(self.rows), *self.notes]
+
+    def provenance_after(self, said: str) -> str:
+        """Return the provenance without the sentences that are in `said`, such as a headline shown above it."""
         timings = [timing for row in self.rows for timing in row.timings.values()]
         methods = {timing.method for timing in timings}
         if self.emulated and not self.checked:
@@ -166,13 +175,13 @@ class Results(Verdict, BaseModel, frozen=True):
             sentences.append(f"The error budget is overridden: {self.budget_override}.")
         if self.unfinished:
             sentences.append("UNFINISHED: some rows were not measured.")
-        sentences += [*self.notes, *sorted({warning for timing in timings for warning in timing.warnings})]
+        sentences += [*self.remarks, *sorted({warning for timing in timings for warning in timing.warnings})]
         if self.stale:
             sentences.append(STALE)
         if (cards := len({row.gpu_id for row in self.rows} - {None})) > 1 or self.environments:
             which = f"{cards} GPUs" if cards > 1 else "several machines"
             sentences.append(f"The rows are from {which}, so times of different cases may not be comparable.")
-        return " ".join(sentences)
+        return " ".join(sentence for sentence in sentences if sentence not in said)
 
     def select(self, case: str | None = None, dtype: torch.dtype | str | None = None) -> "Results":
         """Return the rows of one case (by its label or its text in `df`), of one dtype, or both."""

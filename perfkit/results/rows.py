@@ -98,6 +98,11 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
         return self.role == "variant" and self.status in ("wrong", "crashed")
 
     @property
+    def lacked_memory(self) -> bool:
+        """Whether it was left out for lack of memory, which is no evidence for or against it."""
+        return (self.status, self.cause) == ("skipped", "out of memory")
+
+    @property
     def compile_error(self) -> str:
         """The compiler's line on the first error, or "" unless a kernel did not compile."""
         return self.message.partition("\n")[0] if self.cause == "compile error" else ""

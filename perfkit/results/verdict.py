@@ -32,16 +32,21 @@ def caveats(rows: Sequence[Row]) -> list[str]:
     return found
 
 
-def _verdict(judged: Sequence[Row], stopped_after: int | None, subject: str) -> tuple[bool, str]:
-    total = _cases(judged)
+def left_out(rows: Sequence[Row]) -> list[str]:
+    """Return a sentence on the variants that were left out for lack of memory, and another on such peers."""
+    found = []
+    for role in ("variant", "peer"):
+        own = [row for row in rows if row.role == role]
+        lacking = [row for row in own if row.lacked_memory]
+        found += _sentence(
+            lacking, own, "was left out for lack of memory", "were left out for lack of memory"
+        )
+    return found
 
+
+def _verdict(judged: Sequence[Row], stopped_after: int | None, subject: str) -> tuple[bool, str]:
     def sentence(chosen: Sequence[Row], one: str, several: str) -> list[str]:
-        names = list(dict.fromkeys(row.variant for row in chosen))
-        if not names:
-            return []
-        verb = one if len(names) == 1 else several
-        who = " and ".join(names) if len(names) == 2 else first_few(names)
-        return [f"{who} {verb} on {_cases(chosen):,} of {plural(total, 'case')}."]
+        return _sentence(chosen, judged, one, several)
 
     def having(status: str) -> list[Row]:
         return [row for row in judged if row.shown_status == status]
@@ -54,9 +59,8 @@ def _verdict(judged: Sequence[Row], stopped_after: int | None, subject: str) -> 
         failures.append(f"{said[:-1]} ({compiler_line(uncompiled).rstrip('.')}).")
     gaps = sentence(having("unchecked"), "was timed without a check", "were timed without a check")
     gaps += sentence(unreached, "could not be set up", "could not be set up")
-    lacking = [row for row in having("skipped") if row.cause == "out of memory"]
-    skipped = [row for row in having("skipped") if row.cause != "out of memory"]
-    gaps += sentence(lacking, "was left out for lack of memory", "were left out for lack of memory")
+    skipped = [row for row in having("skipped") if not row.lacked_memory]
+    gaps += left_out(judged)
     gaps += sentence(skipped, "was skipped", "were skipped")
     gaps += sentence(having("not recorded"), "is not recorded", "are not recorded")
 
@@ -85,6 +89,15 @@ def _verdict(judged: Sequence[Row], stopped_after: int | None, subject: str) -> 
     valueless = [row for row in judged if not row.tested]
     remarks = sentence(valueless, "has no value to compare", "have no value to compare")
     return True, " ".join(["Passed:", *sentence(right, "is right", "are right"), *remarks])
+
+
+def _sentence(chosen: Sequence[Row], among: Sequence[Row], one: str, several: str) -> list[str]:
+    """Return a sentence such as "a and b are wrong on 1 of 2 cases.", or none if no row is chosen."""
+    names = list(dict.fromkeys(row.variant for row in chosen))
+    if not names:
+        return []
+    verb = one if len(names) == 1 else several
+    return [f"{first_few(names)} {verb} on {_cases(chosen):,} of {plural(_cases(among), 'case')}."]
 
 
 def _cases(rows: Sequence[Row]) -> int:

@@ -18,7 +18,6 @@ from perfkit.device import Environment, Limits, describe
 from perfkit.fingerprint import digest
 from perfkit.op import Op
 from perfkit.plumbing.files import unused_old_name
-from perfkit.plumbing.words import first_few, plural
 from perfkit.results import Results, Row
 from perfkit.results.recording import sweep_listeners
 from perfkit.results.rows import RowKey
@@ -167,7 +166,7 @@ class Sweep:
     def results(self) -> Results:
         baseline = next((name for name in self.names if name in self.op.variants), self.names[0])
         unfinished = self._stopped_by_gpu_fault or len(self._rows) < len(self) or bool(self._to_retake())
-        notes = [*self.notes, *self._peers_left_out(), *self._rows_left_out()]
+        notes = [*self.notes, *self._peers_left_out()]
         if self.recorded is not None:
             update = {"rows": self.rows, "baseline": baseline, "unfinished": unfinished}
             update |= {"checked": self.recorded.checked and self.job.check}
@@ -216,18 +215,6 @@ class Sweep:
             yield f"The peer {name} is left out" + (
                 f", and is faster than the peers shown{where}." if wins else "."
             )
-
-    def _rows_left_out(self) -> Iterator[str]:
-        """Say what was left out for lack of memory, peers included, so that every figure's caption says so."""
-        lacking = [
-            (index, row.variant)
-            for (index, _), row in self._rows.items()
-            if (row.status, row.cause) == ("skipped", "out of memory")
-        ]
-        if lacking:
-            names = first_few(list(dict.fromkeys(name for _, name in lacking)))
-            cases = f"{len({index for index, _ in lacking}):,} of {plural(len(self.points), 'case')}"
-            yield f"There was not enough memory to test {names} on {cases}."
 
     def _resume_from(self, path: Path) -> None:
         saved = checkpoint.read(path)

@@ -2,17 +2,21 @@
 
 import dataclasses
 import itertools
+import re
 
 import pytest
 import torch
 
 import perfkit as pk
 from perfkit import learn
+from perfkit.explore.messages import results_status
 from perfkit.learn.exercises import marking
 from perfkit.learn.stories import deform_conv
 from perfkit.learn.stories.deform_conv.detector import Run
+from perfkit.report.description import description
 from perfkit.sweep import passes, size
 from perfkit.sweep.workers import child
+from tests import synthetic
 
 TENSOR = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has 8 GiB. See more.")
 CUBLAS = RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
@@ -55,8 +59,21 @@ def assert_first_is_left_out(results):
     assert (first.timings, first.error_over_budget, second.status) == ({}, None, "ok")
     assert first.message.startswith("There was not enough memory, so it was not tested.")
     assert results.headline.startswith("Not run in full: mine was left out for lack of memory on 1 of 2")
-    assert "not enough memory to test mine on 1 of 2 cases" in results.provenance
+    assert "mine was left out for lack of memory on 1 of 2 cases." in results.provenance
     assert not results
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("role", ["variant", "peer"])
+@pytest.mark.parametrize("others_us", [(), (10,)])
+def test_a_row_that_is_left_out_is_told_of_once(role, others_us):
+    lacking = synthetic.row(variant="big", role=role, status="skipped", cause="out of memory")
+    results = synthetic.results(synthetic.row(*others_us), lacking, synthetic.row(*others_us, n=2))
+    figures = results.plot(), results.select("n=1").plot_kernels("big")
+    captions = [f"{figure.get_suptitle()} {figure.get_supxlabel()}" for figure in figures]
+    for shown in (str(results), results_status(results), description(pk.compare(results)), *captions):
+        assert len(re.findall(r"(?:lack|out)\sof\smemory", shown)) == 1, shown
+    assert "memory" not in results.select("n=2").provenance
 
 
 @pytest.mark.slow
