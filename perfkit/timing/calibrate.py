@@ -12,7 +12,7 @@ import torch
 
 from perfkit.device import Limits, default_device, describe
 from perfkit.device.limits import MIXES
-from perfkit.device.memory import free_bytes
+from perfkit.device.memory import free_bytes, out_of_memory
 from perfkit.device.state import POWER_CAP
 from perfkit.device.tf32 import float32_as
 from perfkit.kernel import Kernel, KernelError, NoGPUError, target
@@ -91,7 +91,9 @@ def _calibrate(device: torch.device, cache: Cache) -> Limits:
     try:
         with warnings.catch_warnings(action="ignore", category=TimingWarning):  # they become the caveat
             found = _measure_limits(device, cache)
-    except torch.OutOfMemoryError:
+    except Exception as error:
+        if not out_of_memory(error):
+            raise
         found = None  # the error is raised below, once this one no longer holds the tensors
     finally:
         torch.cuda.empty_cache()
@@ -232,7 +234,7 @@ def _time_product(name: str, side: int, device: torch.device, generator: torch.G
             return timed(int8_product, values.mul_(16).to(torch.int8))
         scale = torch.ones((), dtype=torch.float32, device=device)
         return timed(functools.partial(float8_product, scale=scale), values.to(torch.float8_e4m3fn))
-    except torch.OutOfMemoryError:
-        raise
-    except (RuntimeError, TypeError, ValueError, AttributeError):
+    except (RuntimeError, TypeError, ValueError, AttributeError) as error:
+        if out_of_memory(error):
+            raise
         return None  # torch lacks the kernel for this GPU, or has changed its private API

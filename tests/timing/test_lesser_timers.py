@@ -176,6 +176,19 @@ def throttled(cause):
     return (f"{THROTTLED} {cause}, so times are longer than at full speed.",)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
+def test_a_library_that_gets_no_memory_is_not_taken_for_a_missing_product(machine, monkeypatch, dtype):
+    def measure(call, usual=calibrate.measure, **options):
+        if call.args[0].dtype == dtype:
+            raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
+        return usual(call, **options)
+
+    monkeypatch.setattr(calibrate, "measure", measure)
+    with pytest.raises(pk.KernelError, match="too little GPU memory"):
+        pk.limits()
+    assert machine.saved() == 0
+
+
 def test_a_t4_with_3_gib_gets_whole_limits_and_no_slow_product(machine):
     machine.free, machine.multiplying = 3 * GIB, throttled("its power cap")
     limits = pk.limits()
