@@ -5,6 +5,11 @@ from pathlib import Path
 
 from perfkit.plumbing.files import shipped_folder
 
+_LAB_DEFAULTS = {
+    "--LabApp.default_url": "/lab/tree/start.ipynb",
+    "--KernelSpecManager.kernel_spec_class": "perfkit.cli.kernel_spec.KernelSpecWithMagics",
+}
+
 
 def copy_notebooks(folder: Path) -> list[Path]:
     """Copy in the notebooks that `folder` lacks. Return those that it has in another version, left as they are."""
@@ -21,7 +26,6 @@ def copy_notebooks(folder: Path) -> list[Path]:
 
 def lab_options(folder: Path, given: list[str]) -> list[str]:
     """Return the user's options for JupyterLab, after those that open it on the first notebook in `folder`."""
-    options = [f"--ServerApp.root_dir={folder.resolve()}"]
-    if not any(option.startswith("--LabApp.default_url") for option in given):  # it may be given only once
-        options.append("--LabApp.default_url=/lab/tree/start.ipynb")
-    return [*options, *given]
+    taken = {option.partition("=")[0] for option in given}  # each may be given only once
+    defaults = [f"{name}={value}" for name, value in _LAB_DEFAULTS.items() if name not in taken]
+    return [f"--ServerApp.root_dir={folder.resolve()}", *defaults, *given]

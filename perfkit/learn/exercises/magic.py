@@ -15,7 +15,7 @@ answers = _Answers()  # the last feedback on each exercise, or else that on its 
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """Register the magic. `%load_ext perfkit.learn` calls this."""
+    """Register the magic. `%load_ext perfkit.learn` calls this, as does its first use in `perfkit lab`."""
     from IPython.core.error import UsageError
 
     def answer(line: str, cell: str) -> Feedback:
@@ -27,7 +27,8 @@ def load_ipython_extension(shell: Any) -> None:
         return answers[name]
 
     shell.register_magic_function(answer, "cell", "exercise")
-    shell.input_transformers_cleanup.append(_catch_bare_cuda)
+    if _catch_bare_cuda not in shell.input_transformers_cleanup:
+        shell.input_transformers_cleanup.append(_catch_bare_cuda)
 
 
 def _catch_bare_cuda(lines: list[str]) -> list[str]:
