@@ -12,7 +12,9 @@ from perfkit import learn
 from perfkit.kernel.compilers import nvcc
 from perfkit.learn.exercises import marking
 from perfkit.learn.exercises.catalogue import EXERCISES
+from perfkit.learn.exercises.launch import Launch
 from perfkit.learn.exercises.mistakes import common_mistakes, lost_fractions
+from perfkit.learn.exercises.sharing import sharing_mistakes
 from perfkit.learn.exercises.syntax import syntax_mistakes
 from perfkit.learn.exercises.text import Code
 
@@ -88,6 +90,19 @@ SLIPS = {
     "__syncthreads()": "missing `;`",
     "sum = (x[i] + 1;": "more `(` than `)`",
     "if (i < n) {\n    sum = 1;": "never closed",
+    "step = i mod cols;": "`mod` is not an operator",
+    "step = (i / 2) div (n + 1);": "`div` is not an operator",
+    "sum = sum x[i];": "missing before `x`",
+    "sum = 2x[i];": "missing before `x`",
+    "sum = (1 - sum) x[i] + 1;": "missing before `x`",
+    "sum = x[i] floorf(sum);": "missing before `floorf`",
+    "i = blockIdx.x blockDim.x + i;": "missing before `blockDim.x`",
+    "step = min(i n);": "missing before `n`",
+    "sum = 0 int k = 1;": "`;` is missing before `int`",
+    "for (; step >= 0; step /= 2) {}": "always true",
+    "for (; i < n; i += step) { sum = x[i]; }": "replaces `sum`",
+    "for (int k = 128; k > 0; k /= 2) sum += __shfl_down_sync(~0u, sum, k);": "only the 32 lanes",
+    "out[0] = atomicAdd(&out[0], sum);": "returns the old value",
 }
 RIGHT = [
     "int total = n * cols;",
@@ -114,6 +129,12 @@ RIGHT = [
     "float4 v = {}; float w = v.w, **p = nullptr;",
     "sum = x[i < n ? i : 0] + x[pk::thread_index()] + 1.0f / n;",
     "sum = x[i ^ 2] + x[min(i, n)];",
+    "float e = 1e-5f, f = 2.f; sum = (float) i + (unsigned long long) n * 1ull + 0xf;",
+    "if (i + 1) step = i xor n; else if (n and(i or step)) return;",
+    "for (; i < n; i++) { sum = x[i]; out[i] = sum; }",
+    "for (; i < n; i++) sum = fmaxf(sum, x[i]);",
+    "for (int k = 16; k > 0; k /= 2) sum += __shfl_down_sync(~0u, sum, k);",
+    "step = i * n + \\\n    cols;",
 ]
 
 
@@ -136,6 +157,35 @@ def test_a_right_line_is_not_blamed(lines):
 @pytest.mark.parametrize("name", EXERCISES)
 def test_nothing_is_named_in_a_solution_or_a_starting_point(name):
     assert [*named(EXERCISES[name].solution), *named(EXERCISES[name].start)] == []
+
+
+FIRST = "blockIdx.x * blockDim.x + threadIdx.x"
+# What stands in line 4 of a kernel whose 4 blocks of 256 threads share `n` elements, and all that is said of it.
+SHARING = {
+    f"for (int k = {FIRST}; k < n; ++k) sum += x[k];": ["step is 1, but 1,024 threads"],
+    f"for (int k = {FIRST}; k < n; k = k + 4 * 512) sum += x[cols + k];": ["leave elements out"],
+    f"int k = {FIRST}; while (k < n) {{ sum += x[k]; k += step; }}": ["step is 128"],
+    "for (int k = i; k < n; k += gridDim.x * blockDim.x) sum += x[k];": ["Every block starts"],
+    "for (int k = 0; k < n; k++) sum += x[k];": ["Every thread starts", "step is 1,"],
+    f"for (int k = {FIRST}; k < n; k += 1024) sum += x[i];": ["never uses `k`"],
+    "int row = blockIdx.y * blockDim.y + threadIdx.y;": ["`blockIdx.y` is always 0"],
+    f"for (int k = {FIRST}; k < n; k += (long long)(blockDim.x * gridDim.x)) sum += x[k];": [],
+    f"for (int k = {FIRST}; k < n; k += 2048) sum += x[k] + x[k + 1024];": [],
+    f"step *= 8; for (int k = {FIRST}; k < n; k += step) sum += x[k];": [],
+    "if (i == 0) for (int k = i; k < n; k++) sum += x[k];": [],
+    "if (i) return; for (int k = i; k < n; k++) sum += x[k];": [],
+    "for (int k = i; k < 256; k += 256) sum += x[k];": [],
+    "for (int k = 0; k < n; k++) sum += x[k * cols + i];": [],
+    "int flat = threadIdx.y * blockDim.x + threadIdx.x;": [],
+}
+
+
+@pytest.mark.parametrize("lines", SHARING)
+def test_a_loop_is_blamed_only_if_it_cannot_fit_the_launch(lines):
+    launch = Launch({"n": 5000, "cols": 50}, grid=[4], block=256)
+    mistakes = [*sharing_mistakes(Code(KERNEL.format(lines)), launch, is_grid_wide=True)]
+    assert [mistake.line for mistake in mistakes] == [4] * len(SHARING[lines]), mistakes
+    assert all(words in found.advice for words, found in zip(SHARING[lines], mistakes, strict=True)), mistakes
 
 
 ROUND = "step /= 2) {\n    __syncthreads();  // all of the last round is written before any of it is read"
@@ -207,8 +257,27 @@ ANSWERS = {
     ),
     "i = i": ("bounds", "int i = blockIdx.x", "int i = i + blockIdx.x", {3, 4}, "own garbage", "negative"),
     "an index of -1": ("block_sum", "= sums[0]", "= sums[-1]", {13}, "not count from the end", "n - 1"),
-    "a fixed step": ("bounds", "i += threads", "i += 8192", set(), "from `gridDim.x`", "Solved"),
-    "a fixed step in bins": ("histogram", "i += threads", "i += 8192", set(), "from `gridDim.x`", "Solved"),
+    "a fixed step": ("bounds", "i += threads", "i += 8192", {3}, "from `gridDim.x`", "Solved"),
+    "a fixed step in bins": ("histogram", "i += threads", "i += 8192", {7}, "from `gridDim.x`", "Solved"),
+    "a fixed step in a row": ("split_sum", "i += threads", "i += 1024", {13}, "1,024, but 2,048", "Solved"),
+    "a step of one": ("bounds", "i += threads", "i++", {3}, "step is 1, but 1,024.*512 times", "Wrong"),
+    "a step of one vector": ("wide_loads", "i += threads", "i++", {5}, "step is 1,", "was right with"),
+    "mod": ("coalescing", "i % cols", "i mod cols", {5}, "`mod`.*`%`.*compiler says", "missing"),
+    "a product with no star": ("bounds", "a * x[i]", "a x[i]", {4}, r"its `\*`.*compiler says", "`;`"),
+    "no semicolon after three lines": (
+        "broadcast",
+        "x[i0 * stride0 + i1 * stride1 + i2 * stride2];",
+        "x[i0 * stride0 + \\\n    i1 * stride1 +\n    i2 * stride2]",
+        {8},
+        "missing `;`.*compiler says",
+        "Line 9",
+    ),
+    "range's arguments": ("bounds", "i < n; i += threads", "n; threads", {3}, "changes `n`", "line 4"),
+    "halving for ever": ("block_sum", "step > 0", "step >= 0", {9}, "Write `step > 0`", "line 10"),
+    "a float for a float4": ("wide_loads", "((const float4*)x)[i]", "x[i]", {6}, "four floats", "tuple"),
+    "half a mask": ("shuffles", "0xffffffff", "0xffff", {2}, "wrong mask", "deadlock"),
+    "a part of each row": ("split_sum", "i < cols", "i < cols / 2", set(), "read only 8,192", "step"),
+    "rows of 33": ("banks", "i / 32][i % 32", "i / 33][i % 33", {10}, r"`tile\[248\]\[8\]`", "8192"),
 }
 
 
@@ -227,6 +296,21 @@ def test_the_feedback_points_at_the_cause_and_at_nothing_else(answer):
     assert (feedback.status, set(feedback.lines)) == ("wrong", lines), feedback
     assert re.search(said, text), feedback
     assert not re.search(unsaid, text), feedback
+
+
+@pytest.mark.slow
+def test_a_step_that_only_repeats_work_is_right_and_is_named():
+    feedback = edited("bounds", "i += threads", "i += blockDim.x")
+    assert (feedback.status, 3 in feedback.lines) == ("slow", True), feedback
+    assert "step is 256, but 8,192 threads" in feedback.details[0]
+
+
+@pytest.mark.slow
+def test_code_is_shown_as_code_and_the_learners_text_stays_text():
+    page = edited("gradient", "left >= 0 && left < cols,", "0 <= left<cols, /* <b>`x`</b> */")._repr_html_()
+    assert "<code>0 &lt;= left&lt;cols</code>" in page
+    assert "/* &lt;b&gt;`x`&lt;/b&gt; */" in page
+    assert page.count("`") == 2
 
 
 @pytest.mark.slow

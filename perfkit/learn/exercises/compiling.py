@@ -5,7 +5,7 @@ import re
 
 from perfkit.learn.exercises.faults import Fault
 from perfkit.learn.exercises.mistakes import common_mistakes, missing_braces
-from perfkit.learn.exercises.syntax import syntax_mistakes
+from perfkit.learn.exercises.syntax import OPERATORS, syntax_mistakes
 from perfkit.learn.exercises.text import Code
 
 MOST_MISTAKES, _MOST_ERRORS = 8, 3
@@ -88,12 +88,19 @@ _ADVICE = [
         r"=\s*\(.*,",
         "C has no tuples. Make a vector with `make_float4(a, b, c, d)`.",
     ),
+    (
+        r"(?:conver|assign|match for .operator=)[\s\S]*float4|float4.*conver",
+        "",
+        "A `float4` is four floats, and does not convert to or from one. Load it from `((const float4*)x)[i]`, work "
+        "on its `.x`, `.y`, `.z` and `.w` one by one, and store it to `((float4*)out)[i]`.",
+    ),
+    ("initializ", r"\]\s*=\s*\(", "C has no tuples. An array's values go in braces, as in `{a, b, c}`."),
     ("__host__ function", "", "A function that a kernel calls needs `__device__` before it."),
     ("apparent call|as a function", r"\bsum\s*\(", "C has no `sum`. Add the elements up in a loop."),
     (
         "already been declared|redeclaration|redefinition",
         "",
-        "A type goes before a variable only the first time.",
+        "This name is taken. For a new variable, choose another name. To change the old one, leave out the type.",
     ),
     ("within a loop|not in loop", "", "This is not in a loop. To end the thread, write `return;`."),
     (
@@ -187,6 +194,8 @@ def _on_undefined(name: str, line: int, code: Code) -> str:
         return f"A parameter needs a type in C, as in `float {name}`."
     if name in ("sum", "range", "enumerate", "zip") and re.search(rf"\b{name}\s*\(", text):
         return f"C has no `{name}`. Write a loop: `for (int i = 0; i < n; i++) {{ ... }}`."
+    if name in ("mod", "div", "rem", "remainder", "mul", "times"):
+        return f"C has no `{name}` for whole numbers. {OPERATORS}"
     known = {known.lower(): known for known in [*_BUILT_IN, *code.types]}
     close = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.72)
     return f"Did you mean `{known[close[0]]}`?" if close else ""

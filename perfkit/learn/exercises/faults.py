@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from perfkit.kernel.emulator.activity import Activity, Array, Event, Touch
 from perfkit.learn.exercises.launch import Launch
-from perfkit.learn.exercises.text import Code, Mistake
+from perfkit.learn.exercises.text import ASSIGNS, Code, Mistake
+
+_MOST_REPEATS = 32  # the bytes that a launch may write, for each byte of its tensors
 
 
 @dataclass(frozen=True)
@@ -25,14 +27,29 @@ class Fault:
         return Fault(self.neutral_headline or self.headline, [*map(str, mistakes), *self.details], lines)
 
 
-def from_message(message: str) -> Fault:
+def repeated_writes(launch: Launch, activity: Activity) -> Fault | None:
+    """Describe a launch that repeats so much work that a larger case would not finish."""
+    tensors = [array for array in launch.named_arrays(activity) if not array.shared]
+    worst = max(tensors, key=lambda array: array.written_bytes)
+    if worst.written_bytes <= _MOST_REPEATS * sum(array.bytes for array in tensors):
+        return None
+    detail = (
+        f"The values are right on this small case, but the elements of `{worst.name}` are written "
+        f"{worst.written_bytes / worst.bytes:,.0f} times each, on average. A large case would take too long."
+    )
+    guess = "Give each element to one thread: check where each loop starts, and its step."
+    return Fault("The threads repeat each other's work.", [detail], guesses=[guess])
+
+
+def from_message(message: str, code: Code) -> Fault:
     """Describe a fault from the emulator's error message, where its trace of accesses has no event for it."""
     if "did not finish" in message:
-        return Fault(
-            "It takes too long.", ["Look for a loop in which every thread repeats the others' work."]
-        )
+        guess = "Look for a loop in which every thread repeats the others' work."
+        return Fault("It takes too long.", guesses=[guess])
     text = re.sub(r"^.*? failed in the emulator: | at \S+\.cuh?:\d+|0x\w+ ", "", message).rstrip(".")
     lines = [int(line) for line in re.findall(r"\.cu:(\d+)", message)[:1]]
+    if "mask leaves it out" in text and not lines:
+        lines = [code.line_of(call.start()) for call in code.find(r"__shfl\w+\(\s*+(?!0x[fF]{8}|~0|-1)")]
     where = f", at line {lines[0]}" if lines else ""
     kinds = {
         "ndex -": ("An access is out of range", _NEGATIVE),
@@ -54,10 +71,7 @@ def from_event(event: Event, launch: Launch, activity: Activity, code: Code) -> 
     by, other = event.by, event.other or event.by
     who, lines = launch.thread(by), sorted({by.line, other.line} - {0})
     if event.kind == "endless":
-        detail = (
-            f"{who.capitalize()} was still looping{_at(by)}. Does the loop's condition ever become false?"
-        )
-        return Fault(f"An endless loop{_at(by, ',')}.", [detail], lines)
+        return _endless(who, by.line, code)
     if event.kind == "wild access":
         detail = f"{who.capitalize()} used an address that is near none of the arrays. Check its pointers and indices."
         return Fault(f"An access is far out of range{_at(by, ',')}.", [detail], lines)
@@ -74,10 +88,11 @@ def from_event(event: Event, launch: Launch, activity: Activity, code: Code) -> 
         return Fault("A shuffle reads an inactive lane.", [detail], lines)
 
     array = launch.named_arrays(activity)[event.array]
-    element = _element(array, event.offset)
+    element = _element(array, event.offset, code)
     if event.kind == "unset":
         detail = f"{who.capitalize()} reads {element}{_at(by)}, and nothing has been stored there."
-        return Fault("Shared memory is read before it is set.", [detail, "It does not start at zero."], lines)
+        advice = "It does not start at zero. Set it first, or check the indices that you store to."
+        return Fault("Shared memory is read before it is set.", [detail, advice], lines)
     if event.kind == "out of range":
         size = f"`{array.name}` has {array.bytes // array.item_bytes:,} elements"
         detail = f"{who.capitalize()} {'writes' if by.write else 'reads'} {element}, but {size}."
@@ -101,10 +116,33 @@ _ALL_LANES = (
 )
 
 
+def _endless(who: str, line: int, code: Code) -> Fault:
+    """Name the headers of the loops that the thread was in. The line where it was stopped may well be right."""
+    loops, guess = code.loops_round(line), "Does the loop's condition ever become false?"
+    for loop in loops:
+        names = [name for name in re.findall(r"(?<![\w.])\w+", loop.condition) if name in code.types]
+        repeated = loop.header.split(";", 1)[-1] + loop.body
+        either = "|".join(names)
+        if names and not re.search(
+            rf"\b(?:{either})\b{ASSIGNS}|(?:\+\+|--|&)(?:{either})\b|\bbreak\b", repeated
+        ):
+            loops = [loop]
+            guess = (
+                f"Nothing in the loop changes `{'` or `'.join(dict.fromkeys(names))}`, so its condition stays true. "
+                "In C a loop is `for (int i = first; i < end; i += step) { ... }`."
+            )
+            break
+    lines = sorted({loop.line for loop in loops} or {line} - {0})
+    where = f", at line {' or '.join(map(str, lines))}" if lines else ""
+    return Fault(f"An endless loop{where}.", [f"{who.capitalize()} was stopped there."], lines, [guess])
+
+
 def _race(array: Array, event: Event, launch: Launch, code: Code, lines: Sequence[int]) -> Fault:
     by, other = event.by, event.other or event.by
     first, second = sorted((by, other), key=lambda touch: (not touch.write, touch.block, touch.thread))
-    both = f"{launch.thread(first).capitalize()} writes {_element(array, event.offset)}{_at(first)}, and "
+    both = (
+        f"{launch.thread(first).capitalize()} writes {_element(array, event.offset, code)}{_at(first)}, and "
+    )
     both += f"{launch.thread(second)} {'writes another value there' if second.write else 'reads it'}{_at(second)}."
     # The launcher fills an output with NaN, unless it is meant to be added to.
     may_be_added_to = array.shared or not launch.tensors[array.name].isnan().any()
@@ -126,7 +164,7 @@ def _race(array: Array, event: Event, launch: Launch, code: Code, lines: Sequenc
         return Fault(
             "Two threads race to write one element.", [both], lines, ["Let only one of them write it."]
         )
-    if by.line == other.line and any("__syncthreads" in body for body in code.loops_round(by.line)):
+    if by.line == other.line and any("__syncthreads" in loop.body for loop in code.loops_round(by.line)):
         advice = (
             "Both happen between the same two barriers. No thread may read an element that another writes in that "
             "round: in a tree, let only the threads below the round's step add, each to its own element."
@@ -154,9 +192,13 @@ def _update(name: str, line: str) -> str:
     return "plain" if re.search(rf"{element}(?:[-+*]=|\+\+|=(?!=).*{element})|\+\+{element}", line) else ""
 
 
-def _element(array: Array, offset: int) -> str:
-    single = array.shared and array.bytes == array.item_bytes
-    return f"`{array.name}`" if single else f"`{array.name}[{offset // array.item_bytes}]`"
+def _element(array: Array, offset: int, code: Code) -> str:
+    index = offset // array.item_bytes
+    if array.shared and array.bytes == array.item_bytes:
+        return f"`{array.name}`"
+    if rows := next(code.find(rf"__shared__[^;]*\b{array.name}\s*\[[^]]*\]\[([1-9]\d*)\]\s*[;,]"), None):
+        return f"`{array.name}[{index // int(rows[1])}][{index % int(rows[1])}]`"
+    return f"`{array.name}[{index}]`"
 
 
 def _at(touch: Touch, lead: str = "") -> str:

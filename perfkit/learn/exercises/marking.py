@@ -27,8 +27,9 @@ from perfkit.learn.exercises.faults import Fault
 from perfkit.learn.exercises.feedback import Feedback
 from perfkit.learn.exercises.launch import Launch
 from perfkit.learn.exercises.mistakes import common_mistakes, lost_fractions
+from perfkit.learn.exercises.sharing import sharing_mistakes
 from perfkit.learn.exercises.syntax import syntax_mistakes
-from perfkit.learn.exercises.text import Code
+from perfkit.learn.exercises.text import Code, Mistake
 from perfkit.learn.exercises.values import wrong_values
 from perfkit.plumbing.torch_internals import pytree
 from perfkit.sweep import plan, sweep
@@ -84,6 +85,12 @@ def _emulated(exercise: Exercise, source: str, nvrtc: bool) -> Feedback:
         details = [*fault.details, *map(str, more)]
         return Feedback(exercise, source, "wrong", fault.headline, details, fault.lines, **others)
 
+    def unshared(launched: Launch) -> list[Mistake]:
+        return [*sharing_mistakes(code, launched, exercise.fills_the_gpu)]
+
+    def explained(fault: Fault, *others: Mistake) -> Fault:
+        return fault.explained_by(sorted([*(common_mistakes(code) or unshared(launches[-1])), *others]))
+
     def launch(*args: Any, grid: Any, block: int, **more: Any) -> None:
         launches.append(Launch(dict(zip(names, args, strict=True)), pytree.tree_leaves(grid), block))
         try:
@@ -114,14 +121,13 @@ def _emulated(exercise: Exercise, source: str, nvrtc: bool) -> Feedback:
                 fault = (
                     faults.from_event(event, launches[-1], activities[0], code)
                     if event
-                    else faults.from_message(str(error))
+                    else faults.from_message(str(error), code)
                 )
-                return wrong(fault.explained_by(common_mistakes(code)), launches[-1], *notes)
+                return wrong(explained(fault), launches[-1], *notes)
         expected = Judge(exercise.reference, args).expected
         results = dict(zip(expected, pytree.tree_leaves(outputs), strict=True))
         if found := wrong_values(results, expected, launches[-1], activities[0], code):
-            mistakes = sorted([*common_mistakes(code), *lost_fractions(code)])
-            return wrong(found[0].explained_by(mistakes), launches[-1], *notes, picture=found[1])
+            return wrong(explained(found[0], *lost_fractions(code)), launches[-1], *notes, picture=found[1])
         return activities[0]
 
     op = exercise.op()
@@ -131,6 +137,8 @@ def _emulated(exercise: Exercise, source: str, nvrtc: bool) -> Feedback:
         if isinstance(outcome := attempt(args, _SMS), Feedback):
             return outcome
         judged, activity = launches[-1], outcome
+        if case is exercise.cases[0] and (repeats := faults.repeated_writes(judged, activity)):
+            return wrong(explained(repeats), judged)
     note = f"It was right with {judged.blocks} blocks, but their number depends on the GPU. Take it from `gridDim.x`."
     with contextlib.redirect_stdout(io.StringIO()):
         if exercise.fills_the_gpu and isinstance(elsewhere := attempt(args, _OTHER_SMS, note), Feedback):
@@ -142,10 +150,11 @@ def _emulated(exercise: Exercise, source: str, nvrtc: bool) -> Feedback:
             exercise.launch(launch, *args)
         findings += [goal(counted[-1]) for goal in exercise.counted_goals]
     if missed := next((finding for finding in findings if not finding.met), None):
-        details = [f"{missed.counts} {missed.advice}", str(judged)]
-        return Feedback(
-            exercise, source, "slow", "Right, but not yet fast.", details, [missed.line], missed.picture
+        slow = Fault(
+            "Right, but not yet fast.", [f"{missed.counts} {missed.advice}", str(judged)], [missed.line]
         )
+        slow = slow.explained_by(unshared(judged))
+        return Feedback(exercise, source, "slow", slow.headline, slow.details, slow.lines, missed.picture)
     headline = "Solved: right on every case, with no race and no access out of range."
     counts = [finding.counts for finding in findings if finding.counts]
     return Feedback(exercise, source, "solved", headline, counts)

@@ -36,6 +36,20 @@ _MISTAKES = {
     r"\bfor\s*\([^;]*;[^;]*;\s*(\w+\s*(?:[-+*/]|>>|<<))\s*([\w.]+)\s*\)": (
         "The loop's step changes nothing. Write `{0}= {1}`."
     ),
+    r"\bfor\s*\([^;]*;\s*(\w+)\s*>=\s*0\s*;\s*\1\s*(?:/=|>>=|=\s*\1\s*[/>])": (
+        "Halving takes `{0}` to 0 and no further, so `{0} >= 0` is always true. Write `{0} > 0`."
+    ),
+    r"\bfor\s*\([^;]*;[^;]*;[^;{]*?\)\s*(?:\{\s*(?=[^;]*;\s*\}))?(\w+)\s*=\s*(?:\w+\[[^][]*\]|__\w+\([^()]*\))\s*;": (
+        "Each round of the loop replaces `{0}`, so only the last one counts. To add to it, write `+=`."
+    ),
+    r"\bfor\s*\(\s*int\s+(\w+)\s*=\s*(?:32|64|128|256|blockDim\.x(?:\s*/\s*2)?)\s*;[^;]*;[^;{]*?\)[\s{]*"
+    r"[^;(]*__shfl_(?:down|xor)_sync\([^;]*,\s*\1\s*\)": (
+        "A shuffle reaches only the 32 lanes of its own warp, so start `{0}` at 16. Warps exchange their totals "
+        "through shared memory."
+    ),
+    r"\b(\w+\[[^;=]*\])\s*\+?=\s*atomicAdd\(\s*&\s*\1": (
+        "`atomicAdd` changes `{0}` itself, and returns the old value. Call it with no assignment."
+    ),
     rf"\b{TYPES}\s+(\w+)\s*=[^;,{{]*(?<![\w.])(?<!sizeof\()\1\b(?!\s*\()": (
         "With a type before it, this is a new `{0}`, which is set from its own garbage. To use the `{0}` that you "
         "have, leave out the type, or give this one another name."

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from perfkit.learn.exercises.text import TYPES, Code, Mistake
 
 _LOOP = "In C it is `for (int i = first; i < end; i += step) {{ ... }}`."
+OPERATORS = "Write `%` for a remainder, `/` for a quotient and `*` for a product."
 _REMOVED = {
     "slashes": (
         "`//` starts a comment in C. Write `/`, which between two `int`s drops the remainder. To round a float "
@@ -102,7 +103,8 @@ def syntax_mistakes(code: Code) -> list[Mistake]:
                 # So that no later rule names the same piece again.
                 text = text[: match.start()] + " " * len(match[0]) + text[match.end() :]
     named = {line for line, advice in found if advice != _REMOVED["hash"]}
-    found += [(line, advice) for line, advice in _unfinished(code) if line not in named]
+    others = [*_unfinished(code), *_unjoined(code)]
+    found += [(line, advice) for line, advice in others if line not in named]
     found += _untyped(code)
     mistakes = [Mistake(line, advice, _reach(code, line)) for line, advice in dict.fromkeys(found)]
     return sorted([*mistakes, *_unpaired_brace(code)], key=lambda mistake: mistake.line)
@@ -126,6 +128,27 @@ def _untyped(code: Code) -> Iterator[tuple[int, str]]:
         seen.add(name)
 
 
+def _unjoined(code: Code) -> Iterator[tuple[int, str]]:
+    """Yield each two values in a line that have no operator between them, or a word in place of one."""
+    names = "|".join([r"(?:threadIdx|blockIdx|blockDim|gridDim)", *code.types])
+    value = rf"(?:(?!{TYPES}\b)(?:{names})\b(?:\.\w+)?+|(?>0x\w+|\d[\d.]*(?:[eE][-+]?\d+)?(?:[uUlLfF]+\b)?))"
+    # Parentheses after an operator are no header, and those with arithmetic in them are no cast.
+    group = r"(?<=[-+*/=,(\[])[ \t]*(?:\w+\(|\([^()\n]*[-+*/%][ \t]*\w)[^()\n]*\)"
+    word = r"(?!(?:and|or|xor|bitand|bitor|not_eq|else)\b)([a-zA-Z]\w*)[ \t]+(?=[\w(])"
+    left, right = rf"(?:(?<![\w.]){value}|\]|{group})", rf"({value}|(?!and|or)\w+(?=\())"
+    for found in code.find(rf"{left}(?:[ \t]+{word}|[ \t]*{right})"):
+        if not found[1] or found[1] in code.types:
+            advice = (
+                f"An operator is missing before `{found[1] or found[2]}`. A product needs its `*`, and two "
+                "arguments need a `,` between them."
+            )
+        elif not re.fullmatch(rf"{TYPES}|const|return|if|for|while", found[1]):
+            advice = f"`{found[1]}` is not an operator in C. {OPERATORS}"
+        else:
+            advice = f"A `;` is missing before `{found[1]}`."
+        yield code.line_of(found.end()), advice
+
+
 def _unfinished(code: Code) -> Iterator[tuple[int, str]]:
     """Yield each statement that lacks its `;`, and each line whose brackets do not pair up."""
     depth = 0
@@ -146,6 +169,10 @@ def _unfinished(code: Code) -> Iterator[tuple[int, str]]:
 def _is_statement(code: Code, line: int) -> bool:
     """Return whether the line ends in an assignment, a call, a declaration or a jump, with no `;` after it."""
     text = code.lines[line]
+    for earlier in map(code.lines.__getitem__, range(line - 1, 0, -1)):  # where the statement may have begun
+        if not re.search(r"[-+*/%&|?,(=]\s*\n\s*\S|\n\s*[-+*/%&|?:)]", f"{earlier}\n{text}"):
+            break
+        text = f"{earlier} {text}"
     while (flat := re.sub(r"\([^()]*\)", "@", text)) != text:
         text = flat
     last = re.sub(r"\b(?:if|for|while|switch)\s*@|\belse\b", "", re.split(r"[;{}]", text)[-1]).strip()

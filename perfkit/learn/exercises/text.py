@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 TYPES = r"(?:float[24]?|double|int[24]?|unsigned|size_t|long|short|char|bool|auto|u?int\d+_t|(?:__)?half2?)"
+ASSIGNS = r"\s*(?:(?:[-+*/%&|^]|<<|>>)?=(?!=)|\+\+|--)"  # what follows a variable that is changed
 _NOT_CODE = re.compile(
     r"""(?P<directive>^[ \t]*\#[ \t]*(?:include[ \t]*[<"]|define\b|undef\b|ifn?def\b|pragma\b|line\ \d
             |(?:else|endif)(?=[ \t]*(?:/|$))|(?:el)?if\b(?![^/\n]*\w[ ,]+\w))(?:\\\n|.)*)
@@ -23,6 +24,19 @@ class Mistake(NamedTuple):
 
     def __str__(self) -> str:
         return f"Line {self.line}: {self.advice}"
+
+
+class Loop(NamedTuple):
+    start: int  # the place of its `for` or `while`
+    header: str  # up to the `)`
+    body: str
+    line: int
+    last_line: int
+
+    @property
+    def condition(self) -> str:
+        parts = self.header.partition("(")[2][:-1].split(";")
+        return parts[len(parts) // 2]
 
 
 class Code:
@@ -44,6 +58,9 @@ class Code:
             elif kind is None and found[0][0] in "\"'":
                 blank = found[0][0] + blank[2:] + found[0][0]
             self.text = self.text[:start] + blank + self.text[end:]
+        self.text = self.text.replace(
+            "\\\n", " \n"
+        )  # C needs no backslash to continue a line, but allows one
         # A struct's members would be taken for variables.
         for struct in reversed([*self.find(r"\bstruct\b[^;{]*\{")]):
             start, end = struct.end(), self.closing(struct.end() - 1) - 1
@@ -74,13 +91,27 @@ class Code:
                 return end
         return len(self.text)
 
-    def loops_round(self, line: int) -> Iterator[str]:
-        """Yield the body of each loop with braces that `line` is in."""
-        for header in self.find(r"\b(?:for|while)\s*\("):
-            if brace := re.compile(r"\s*\{").match(self.text, self.closing(header.end() - 1)):
-                start, end = brace.end(), self.closing(brace.end() - 1)
-                if self.line_of(start) <= line <= self.line_of(end):
-                    yield self.text[start:end]
+    @functools.cached_property
+    def loops(self) -> list[Loop]:
+        """Each `for` and `while` that has a body, with the outer ones first."""
+        loops = []
+        for found in self.find(r"\b(?:for|while)\s*\("):
+            start, middle = found.start(), self.closing(found.end() - 1)
+            end = self._end_of_statement(middle)
+            header, body = self.text[start:middle], self.text[middle:end]
+            if body.strip() != ";":
+                loops.append(Loop(start, header, body, self.line_of(start), self.line_of(end)))
+        return loops
+
+    def loops_round(self, line: int) -> list[Loop]:
+        return [loop for loop in self.loops if loop.line <= line <= loop.last_line]
+
+    def _end_of_statement(self, place: int) -> int:
+        while (found := re.compile(r"[;({]").search(self.text, place)) and found[0] == "(":
+            place = self.closing(found.start())
+        if not found:
+            return len(self.text)
+        return found.end() if found[0] == ";" else self.closing(found.start())
 
     @functools.cached_property
     def types(self) -> dict[str, set[str]]:

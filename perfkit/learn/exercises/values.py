@@ -58,6 +58,11 @@ def wrong_values(
                 )
     if not states:
         return None
+    # An exercise with one input is a reduction, which needs all of it.
+    source, *others = arrays.values()
+    if len(others) == 1 and source.read_bytes < source.bytes:
+        read, size = (count // source.item_bytes for count in (source.read_bytes, source.bytes))
+        details.append(f"`{source.name}` has {size:,} elements, and the threads read only {read:,} in all.")
     return Fault(
         f"Wrong: {' and '.join(counts)}.", details, lines, list(filter(None, guesses))
     ), plot_elements(states)
