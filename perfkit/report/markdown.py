@@ -18,6 +18,7 @@ _FAIR_SHARE = 2_500  # the characters that each section gets before any gets mor
 _MOST_ITEMS = 1_500  # more than can ever fit
 _HEADINGS = {"gain": "speed-up", "device µs": "µs", "share of limit": "share of the limit"}
 
+_QUOTED_CODE = re.compile(r"(?<= )`([^`\s]+)`(?=[.,]?(?: |$))")
 _PLAIN_WORD = re.compile(r"(?!.*(?:www\.|GH-))\(?[+-]?[^\W_]+(?:[-_.,'/+][^\W_]+)*[%×]?\)?[.,;:]?")
 
 
@@ -83,7 +84,9 @@ class Section:
 
 
 def bullets(title: str, sentences: Sequence[str], file: str) -> Section | None:
-    items = [f"- {text(first_sentences(words, 'results.json'), 500)}" for words in sentences[:_MOST_ITEMS]]
+    # `text` sets code apart by itself, and would show the backticks that a message has round it.
+    plain = [_QUOTED_CODE.sub(r"\1", words) for words in sentences[:_MOST_ITEMS]]
+    items = [f"- {text(first_sentences(words, 'results.json'), 500)}" for words in plain]
     return Section(title, items, len(sentences), file) if items else None
 
 

@@ -36,7 +36,7 @@ def why_unexplained(row: Row, name: str, phase: str) -> str:
     if row.explanations:
         return f"{name} has no {phase} pass, since no output has a gradient."
     if row.compile_error:
-        return f"{name} has no explanation, since it does not compile. {row.message}"
+        return f"{name} has no explanation, since it does not compile: {row.compile_error}"
     if row.status not in COMPLETED:
         return f"{name} has no explanation, since its row is {row.status!r}. {row.message}".strip()
     return f"{name} has no explanation. A sweep with explain=True gives one, and for torch's kernels that needs a GPU."

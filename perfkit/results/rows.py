@@ -151,7 +151,7 @@ class Row(BaseModel, frozen=True, ser_json_inf_nan="strings"):
         update = {
             "case": stored(case),
             "label": str(case.get("label", "")),
-            "checked_case": None if is_own else self.case,
+            "checked_case": self.case if ran and not is_own else None,
             "cause": self.cause or "needs gpu",
             "message": f"{self.message} {where}, and timing it needs a GPU.".strip() if ran else self.message,
             "explanations": {},

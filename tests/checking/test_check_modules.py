@@ -157,7 +157,7 @@ def test_a_mask_in_a_buffer_does_not_widen_the_budget():
 
 def test_modules_with_other_weights_fail_and_the_cause_is_named():
     result = pk.check(nn.Linear(4, 4), nn.Linear(4, 4), (leaf(3, 4),))
-    assert "different values in weight, bias" in result.failures[0]
+    assert "different values in weight and bias" in result.failures[0]
 
 
 def test_a_frozen_weight_fails_unless_the_reference_is_frozen_too():

@@ -36,6 +36,12 @@ def test_results_comparisons_and_reports(sizes, tmp_path):
     assert set(comparison.df.verdict) == {"crashed"}
 
 
+def test_a_kernel_that_never_ran_is_not_said_to_have_had_a_partial_check():
+    shown = results(row(10, n=9, variant="old"), row(**BROKEN).in_place_of({"n": 9}))
+    assert shown.plot().get_suptitle() == f"mine DOES NOT COMPILE\n{LINE}"
+    assert "It ran" not in str(shown)
+
+
 def test_a_mended_kernel_is_not_said_to_have_crashed():
     headline = pk.compare(results(row(**BROKEN)), results(row(10))).headline
     assert "It did not compile before in 1 case." in headline

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import perfkit as pk
+from perfkit.report.description import description
 
 pytestmark = pytest.mark.slow
 
@@ -46,11 +47,13 @@ def swept(*edits, **options):
 
 @pytest.mark.parametrize("isolate", [False, True])
 def test_a_missing_barrier_is_named_with_the_lines_that_race(isolate):
-    (row,) = swept(("__syncthreads();", ""), isolate=isolate).rows
+    results = swept(("__syncthreads();", ""), isolate=isolate)
+    (row,) = results.rows
     assert row.status == "wrong"
     assert row.message.startswith("A barrier is missing, so there is a race on shared memory in total.")
     assert "writes `sums[1]` at line 3, and thread 0 reads it at line 6." in row.message
     assert "NaN" in row.message
+    assert "writes `sums[1]` at line 3" in description(pk.compare(results))
 
 
 def test_a_barrier_before_the_loop_is_said_to_belong_in_every_round():
