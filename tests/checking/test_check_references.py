@@ -229,7 +229,7 @@ def test_float32_attention_passes_for_one_key_which_gets_no_gradient(seed):
     args = [torch.randn(1, 2, 1, 64, requires_grad=True) for _ in range(3)]
     result = pk.check(F.scaled_dot_product_attention, lambda q, k, v: (q @ k.mT / 8).softmax(-1) @ v, args)
     assert result
-    assert "grad q, grad k: these inputs barely test it" in str(result)
+    assert "grad q and grad k: these inputs barely test it" in str(result)
 
 
 def test_a_case_with_no_gradient_lends_no_budget_to_the_second_call():
