@@ -207,8 +207,8 @@ class Kernel:
         # For each set of defines, what the last call on a GPU launched.
         self._recent: dict[tuple[Any, ...] | None, Built] = {}
         self._last = None
-        own = isinstance(self._origin, Path) and self._origin.is_relative_to(_PACKAGE)
-        self._recheck_s = _RECHECK_S if own or not 0 < len(found.stamps) <= _MANY_FILES else 0.0
+        own = all(Path(path).is_relative_to(_PACKAGE) for path, _ in found.stamps)
+        self._recheck_s = _RECHECK_S if own or len(found.stamps) > _MANY_FILES else 0.0
 
     def _compile(self, unit: str, instance: str, constants: tuple[str, ...], arch: int) -> Compiled:
         return compilers.compile_cubin(unit, instance, self._source.folder, arch, self._flags, constants)
