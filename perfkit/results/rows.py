@@ -201,11 +201,12 @@ def last_variant(rows: Sequence[Row]) -> str:
 def commit_words(rows: Sequence[Row]) -> str:
     """Name the commits that the rows were measured at, as in "0123456789ab (dirty)". It is empty if none has one."""
     names = dict.fromkeys(
-        f"{row.commit[:12]}{' (dirty)' if row.dirty else ''}" if row.commit else "unknown"
+        f"{row.commit[:12]}{' (dirty)' if row.dirty else ''}" if row.commit else ""
         for row in rows
         if row.commit or (row.status in COMPLETED and row.cause != "needs gpu")
     )
-    return " and ".join(names) if names.keys() - {"unknown"} else ""
+    known = " and ".join(filter(None, names))
+    return f"{known} (unknown for some rows)" if known and "" in names else known
 
 
 def long_table(rows: Sequence[Row], baseline: str) -> pd.DataFrame:

@@ -91,3 +91,8 @@ def test_a_comparison_names_both_commits():
         results(row(10, commit="b" * 40, dirty=True)),
     )
     assert "commit from aaaaaaaaaaaa to bbbbbbbbbbbb (dirty)" in str(pk.compare(before, after))
+
+
+def test_rows_from_no_commit_are_not_credited_to_the_others_commit():
+    mixed = results(row(10, commit="a" * 40, dirty=False), row(10, variant="from a cell"))
+    assert "commit aaaaaaaaaaaa (unknown for some rows)." in mixed.provenance
