@@ -27,12 +27,17 @@ FOUR_EACH = (
 )
 ONE_STORE = (
     *FOUR_EACH,
-    "using A",
-    "pk::Vec<T, 4> four;\n  using A",
-    "out[i] =",
-    "(first + 4 <= count ? four.at[i - first] : out[i]) =",
-    "complement));\n  }",
-    "complement));\n  }\n  if (first + 4 <= count) *(pk::Vec<T, 4>*)(out + first) = four;",
+    "  for (long long i = first;",
+    """  if (first >= count) return;
+  if (!w && first % x_at.size[0] + 4 <= x_at.size[0] && first % y_at.size[0] + 4 <= y_at.size[0]) {
+    x += x_at.offset(first), y += y_at.offset(first);
+    pk::Vec<T, 4> four;
+    for (int e = 0; e < 4; e++)
+      four.at[e] = interpolate(A(x[e * x_at.stride[0]]), A(y[e * y_at.stride[0]]), A(scalar), A(1 - scalar));
+    *(pk::Vec<T, 4>*)(out + first) = four;
+    return;
+  }
+  for (long long i = first;""",
 )
 SHUFFLES = (
     "sums[threadIdx.x] = sum;\n  for (unsigned step = blockDim.x / 2;",
@@ -155,7 +160,7 @@ def test_on_a_gpu_the_variant_is_timed_explained_and_ranked(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "number"), [("lerp", 2), ("expand_as", 9), ("deform_conv", 8)])
+@pytest.mark.parametrize(("name", "number"), [("lerp", 2), ("expand_as", 9), ("deform_conv", 5)])
 def test_on_a_gpu_the_slider_times_the_variant_at_each_size(name, number):
     op, version = readers_op(name)
     explorer = pk.explore(op, [op.cases[number]], variants=[version, "mine"])
