@@ -73,7 +73,9 @@ def story(monkeypatch, tmp_path):
 def test_rows_that_ran_out_of_memory_are_named_and_not_judged(story, name, lost):
     status = "crashed" if lost in ("ours", "the peers") else "skipped"  # older files have the first
     text = story(name, out_of_memory(LOSSES[lost], status))
-    assert "out of memory" in text
+    assert ("out of memory" if status == "crashed" else "left out for lack of memory") in " ".join(
+        text.split()
+    )
     assert not NAN.search(text)
     assert "WITHOUT A FLOAT16 GAIN" not in text
     assert "There are no limits to draw" in text or name != "lerp"
