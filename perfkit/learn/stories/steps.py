@@ -42,7 +42,8 @@ class Reasons(Result):
             Table(lines.drop(columns="pass"), f"The {phase} pass", self._evidence(str(phase)))
             for phase, lines in (table.groupby("pass", sort=False) if len(table) else ())
         ]
-        return View(self.results.headline, problems, tables, [self.results.provenance])
+        headline = self.results.headline
+        return View(headline, problems, tables, [self.results.provenance_after(headline)])
 
     def _failure(self, row: Row) -> str:
         """Return the check's whole message for the subject, and its first sentence for an earlier version."""
