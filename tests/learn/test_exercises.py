@@ -54,7 +54,7 @@ MISTAKES = {
         "block_sum",
         f"for (int step = 128; step > 0; step /= 2) {{\n    {BARRIER}",
         "__syncthreads(); for (int step = 128; step > 0; step /= 2) {\n",
-        "barrier is missing.*one in every round",
+        "barrier is missing.*in every round",
     ),
     "a barrier inside the if": (
         "block_sum",

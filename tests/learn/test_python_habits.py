@@ -82,6 +82,11 @@ SLIPS = {
     "float parts = [0] * 256;": "no lists",
     "i, step = step, i;": "no tuples",
     "sum = x[i, 0];": "before the comma",
+    "sum = x[(i, 0, n)];": "before the comma",
+    "sum = x[(i + 1) / 2, min(i, n)];": "before the comma",
+    "__shared__ int bins[256]; bins = 0;": "does not fill",
+    "float parts[4]; if (i) parts = {0};": "does not fill",
+    "out = 0.0f;": "does not fill",
     "sum *= 1 / n;": "`1.0f / n`",
     "int part = 0; for (; i < n; i += step) part += x[i];": "drops the fraction",
     "float s[N]; s[i] = sum; __syncthreads(); sum = s[0];": "not `__shared__`",
@@ -108,6 +113,8 @@ RIGHT = [
     "int total = n * cols;",
     "for (; i < n; i += step) atomicAdd(out + i, x[i]);",
     "int offset = out - x;",
+    "sum = x[(i + 1) * min(i, n)] + x[(min(i, n))] + x[min(i, n) + max((i), n)];",
+    "{ float part[2]; } float part; part = 0; step = 0; *out = 0;",
     "sum = 1e-5f + 1.5f + 0x1f;",
     "int count = 0; count += x[i] > 0;",
     "int left = floorf(sum), right = (int)sum;",
@@ -168,6 +175,8 @@ SHARING = {
     "for (int k = i; k < n; k += gridDim.x * blockDim.x) sum += x[k];": ["Every block starts"],
     "for (int k = 0; k < n; k++) sum += x[k];": ["Every thread starts", "step is 1,"],
     f"for (int k = {FIRST}; k < n; k += 1024) sum += x[i];": ["never uses `k`"],
+    f"for (int k = {FIRST}; k < n; k += gridDim.y * blockDim.x) sum += x[k];": ["step is 256"],
+    f"for (int k = {FIRST}; k < n; k += gridDim.x * gridDim.y * blockDim.x) sum += x[k];": [],
     "int row = blockIdx.y * blockDim.y + threadIdx.y;": ["`blockIdx.y` is always 0"],
     f"for (int k = {FIRST}; k < n; k += (long long)(blockDim.x * gridDim.x)) sum += x[k];": [],
     f"for (int k = {FIRST}; k < n; k += 2048) sum += x[k] + x[k + 1024];": [],
@@ -190,6 +199,8 @@ def test_a_loop_is_blamed_only_if_it_cannot_fit_the_launch(lines):
 
 ROUND = "step /= 2) {\n    __syncthreads();  // all of the last round is written before any of it is read"
 TREE, LAST = "sums[t] += sums[t + step];", "if (t == 0) out[blockIdx.x] = sums[0];"
+SUM = "float sum = 0;\n  for (int i = t; i < cols; i += 256) sum += row[i];"
+ADD, VECTOR = "if (threadIdx.x == 0) atomicAdd(&out[blockIdx.y], sum);", "((const float4*)x)[i]"
 # The exercise, an edit of its solution, the lines that are quoted, what is said, and what must not be.
 ANSWERS = {
     "// in a header": ("block_sum", "step /= 2", "step //= 2", {9}, "`//`.*compiler says", "closes nothing"),
@@ -277,6 +288,151 @@ ANSWERS = {
     "a float for a float4": ("wide_loads", "((const float4*)x)[i]", "x[i]", {6}, "four floats", "tuple"),
     "half a mask": ("shuffles", "0xffffffff", "0xffff", {2}, "wrong mask", "deadlock"),
     "a part of each row": ("split_sum", "i < cols", "i < cols / 2", set(), "read only 8,192", "step"),
+    "all add to a shared scalar": (
+        "block_sum",
+        SUM,
+        "__shared__ float sum; sum = 0;\n  for (int i = t; i < cols; i += 256) sum += row[i];",
+        {4, 8},
+        "add to `sum` at line 5, no barrier can cure.*atomicAdd",
+        "barrier is missing",
+    ),
+    "one thread adds too soon": (
+        "block_sum",
+        f"for (int step = 128; step > 0; {ROUND}\n    if (t < step) {TREE}\n  }}",
+        "if (t == 0) for (int k = 1; k < 256; k++) sums[0] += sums[k];",
+        {8, 9},
+        "barrier is missing",
+        "atomicAdd",
+    ),
+    "all add through a variable": (
+        "histogram",
+        "atomicAdd(&bins[x[i]], 1);",
+        "{ int seen = bins[x[i]];\n  bins[x[i]] = seen + 1; }",
+        {8, 9},
+        "undo the other. Use `atomicAdd`",
+        "barrier",
+    ),
+    "a round through a variable": (
+        "block_sum",
+        f"if (t < step) {TREE}",
+        "float next = sums[t] + sums[(t + step) % 256];\n    sums[t] = next;",
+        {11, 12},
+        "barrier is missing",
+        "undo the other",
+    ),
+    "neighbours with no loop": (
+        "block_sum",
+        LAST,
+        "__syncthreads(); sums[t] += sums[t ^ 1];",
+        {13},
+        "same two barriers",
+        "barrier is missing",
+    ),
+    "all clear the sum": (
+        "split_sum",
+        ADD,
+        f"out[blockIdx.y] = 0;\n  {ADD}",
+        {15, 16},
+        "do not clear it at line 15",
+        "barrier|syncthreads",
+    ),
+    "each block clears the sum": (
+        "split_sum",
+        ADD,
+        f"if (threadIdx.x == 0) out[blockIdx.y] = 0;\n  __syncthreads(); {ADD}",
+        {15, 16},
+        "do not clear it at line 15",
+        "`atomicAdd`",
+    ),
+    "one thread clears the sum": (
+        "split_sum",
+        ADD,
+        f"if (threadIdx.x + blockIdx.x == 0) out[blockIdx.y] = 0;\n  {ADD}",
+        {15},
+        "order of the threads.*do not clear it at line 15",
+        "barrier|syncthreads",
+    ),
+    "one thread clears the bins": (
+        "histogram",
+        "bins[t] = 0;\n  __syncthreads();",
+        "if (t == 0) for (int k = 0; k < 256; k++) bins[k] = 0;",
+        {4, 7},
+        "barrier is missing",
+        "do not clear",
+    ),
+    "one thread clears a total": (
+        "block_sum",
+        LAST,
+        "__shared__ float total; if (t == 0) total = 0; atomicAdd(&total, sum);\n"
+        "  __syncthreads(); out[blockIdx.x] = total;",
+        set(),
+        "order of the threads.*store to `total`.*`__syncthreads",
+        "do not clear",
+    ),
+    "a barrier in a call that one thread makes": (
+        "split_sum",
+        f"sum = block_total(sum);\n  {ADD}",
+        ADD.replace("sum", "block_total(sum)"),
+        {5, 14},
+        "each call of `block_total`.*line 14",
+        "is missing",
+    ),
+    "a view": (
+        "wide_loads",
+        VECTOR,
+        "x.view(float4)[i]",
+        {6},
+        r"no methods.*`\(const float4\*\)x`",
+        "one element",
+    ),
+    "a stride": (
+        "broadcast",
+        "i0 * stride0",
+        "i0 * x.stride(0)",
+        {6},
+        "no methods or attributes",
+        "one element|float4",
+    ),
+    "a number's method": (
+        "gradient",
+        "floorf(position)",
+        "position.floor()",
+        {9},
+        "A number has no methods",
+        "tensor",
+    ),
+    "a pointer to other numbers": (
+        "block_sum",
+        "const float* row",
+        "const int* row",
+        {2},
+        "does not compile",
+        "one element",
+    ),
+    "a cleared array": (
+        "histogram",
+        "bins[t] = 0",
+        "bins = 0",
+        {4},
+        "does not fill.*compiler says",
+        "`const`",
+    ),
+    "a tuple as an index": (
+        "broadcast",
+        "i0 * stride0 + i1 * stride1 + i2 * stride2",
+        "(i0, i1, i2)",
+        {6},
+        "before the comma",
+        "another tensor",
+    ),
+    "a step over all rows": (
+        "split_sum",
+        "= gridDim.x *",
+        "= gridDim.x * gridDim.y *",
+        {13},
+        "step is 8,192, but 1,024",
+        "was right with",
+    ),
     "rows of 33": ("banks", "i / 32][i % 32", "i / 33][i % 33", {10}, r"`tile\[248\]\[8\]`", "8192"),
 }
 
@@ -287,15 +443,43 @@ def edited(name, old, new):
     return exercise.check(exercise.solution.replace(old, new))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("answer", ANSWERS)
-def test_the_feedback_points_at_the_cause_and_at_nothing_else(answer):
+def assert_points_at_the_cause(answer):
     *edit, lines, said, unsaid = ANSWERS[answer]
     feedback = edited(*edit)
     text = " ".join([feedback.headline, *feedback.details])
     assert (feedback.status, set(feedback.lines)) == ("wrong", lines), feedback
     assert re.search(said, text), feedback
     assert not re.search(unsaid, text), feedback
+    return text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("answer", ANSWERS)
+def test_the_feedback_points_at_the_cause_and_at_nothing_else(answer):
+    assert_points_at_the_cause(answer)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "mod",
+        "a product with no star",
+        "a whole tensor",
+        "a view",
+        "a stride",
+        "a number's method",
+        "a pointer to other numbers",
+        "a cleared array",
+    ],
+)
+def test_the_advice_is_the_same_with_only_a_cpp_compiler(answer, monkeypatch):
+    def refuse(*_):
+        raise pk.kernel.KernelError("CuPy is not installed.")
+
+    monkeypatch.setattr("perfkit.kernel.compilers.compile_cubin", refuse)
+    # g++ and clang put code in single quotes, and NVIDIA's compilers in double ones.
+    assert '"' not in assert_points_at_the_cause(answer)
 
 
 @pytest.mark.slow
@@ -347,10 +531,15 @@ from perfkit import learn
 bounds = learn.exercise("bounds")
 print(bounds.check(bounds.solution).status)
 print(bounds.check(bounds.solution.replace("gridDim", "griddim")).headline)
+print(bounds.check(bounds.solution.replace("a * x", "a x")).details[0].partition(".")[0])
 """
     root = Path(pk.__file__).parents[1]
     result = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True)
-    assert result.stdout.splitlines() == ["solved", "It does not compile, at line 2."], result.stderr
+    assert result.stdout.splitlines() == [
+        "solved",
+        "It does not compile, at line 2.",
+        "Line 4: An operator is missing before `x`",
+    ], result.stderr
 
 
 @pytest.mark.slow

@@ -1,13 +1,55 @@
-"""Say what a wrong kernel did amiss in shared memory, from a run under `watch`."""
+"""Say what a wrong kernel did amiss in shared memory, from a run under `watch`. The exercises use the same words."""
 
 import contextlib
 import io
 from collections.abc import Callable
+from typing import NamedTuple
 
 from perfkit.kernel.emulator.activity import Activity, Array, Event, Touch
 from perfkit.kernel.emulator.settings import Settings, current, watch
 
 _TIMEOUT_S = 10.0  # for one launch. The verdict is known already, so this is not worth a long wait
+
+
+class Race(NamedTuple):
+    """The two accesses of a race. `other` is a read, or a write of another value."""
+
+    writer: Touch
+    other: Touch
+
+    @classmethod
+    def of(cls, event: Event) -> "Race":
+        touches = event.by, event.other or event.by
+        return cls(*sorted(touches, key=lambda touch: (not touch.write, touch.block, touch.thread)))
+
+    def told(self, element: str, who: Callable[[Touch], str] = lambda touch: f"thread {touch.thread}") -> str:
+        access = "writes another value there" if self.other.write else "reads it"
+        return (
+            f"{who(self.writer).capitalize()} writes {element}{at_line(self.writer)}, and {who(self.other)} "
+            f"{access}{at_line(self.other)}."
+        )
+
+    @property
+    def cure(self) -> str:
+        """The cure for two threads of one block, as far as the two accesses show it."""
+        is_one_line = self.writer.line == self.other.line
+        if self.other.write:
+            barrier = "" if is_one_line else ", or put a `__syncthreads()` between them"
+            return f"Let only one of them write it{barrier}."
+        if is_one_line:
+            barrier = "If that is a loop's body, put a `__syncthreads()` in every round."
+        else:
+            barrier = (
+                "Put a `__syncthreads()` between the write and the read, or a `__syncwarp()` where only one warp "
+                "runs."
+            )
+        adding = " If both threads add to the element, no barrier helps: use `atomicAdd`."
+        return barrier + (adding if self.may_be_an_update else "")
+
+    @property
+    def may_be_an_update(self) -> bool:
+        """Whether the read stands no later than the write, as it does when both threads add to the element."""
+        return not self.other.write and self.other.line <= self.writer.line
 
 
 def shared_memory_fault(call: Callable[[], object], gave_nan: bool) -> str:
@@ -26,42 +68,28 @@ def shared_memory_fault(call: Callable[[], object], gave_nan: bool) -> str:
             return _race(fault, activity)
     for activity in activities if gave_nan else ():
         if unset := next((doubt for doubt in activity.doubts if doubt.kind == "unset"), None):
-            element = _element(activity.arrays[unset.array], unset.offset)
+            element = element_name(activity.arrays[unset.array], unset.offset)
             return (
                 f"Shared memory is read before it is set in {activity.kernel}. Thread {unset.by.thread} reads "
-                f"{element}{_at(unset.by)}, and nothing has been stored there. It does not start at zero."
+                f"{element}{at_line(unset.by)}, and nothing has been stored there. It does not start at zero."
             )
     return ""
 
 
 def _race(event: Event, activity: Activity) -> str:
-    writer, other = sorted((event.by, event.other or event.by), key=lambda touch: not touch.write)
-    race = f"a race on shared memory in {activity.kernel}"
-    both = (
-        f"Thread {writer.thread} writes {_element(activity.arrays[event.array], event.offset)}{_at(writer)}, and "
-        f"thread {other.thread} {'writes another value there' if other.write else 'reads it'}{_at(other)}."
-    )
-    if other.write:
-        return (
-            f"There is {race}. {both} Let only one of them write it, or put a `__syncthreads()` between them."
-        )
-    if writer.line == other.line:
-        return (
-            f"There is {race}. {both} If that is a loop's body, a barrier is missing: put a `__syncthreads()` in "
-            "every round. If both threads add to the element, use `atomicAdd`."
-        )
-    return (
-        f"A barrier is missing, so there is {race}. {both} Put a `__syncthreads()` between the write and the read, "
-        "or a `__syncwarp()` where only one warp runs."
-    )
+    race = Race.of(event)
+    lacks_barrier = not race.other.write and not race.may_be_an_update
+    opening = "A barrier is missing, so there is" if lacks_barrier else "There is"
+    both = race.told(element_name(activity.arrays[event.array], event.offset))
+    return f"{opening} a race on shared memory in {activity.kernel}. {both} {race.cure}"
 
 
-def _element(array: Array, offset: int) -> str:
+def element_name(array: Array, offset: int) -> str:
     if not array.name:
         return f"byte {offset:,} of the dynamic shared memory"
-    single = array.bytes == array.item_bytes
+    single = array.shared and array.bytes == array.item_bytes
     return f"`{array.name}`" if single else f"`{array.name}[{offset // array.item_bytes}]`"
 
 
-def _at(touch: Touch) -> str:
-    return f" at line {touch.line}" if touch.line else ""
+def at_line(touch: Touch, lead: str = "") -> str:
+    return f"{lead} at line {touch.line}" if touch.line else ""

@@ -4,7 +4,7 @@ import difflib
 import re
 
 from perfkit.learn.exercises.faults import Fault
-from perfkit.learn.exercises.mistakes import common_mistakes, missing_braces
+from perfkit.learn.exercises.mistakes import assigned_arrays, common_mistakes, missing_braces
 from perfkit.learn.exercises.syntax import OPERATORS, syntax_mistakes
 from perfkit.learn.exercises.text import Code
 
@@ -16,8 +16,25 @@ _UNDEFINED = re.compile(
 _BUILT_IN = ["threadIdx", "blockIdx", "blockDim", "gridDim", "__syncthreads", "__syncwarp", "__shared__"]
 _BUILT_IN += ["atomicAdd", "__shfl_down_sync", "__shfl_xor_sync", "make_float4", "floorf"]
 _BUILT_IN += ["__half2float", "__float2half", "float", "double", "int", "bool"]
+_NO_MEMBERS = r"(?m)(?:must have class type|request for member|member reference base type)"
 # A pattern for the compiler's message, one for the line that it is about, and the advice if both match.
 _ADVICE = [
+    (
+        _NO_MEMBERS + r".*\*",
+        r"\.\w+\([^;]*float4",
+        "A tensor is only a pointer here, and has no methods. To see it as vectors, cast it: `(const float4*)x`.",
+    ),
+    (_NO_MEMBERS + r".*float4 ?\*", "", "This is a pointer to vectors. Index it first, as in `v[i].x`."),
+    (
+        _NO_MEMBERS + r".*\*",
+        "",
+        "A tensor is only a pointer here, and has no methods or attributes. Its sizes are the kernel's parameters.",
+    ),
+    (
+        _NO_MEMBERS + r".*\W(?:float|double|int)\W*$",
+        r"\.\w+\(",
+        "A number has no methods in C. Call a function, as in `floorf(value)` or `fabsf(value)`.",
+    ),
     (
         "",
         r"\bstd::",
@@ -109,8 +126,8 @@ _ADVICE = [
         "A variable cannot be called. An index goes in `[ ]`, and a product needs its `*`.",
     ),
     (
-        r"arithmetic or|float ?\*",
-        r"\b(?:x|y|out|row|bias)\b(?!\s*[\[,)])",
+        r"arithmetic or|invalid operands|^(?=.*float ?\*).*\b(?:float|double|int)\b(?! ?\*)",
+        r"\b(?:x|y|out|row|bias)\b(?<!\.[xy])(?!\s*[\[,)])",
         "A tensor is a pointer, and C has no operations on whole tensors. Take one element, as in `x[i]`.",
     ),
     (
@@ -133,8 +150,8 @@ def from_compiler_log(log: str, code: Code) -> Fault:
     errors = compile_errors(log, code)
     (line, text), mistakes = errors[0], syntax_mistakes(code)
     mistakes += [mistake for mistake in missing_braces(code) if mistake.line < line <= mistake.reach]
-    if "too much shared" in text:  # which has no line
-        mistakes += common_mistakes(code)
+    # An error about too much shared memory has no line.
+    mistakes += common_mistakes(code) if "too much shared" in text else assigned_arrays(code)
     mistakes = sorted(mistakes, key=lambda mistake: mistake.line)[:MOST_MISTAKES]
     details = [*map(str, mistakes)]
     lines = [mistake.line for mistake in mistakes]

@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from perfkit.kernel.emulator.activity import Activity, Array, Event, Touch
+from perfkit.kernel.emulator.activity import Activity, Array, Event
+from perfkit.kernel.emulator.shared_memory import at_line, element_name
 from perfkit.learn.exercises.launch import Launch
 from perfkit.learn.exercises.text import ASSIGNS, Code, Mistake
 
@@ -67,43 +68,41 @@ def from_message(message: str, code: Code) -> Fault:
 
 
 def from_event(event: Event, launch: Launch, activity: Activity, code: Code) -> Fault:
-    """Describe an event in the emulator's trace of accesses, such as a race or an access out of range."""
+    """Describe an event in the emulator's trace of accesses, other than a race."""
     by, other = event.by, event.other or event.by
     who, lines = launch.thread(by), sorted({by.line, other.line} - {0})
     if event.kind == "endless":
         return _endless(who, by.line, code)
     if event.kind == "wild access":
         detail = f"{who.capitalize()} used an address that is near none of the arrays. Check its pointers and indices."
-        return Fault(f"An access is far out of range{_at(by, ',')}.", [detail], lines)
+        return Fault(f"An access is far out of range{at_line(by, ',')}.", [detail], lines)
     if event.kind == "skipped barrier":
-        reached = f"Only {event.offset} of the block's {launch.block} threads reach the barrier{_at(by)}."
-        return Fault("Some threads skip a barrier.", [f"{reached} {_ALL_THREADS}"], lines)
+        reached = f"Only {event.offset} of the block's {launch.block} threads reach the barrier{at_line(by)}."
+        return _skipped("Some threads skip a barrier.", f"{reached} {_ALL_THREADS}", lines, code)
     if event.kind == "two barriers":
-        detail = f"{launch.thread(other).capitalize()} waits{_at(other)}, and {who}{_at(by)}. {_ALL_THREADS}"
-        return Fault("The threads of a block wait at different barriers.", [detail], lines)
-    if event.kind == "absent lane":
-        detail = (
-            f"{who.capitalize()} takes a value from a lane that is not in the shuffle{_at(by)}. {_ALL_LANES}"
+        waits = f"{launch.thread(other).capitalize()} waits{at_line(other)}, and {who}{at_line(by)}."
+        return _skipped(
+            "The threads of a block wait at different barriers.", f"{waits} {_ALL_THREADS}", lines, code
         )
-        return Fault("A shuffle reads an inactive lane.", [detail], lines)
+    if event.kind == "absent lane":
+        takes = f"{who.capitalize()} takes a value from a lane that is not in the shuffle{at_line(by)}."
+        return _skipped("A shuffle reads an inactive lane.", f"{takes} {_ALL_LANES}", lines, code)
 
     array = launch.named_arrays(activity)[event.array]
-    element = _element(array, event.offset, code)
+    element = element_in_source(array, event.offset, code)
     if event.kind == "unset":
-        detail = f"{who.capitalize()} reads {element}{_at(by)}, and nothing has been stored there."
-        advice = "It does not start at zero. Set it first, or check the indices that you store to."
+        detail = f"{who.capitalize()} reads {element}{at_line(by)}, and nothing has been stored there."
+        advice = "It does not start at zero. Check the index of this read and those of the stores, or set it first."
         return Fault("Shared memory is read before it is set.", [detail, advice], lines)
-    if event.kind == "out of range":
-        size = f"`{array.name}` has {array.bytes // array.item_bytes:,} elements"
-        detail = f"{who.capitalize()} {'writes' if by.write else 'reads'} {element}, but {size}."
-        remark = (
-            "Declare it with a size, as in `__shared__ float sums[256];`."
-            if array.shared
-            else "A GPU would most likely report no error, and use memory that belongs to another tensor."
-        )
-        guesses = [_NEGATIVE, remark] if event.offset < 0 else [remark]
-        return Fault(f"An access is out of range{_at(by, ',')}.", [detail], lines, guesses)
-    return _race(array, event, launch, code, lines)
+    size = f"`{array.name}` has {array.bytes // array.item_bytes:,} elements"
+    detail = f"{who.capitalize()} {'writes' if by.write else 'reads'} {element}, but {size}."
+    remark = (
+        "Declare it with a size, as in `__shared__ float sums[256];`."
+        if array.shared
+        else "A GPU would most likely report no error, and use memory that belongs to another tensor."
+    )
+    guesses = [_NEGATIVE, remark] if event.offset < 0 else [remark]
+    return Fault(f"An access is out of range{at_line(by, ',')}.", [detail], lines, guesses)
 
 
 _NEGATIVE = "In C a negative index does not count from the end, and `%` of a negative number is negative."
@@ -114,6 +113,23 @@ _ALL_THREADS = (
 _ALL_LANES = (
     "All 32 lanes of a warp must make the call, so keep it out of any `if` that only some of them enter."
 )
+
+
+def _skipped(headline: str, detail: str, lines: Sequence[int], code: Code) -> Fault:
+    """Describe a call that not all threads make. If it is in a function, the `if` may be round a call of that."""
+    details, calls = [detail], set()
+    for function in code.find(r"__device__[^;{(]*?(\w+)\s*\([^;{]*\{"):
+        first, end = code.line_of(function.start()), code.closing(function.end() - 1)
+        callers = {
+            code.line_of(call.start()) for call in code.find(rf"\b{function[1]}\s*\(") if call.start() > end
+        }
+        if callers and any(first <= line <= code.line_of(end) for line in lines):
+            where = " and ".join(map(str, sorted(callers)))
+            details.append(
+                f"The same holds for each call of `{function[1]}`, which contains it: see line {where}."
+            )
+            calls |= callers
+    return Fault(headline, details, sorted({*lines, *calls}))
 
 
 def _endless(who: str, line: int, code: Code) -> Fault:
@@ -137,69 +153,8 @@ def _endless(who: str, line: int, code: Code) -> Fault:
     return Fault(f"An endless loop{where}.", [f"{who.capitalize()} was stopped there."], lines, [guess])
 
 
-def _race(array: Array, event: Event, launch: Launch, code: Code, lines: Sequence[int]) -> Fault:
-    by, other = event.by, event.other or event.by
-    first, second = sorted((by, other), key=lambda touch: (not touch.write, touch.block, touch.thread))
-    both = (
-        f"{launch.thread(first).capitalize()} writes {_element(array, event.offset, code)}{_at(first)}, and "
-    )
-    both += f"{launch.thread(second)} {'writes another value there' if second.write else 'reads it'}{_at(second)}."
-    # The launcher fills an output with NaN, unless it is meant to be added to.
-    may_be_added_to = array.shared or not launch.tensors[array.name].isnan().any()
-    if by.block != other.block:
-        cure = ", or use `atomicAdd`" if may_be_added_to else ""
-        advice = f"Blocks run in any order, and no barrier spans them. Give each its own elements{cure}."
-        return Fault("Two blocks race for one element.", [both], lines, [advice])
-    updates = [_update(array.name, code.lines.get(touch.line, "")) for touch in (first, second)]
-    if "plain" in updates and all(updates) and (by.line == other.line or not array.shared):
-        cure = (
-            "Use `atomicAdd`, which does both as one step, or let only one thread update the element."
-            if may_be_added_to
-            else f"Combine the threads' values first, and let one thread store the result with `=`: `{array.name}` "
-            "does not start at zero."
-        )
-        advice = f"Adding to an element is a read and then a write, so one update can undo the other. {cure}"
-        return Fault("Two threads race to update one element.", [both], lines, [advice])
-    if second.write:
-        return Fault(
-            "Two threads race to write one element.", [both], lines, ["Let only one of them write it."]
-        )
-    if by.line == other.line and any("__syncthreads" in loop.body for loop in code.loops_round(by.line)):
-        advice = (
-            "Both happen between the same two barriers. No thread may read an element that another writes in that "
-            "round: in a tree, let only the threads below the round's step add, each to its own element."
-        )
-        return Fault("Two threads race for one element.", [both], lines, [advice])
-    advice = "They can happen in either order. Put a `__syncthreads()` between the write and the read."
-    if by.line == other.line:
-        advice += " In a loop, that means one in every round."
-    if by.thread // 32 == other.thread // 32:
-        advice += " Even lanes of one warp may diverge. Between those, `__syncwarp()` is enough."
-    return Fault("A barrier is missing.", [both], lines, [advice], "Two threads race for one element.")
-
-
-def _update(name: str, line: str) -> str:
-    """Return "plain" or "atomic" if the line updates an element of the array that other threads update too.
-
-    A line that also reads another element may be a round of a tree, unless the one it updates is the same for all.
-    """
-    uses = re.findall(rf"\b{name}\b((?:\[(?:[^][]|\[[^][]*\])*\])*)", line := re.sub(r"\B | \B", "", line))
-    if not uses or (len(set(uses)) > 1 and not re.fullmatch(r"\[(?:\d+|blockIdx\.\w)\]", uses[0])):
-        return ""
-    element = re.escape(name + uses[0])
-    if re.search(rf"atomic\w+\(&?{element}", line):
-        return "atomic"
-    return "plain" if re.search(rf"{element}(?:[-+*]=|\+\+|=(?!=).*{element})|\+\+{element}", line) else ""
-
-
-def _element(array: Array, offset: int, code: Code) -> str:
-    index = offset // array.item_bytes
-    if array.shared and array.bytes == array.item_bytes:
-        return f"`{array.name}`"
+def element_in_source(array: Array, offset: int, code: Code) -> str:
     if rows := next(code.find(rf"__shared__[^;]*\b{array.name}\s*\[[^]]*\]\[([1-9]\d*)\]\s*[;,]"), None):
-        return f"`{array.name}[{index // int(rows[1])}][{index % int(rows[1])}]`"
-    return f"`{array.name}[{index}]`"
-
-
-def _at(touch: Touch, lead: str = "") -> str:
-    return f"{lead} at line {touch.line}" if touch.line else ""
+        row, column = divmod(offset // array.item_bytes, int(rows[1]))
+        return f"`{array.name}[{row}][{column}]`"
+    return element_name(array, offset)

@@ -17,6 +17,7 @@ class Launch:
     args: dict[str, Any]  # by the kernel's names for them
     grid: Sequence[int]
     block: int
+    zeroed: Sequence[str] = ()  # the outputs that all blocks add to. The others start as NaN.
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -31,6 +32,9 @@ class Launch:
         numbers = [f"{name} = {arg:g}" for name, arg in self.args.items() if name not in self.tensors]
         blocks = " × ".join([*map(str, self.grid[:-1]), plural(self.grid[-1], "block")])
         return f"Launched as {blocks} of {self.block} threads, with {', '.join(shapes + numbers)}."
+
+    def starts_at_zero(self, array: Array) -> bool:
+        return not array.shared and array.name in self.zeroed
 
     def thread(self, touch: Touch) -> str:
         place = np.unravel_index(touch.block, self.grid, order="F")

@@ -14,6 +14,7 @@ import torch
 
 from perfkit.cases import Case
 from perfkit.checking import Judge
+from perfkit.checking.scoring import in_budgets, score
 from perfkit.checking.settings import seeded
 from perfkit.device.usable import has_gpu
 from perfkit.kernel import CompileError, Kernel, KernelError, counting, emulate
@@ -21,12 +22,13 @@ from perfkit.kernel.emulator import watch
 from perfkit.kernel.emulator.activity import Activity
 from perfkit.kernel.errors import EmulatorCompileError, NoCompilerError
 from perfkit.kernel.signature import find
-from perfkit.learn.exercises import compiling, faults
+from perfkit.learn.exercises import compiling, faults, races
 from perfkit.learn.exercises.exercise import YOURS, Exercise
 from perfkit.learn.exercises.faults import Fault
 from perfkit.learn.exercises.feedback import Feedback
 from perfkit.learn.exercises.launch import Launch
 from perfkit.learn.exercises.mistakes import common_mistakes, lost_fractions
+from perfkit.learn.exercises.problems import Launcher
 from perfkit.learn.exercises.sharing import sharing_mistakes
 from perfkit.learn.exercises.syntax import syntax_mistakes
 from perfkit.learn.exercises.text import Code, Mistake
@@ -92,7 +94,9 @@ def _emulated(exercise: Exercise, source: str, nvrtc: bool) -> Feedback:
         return fault.explained_by(sorted([*(common_mistakes(code) or unshared(launches[-1])), *others]))
 
     def launch(*args: Any, grid: Any, block: int, **more: Any) -> None:
-        launches.append(Launch(dict(zip(names, args, strict=True)), pytree.tree_leaves(grid), block))
+        named = dict(zip(names, args, strict=True))
+        zeroed = [name for name, arg in named.items() if isinstance(arg, torch.Tensor) and not arg.any()]
+        launches.append(Launch(named, pytree.tree_leaves(grid), block, zeroed))
         try:
             # A missing parameter would otherwise show as an undefined name in the body.
             if (count := len(find([source], exercise.kernel_name, "Your answer").parameters)) != len(args):
@@ -118,11 +122,11 @@ def _emulated(exercise: Exercise, source: str, nvrtc: bool) -> Feedback:
                 raise
             except KernelError as error:
                 event = activities[0].fault if activities else None
-                fault = (
-                    faults.from_event(event, launches[-1], activities[0], code)
-                    if event
-                    else faults.from_message(str(error), code)
-                )
+                if event:
+                    describe = races.from_race if event.kind == "race" else faults.from_event
+                    fault = describe(event, launches[-1], activities[0], code)
+                else:
+                    fault = faults.from_message(str(error), code)
                 return wrong(explained(fault), launches[-1], *notes)
         expected = Judge(exercise.reference, args).expected
         results = dict(zip(expected, pytree.tree_leaves(outputs), strict=True))
@@ -143,6 +147,9 @@ def _emulated(exercise: Exercise, source: str, nvrtc: bool) -> Feedback:
     with contextlib.redirect_stdout(io.StringIO()):
         if exercise.fills_the_gpu and isinstance(elsewhere := attempt(args, _OTHER_SMS, note), Feedback):
             return elsewhere
+        mixed = [array for array in judged.named_arrays(activity) if array.atomics and array.written_bytes]
+        if mixed and not _is_right_backwards(exercise, launch, args):
+            return wrong(races.stored_and_added(mixed, judged, code), judged)
 
     findings = [goal(judged, activity) for goal in exercise.goals]
     if exercise.counted_goals:
@@ -158,6 +165,17 @@ def _emulated(exercise: Exercise, source: str, nvrtc: bool) -> Feedback:
     headline = "Solved: right on every case, with no race and no access out of range."
     counts = [finding.counts for finding in findings if finding.counts]
     return Feedback(exercise, source, "solved", headline, counts)
+
+
+def _is_right_backwards(exercise: Exercise, launch: Launcher, args: Sequence[Any]) -> bool:
+    """Run the last thread first. The trace misses a race with a store that the same thread follows with an atomic."""
+    try:
+        with emulate(timeout_s=_EMULATOR_S, multiprocessors=_SMS, reverse=True, sanitize=False):
+            outputs = pytree.tree_leaves(exercise.launch(launch, *args))
+    except KernelError:
+        return False
+    pairs = zip(outputs, Judge(exercise.reference, args).expected.values(), strict=True)
+    return all(score(in_budgets(got, expected)).over_budget <= 1 for got, expected in pairs)
 
 
 def _on_gpu(feedback: Feedback, cases: list[Case]) -> Feedback:

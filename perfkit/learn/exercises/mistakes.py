@@ -11,7 +11,7 @@ _OPERAND = r"[\w.]+(?:\[[^][]*\])?(?:\s*[-+*/]\s*[\w.]+)*"
 # {0} is what the first group matched, and its line is the one that is named.
 _MISTAKES = {
     r"\b(__syncthreads|__syncwarp)\s*;": "`{0};` does nothing without its `()`.",
-    r"\b(\w+)\[[^][(),]+,[^][()]+\]": (
+    r"\b(\w+)\[\s*\(?(?:[^][(),]|\([^][(),]*\))+,(?:[^][()]|\([^][()]*\))+\)?\s*\]": (
         "C ignores all before the comma in `{0}[a, b]`. A tensor takes one index, `[a * cols + b]`, and an array "
         "of two dimensions takes `[a][b]`."
     ),
@@ -70,6 +70,7 @@ _MISTAKES = {
 def common_mistakes(code: Code) -> list[Mistake]:
     """Return the mistakes that can cause any kind of failure, in the order of their lines."""
     found = [*missing_braces(code), *_not_shared(code), *_shadowed(code), *_unused_results(code)]
+    found += assigned_arrays(code)
     for pattern, advice in _MISTAKES.items():
         found += [
             Mistake(code.line_of(match.start(1)), advice.format(*match.groups()))
@@ -104,6 +105,19 @@ def missing_braces(code: Code) -> Iterator[Mistake]:
                 f"{starts[0]} is outside it. Put `{{` and `}}` round its body."
             )
             yield Mistake(line, advice, code.next_line(body[-1]))
+
+
+def assigned_arrays(code: Code) -> Iterator[Mistake]:
+    """Yield each statement that gives a number to a whole array or tensor, as if that filled it."""
+    for found in code.find(r"(?:[;{})]|\belse)\s*(\w+)\s*=[\s{]*\d[\d.f]*[\s}]*;"):
+        name, before = found[1], code.text[: found.start(1)]
+        declarations = re.findall(rf"\b{TYPES}\b\s*(\*?)\s*(?:__restrict__\s+)?\b{name}\b\s*(\[?)", before)
+        if declarations and any(declarations[-1]):
+            advice = (
+                f"`{name}` stands for an address, so assigning to it does not fill its elements. If they need a "
+                "value, let each thread set its own, by index."
+            )
+            yield Mistake(code.line_of(found.start(1)), advice, code.line_of(found.start(1)))
 
 
 def lost_fractions(code: Code) -> Iterator[Mistake]:

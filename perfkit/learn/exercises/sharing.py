@@ -39,7 +39,8 @@ def _strided_loop(code: Code, loop: Loop, launch: Launch, is_grid_wide: bool) ->
         return
 
     def value(expression: str, thread: int = 0, block: int = 0) -> float:
-        sizes = {"blockDim.x": launch.block, "gridDim.x": launch.grid[0]}
+        sizes = dict(zip(["gridDim.x", "gridDim.y", "gridDim.z"], [*launch.grid, 1, 1], strict=False))
+        sizes |= {"blockDim.x": launch.block, "blockDim.y": 1, "blockDim.z": 1}
         return _value(expression, code, sizes | {"threadIdx.x": thread, "blockIdx.x": block})
 
     start, step, body = starts[-1][1], value(steps[0][1] or "1"), turn.sub("", loop.body)

@@ -106,6 +106,12 @@ class Code:
     def loops_round(self, line: int) -> list[Loop]:
         return [loop for loop in self.loops if loop.line <= line <= loop.last_line]
 
+    def is_for_one_thread(self, place: int) -> bool:
+        """Return whether `place` is in the body of an `if (threadIdx.x == 0)`, by that name or by another."""
+        names = [r"threadIdx\.x", *(found[1] for found in self.find(r"(\w+)\s*=\s*threadIdx\.x\s*[;,]"))]
+        guards = self.find(rf"\bif\s*\(\s*(?:{'|'.join(names)})\s*==\s*\d+\s*\)")
+        return any(guard.end() <= place < self._end_of_statement(guard.end()) for guard in guards)
+
     def _end_of_statement(self, place: int) -> int:
         while (found := re.compile(r"[;({]").search(self.text, place)) and found[0] == "(":
             place = self.closing(found.start())
