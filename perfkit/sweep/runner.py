@@ -42,7 +42,7 @@ _MOST_THREADS = 16  # that compile at once. Each holds a copy of the inputs
 # A screened row is timed for as long as this many of its case's quickest check take. So a fast function gets
 # several samples, and a much slower one gets a single sample.
 _SCREEN_CHECKS = 6
-_MOST_TRACED_BYTES = 2**21  # of inputs. The emulator keeps about 100 bytes of history for each
+_MOST_TRACED_BYTES = 2**21  # of inputs. The emulator keeps about 130 bytes of history for each
 
 
 @dataclass(frozen=True)

@@ -348,9 +348,17 @@ ANSWERS = {
         "split_sum",
         ADD,
         f"if (threadIdx.x + blockIdx.x == 0) out[blockIdx.y] = 0;\n  {ADD}",
-        {15},
-        "order of the threads.*do not clear it at line 15",
+        {15, 16},
+        "do not clear it at line 15",
         "barrier|syncthreads",
+    ),
+    "one block clears the sum, and waits": (
+        "split_sum",
+        ADD,
+        f"if (threadIdx.x + blockIdx.x == 0) out[blockIdx.y] = 0;\n  __syncthreads(); {ADD}",
+        {15, 16},
+        "do not clear it at line 15",
+        "barrier is missing",
     ),
     "one thread clears the bins": (
         "histogram",
@@ -365,8 +373,8 @@ ANSWERS = {
         LAST,
         "__shared__ float total; if (t == 0) total = 0; atomicAdd(&total, sum);\n"
         "  __syncthreads(); out[blockIdx.x] = total;",
-        set(),
-        "order of the threads.*store to `total`.*`__syncthreads",
+        {13},
+        "barrier is missing.*updates it atomically.*`__syncthreads",
         "do not clear",
     ),
     "a barrier in a call that one thread makes": (

@@ -14,6 +14,7 @@ class Touch(BaseModel, frozen=True):
     thread: int
     line: int  # 0 if unknown
     write: bool
+    atomic: bool = False
 
 
 class Event(BaseModel, frozen=True):

@@ -24,6 +24,7 @@ class Race(NamedTuple):
 
     def told(self, element: str, who: Callable[[Touch], str] = lambda touch: f"thread {touch.thread}") -> str:
         access = "writes another value there" if self.other.write else "reads it"
+        access = "updates it atomically" if self.other.atomic else access
         return (
             f"{who(self.writer).capitalize()} writes {element}{at_line(self.writer)}, and {who(self.other)} "
             f"{access}{at_line(self.other)}."
@@ -33,6 +34,8 @@ class Race(NamedTuple):
     def cure(self) -> str:
         """The cure for two threads of one block, as far as the two accesses show it."""
         is_one_line = self.writer.line == self.other.line
+        if self.writer.atomic or self.other.atomic:
+            return "An atomic is safe only beside other atomics. Put a `__syncthreads()` between the two."
         if self.other.write:
             barrier = "" if is_one_line else ", or put a `__syncthreads()` between them"
             return f"Let only one of them write it{barrier}."

@@ -34,7 +34,8 @@ struct Touch {
   bool write, atomic;
 };
 
-struct Byte { Touch write, read, other_read; };
+// `store` is the last write that was not atomic. Later atomics do not race with each other, but each can with it.
+struct Byte { Touch write, store, read, other_read; };
 
 struct Array {
   std::string name;  // of a static shared one
@@ -234,11 +235,13 @@ struct Watch : Watcher {
       if (now.write) {
         for (const Touch* read : {&byte.read, &byte.other_read})
           if (unordered(*read, now)) stop("race", number, at, now, *read);
+        if (now.atomic && unordered(byte.store, now)) stop("race", number, at, now, byte.store);
         if (unordered(byte.write, now)) {
           if (overwrite.array < 0) overwrite = {number, at, "", byte.write, now};
           if (overwrite.offset + long(overwrite.value.size()) == at) overwrite.value += array.data[at];
         }
         byte.write = now;
+        if (!now.atomic) byte.store = now;
       } else {
         if (unordered(byte.write, now)) stop("race", number, at, now, byte.write);
         if (array.shared && byte.write.block < 0) doubt("unset", number, at, now);
@@ -289,7 +292,8 @@ struct Watch : Watcher {
 
   std::string json(const Touch& t) {
     if (t.block < 0) return "null";
-    auto numbers = fields({{"block", t.block}, {"thread", t.thread}, {"line", line(t.site)}, {"write", t.write}});
+    auto numbers = fields({{"block", t.block}, {"thread", t.thread}, {"line", line(t.site)}, {"write", t.write},
+                           {"atomic", t.atomic}});
     return "{" + numbers + "}";
   }
 

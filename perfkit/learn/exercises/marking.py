@@ -14,7 +14,6 @@ import torch
 
 from perfkit.cases import Case
 from perfkit.checking import Judge
-from perfkit.checking.scoring import in_budgets, score
 from perfkit.checking.settings import seeded
 from perfkit.device.usable import has_gpu
 from perfkit.kernel import CompileError, Kernel, KernelError, counting, emulate
@@ -28,7 +27,6 @@ from perfkit.learn.exercises.faults import Fault
 from perfkit.learn.exercises.feedback import Feedback
 from perfkit.learn.exercises.launch import Launch
 from perfkit.learn.exercises.mistakes import common_mistakes, lost_fractions
-from perfkit.learn.exercises.problems import Launcher
 from perfkit.learn.exercises.sharing import sharing_mistakes
 from perfkit.learn.exercises.syntax import syntax_mistakes
 from perfkit.learn.exercises.text import Code, Mistake
@@ -147,9 +145,6 @@ def _emulated(exercise: Exercise, source: str, nvrtc: bool) -> Feedback:
     with contextlib.redirect_stdout(io.StringIO()):
         if exercise.fills_the_gpu and isinstance(elsewhere := attempt(args, _OTHER_SMS, note), Feedback):
             return elsewhere
-        mixed = [array for array in judged.named_arrays(activity) if array.atomics and array.written_bytes]
-        if mixed and not _is_right_backwards(exercise, launch, args):
-            return wrong(races.stored_and_added(mixed, judged, code), judged)
 
     findings = [goal(judged, activity) for goal in exercise.goals]
     if exercise.counted_goals:
@@ -165,17 +160,6 @@ def _emulated(exercise: Exercise, source: str, nvrtc: bool) -> Feedback:
     headline = "Solved: right on every case, with no race and no access out of range."
     counts = [finding.counts for finding in findings if finding.counts]
     return Feedback(exercise, source, "solved", headline, counts)
-
-
-def _is_right_backwards(exercise: Exercise, launch: Launcher, args: Sequence[Any]) -> bool:
-    """Run the last thread first. The trace misses a race with a store that the same thread follows with an atomic."""
-    try:
-        with emulate(timeout_s=_EMULATOR_S, multiprocessors=_SMS, reverse=True, sanitize=False):
-            outputs = pytree.tree_leaves(exercise.launch(launch, *args))
-    except KernelError:
-        return False
-    pairs = zip(outputs, Judge(exercise.reference, args).expected.values(), strict=True)
-    return all(score(in_budgets(got, expected)).over_budget <= 1 for got, expected in pairs)
 
 
 def _on_gpu(feedback: Feedback, cases: list[Case]) -> Feedback:

@@ -1,9 +1,8 @@
 """Say what causes a race in a learner's kernel. The source tells apart causes that look alike in the trace."""
 
 import re
-from collections.abc import Sequence
 
-from perfkit.kernel.emulator.activity import Activity, Array, Event
+from perfkit.kernel.emulator.activity import Activity, Event
 from perfkit.kernel.emulator.shared_memory import Race
 from perfkit.learn.exercises.faults import Fault, element_in_source
 from perfkit.learn.exercises.launch import Launch
@@ -56,9 +55,9 @@ def from_race(event: Event, launch: Launch, activity: Activity, code: Code) -> F
             headline,
             f"If several threads add to `{name}` at line {line}, no barrier can cure that. {lost}{order}",
         )
-    if other.write:
+    if other.write and not (writer.atomic or other.atomic):
         return fault("Two threads race to write one element.", race.cure)
-    if writer.line != other.line:
+    if writer.line != other.line or writer.atomic or other.atomic:
         return fault("A barrier is missing.", race.cure, headline)
     loops = code.loops_round(writer.line)
     if loops and not any("__syncthreads" in loop.body for loop in loops):
@@ -111,18 +110,3 @@ def _update(name: str, line: str) -> str:
     if re.search(rf"atomic\w+\(&?{element}", line):
         return "atomic"
     return "plain" if re.search(rf"{element}(?:[-+*]=|\+\+|=(?!=).*{element})|\+\+{element}", line) else ""
-
-
-def stored_and_added(arrays: Sequence[Array], launch: Launch, code: Code) -> Fault:
-    """Describe values that depend on the threads' order, where `arrays` get both plain stores and atomics."""
-    headline = "The result depends on the order of the threads."
-    detail = "It is right when the first thread runs first, and wrong when the last one does. A GPU keeps no order."
-    for array in arrays:
-        if launch.starts_at_zero(array) and (lines := _clearing_lines(array.name, code)):
-            return Fault(headline, [detail, _needless_clearing(array.name, lines[0])], lines[:1])
-    names = "` and `".join(array.name for array in arrays)
-    advice = (
-        f"Threads both store to `{names}` and use atomics there. Within a block, a `__syncthreads()` must stand "
-        "between the two. Blocks cannot wait for each other."
-    )
-    return Fault(headline, [detail, advice])
