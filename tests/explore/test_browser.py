@@ -163,7 +163,7 @@ def test_change_a_shape_run_cancel_and_export(notebook):
 
     button("Export").click()
     expect(panel).to_contain_text(f"Exported {kept} rows of an unfinished sweep")
-    exported = notebook.path.with_name("double-report")
+    exported = notebook.path.with_name("double-explorer-1")
     assert [row.case["shape"] for row in pk.load(exported).rows] == [[rows, 5] for rows in range(1, kept + 1)]
     assert {"report.md", "view.png", "view.svg"} <= {path.name for path in exported.iterdir()}
     with notebook.redrawn(figure):
@@ -233,7 +233,7 @@ def test_why_view_explains_on_demand_and_exports(notebook):
     expect(panel).to_contain_text("Exported 2 rows")
     assert (
         "No longer found: uncoalesced"
-        in notebook.path.with_name("transpose-report").joinpath("report.md").read_text()
+        in notebook.path.with_name("transpose-explorer-1").joinpath("report.md").read_text()
     )
     button("error").click()
     expect(panel).not_to_contain_text("Uncoalesced")

@@ -174,8 +174,9 @@ def test_nvrtc_compiles_every_kernel(arch, monkeypatch, both_passes):
             for groups in (1, 8):
                 args = deform_conv.OP.inputs([1, 64, 20, 20], 64, dtype, "cpu", offset_groups=groups)
                 both_passes(deform_conv.deform_conv2d, *args)
-        longer_than_a_cluster = expand_as.OP.inputs([1], [2**22], torch.float32, "cpu")
-        both_passes(expand_as.OP.variants["v3 split reduction"], *longer_than_a_cluster)
+        with pk.emulate(arch=arch, multiprocessors=132):  # too many SMs for one cluster, so the sum is split
+            args = expand_as.OP.inputs([1], [2**22], torch.float32, "cpu")
+            both_passes(expand_as.OP.variants["v3 split reduction"], *args)
         pk.timing.calibrate._stream(*torch.zeros(2, 64, dtype=torch.uint32), 96, 2, 1, 32, 2, None)
         if arch == 90:
             deform_conv.float64_rate.multiply_adds_per_cycle(torch.device("cpu"))
