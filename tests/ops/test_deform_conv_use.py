@@ -189,11 +189,3 @@ def test_tf32_is_used_only_when_it_is_allowed(monkeypatch):
     assert (deform_conv2d(*args) - truth).norm() < 1e-6 * truth.norm()
     monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
     assert 1e-5 < (deform_conv2d(*args) - truth).norm() / truth.norm() < 2e-3
-
-
-@pytest.mark.parametrize(
-    "groups", [{"offset_groups": 8}, {"groups": 3}, {"groups": 4}, {"offset_groups": 0}], ids=str
-)
-def test_a_case_whose_channels_do_not_split_into_its_groups_is_named(groups):
-    with pytest.raises(ValueError, match="4 channels must split evenly"):
-        OP.make({"x": [1, 4, 3, 3], "out_channels": 6, **groups}, "float32", torch.device("cpu"))

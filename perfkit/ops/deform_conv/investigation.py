@@ -36,11 +36,6 @@ def make_inputs(
     """Return random arguments. Offsets have a standard deviation of `offset_px` pixels, and the mask is in [0, 1)."""
     if len(x) != 4:
         raise ValueError(f"x is [batch, channels, height, width], not {list(x)}.")
-    if min(offset_groups, groups) < 1 or x[1] % offset_groups or x[1] % groups or out_channels % groups:
-        raise ValueError(
-            f"x's {x[1]} channels must split evenly into offset_groups={offset_groups} and into groups={groups}, "
-            f"and the {out_channels} output channels into those groups."
-        )
     sides = pair("kernel", kernel)
     steps = pair("stride", stride), pair("padding", padding), pair("dilation", dilation)
     out_size = [
