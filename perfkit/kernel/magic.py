@@ -17,7 +17,9 @@ from perfkit.kernel.signature import find, kernel_names, may_hide_kernels
 _FILE = "cell.cu"
 _RESERVED = {*keyword.kwlist, "perfkit", "pk", "torch"}
 _UNDEFINED = re.compile(r'identifier "(\w+)" is undefined')
-_WRONG_FOR_ANY_ARGUMENTS = re.compile(rf"{re.escape(_FILE)}:\d+: error: (expected |{_UNDEFINED.pattern})")
+_WRONG_FOR_ANY_ARGUMENTS = re.compile(
+    rf"{re.escape(_FILE)}:\d+: error: (expected |namespace \S+ has no member|{_UNDEFINED.pattern})"
+)
 _EMPTY = "pk_empty_kernel"
 
 

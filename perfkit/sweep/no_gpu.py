@@ -44,7 +44,9 @@ def with_stand_ins(op: Op, points: Sequence[Point]) -> tuple[list[Point], list[s
         if op.small_cases
         else "they were made smaller. small_cases can choose how"
     )
-    return op.points(cases), [f"{replaced:,} of {len(points):,} cases are too large for it, so {which}."]
+    return op.points(cases), [
+        f"{replaced:,} of {len(points):,} cases are too large for the emulator, so {which}."
+    ]
 
 
 def stand_in(op: Op, case: Case, dtype: str) -> Case:

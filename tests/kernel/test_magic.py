@@ -134,6 +134,12 @@ def test_a_template_that_suits_only_some_arguments_is_no_mistake(shell, device):
 
 
 @needs_compiler
+def test_a_misspelt_member_of_a_namespace_in_a_template_is_an_error_at_once(shell):
+    with pytest.raises(pk.CompileError, match=r"^cell\.cu:2: error.*thread_idx"):
+        run(shell, "%%cuda\ntemplate <typename T> __global__ void a(T* out) { out[pk::thread_idx()] = 0; }")
+
+
+@needs_compiler
 def test_a_mistake_that_hides_the_kernel_is_still_a_compile_error(shell):
     with pytest.raises(pk.CompileError, match=r"(?s)^cell\.cu:2: error.*The cell does not compile"):
         run(shell, "%%cuda\n__global__ void a(float* out {\n}")

@@ -25,15 +25,17 @@ FOUR_EACH = (
     "complement));",
     "complement));\n  }",
 )
-ONE_STORE = (
+VECTORS = (
     *FOUR_EACH,
     "  for (long long i = first;",
     """  if (first >= count) return;
   if (!w && first % x_at.size[0] + 4 <= x_at.size[0] && first % y_at.size[0] + 4 <= y_at.size[0]) {
     x += x_at.offset(first), y += y_at.offset(first);
     pk::Vec<T, 4> four;
+    if (y_at.stride[0] == 1 && (uintptr_t)y % sizeof(four) == 0) four = *(const pk::Vec<T, 4>*)y;
+    else for (int e = 0; e < 4; e++) four.at[e] = y[e * y_at.stride[0]];
     for (int e = 0; e < 4; e++)
-      four.at[e] = interpolate(A(x[e * x_at.stride[0]]), A(y[e * y_at.stride[0]]), A(scalar), A(1 - scalar));
+      four.at[e] = interpolate(A(x[e * x_at.stride[0]]), A(four.at[e]), A(scalar), A(1 - scalar));
     *(pk::Vec<T, 4>*)(out + first) = four;
     return;
   }
@@ -91,7 +93,7 @@ def test_the_cell_holds_the_versions_own_kernels(name):
     ("name", "edit", "phase", "count", "change", "status"),
     [
         pytest.param("lerp", FOUR_EACH, "forward", "sectors", operator.gt, "ok", id="four each"),
-        pytest.param("lerp", ONE_STORE, "forward", "global_requests", operator.lt, "ok", id="one store"),
+        pytest.param("lerp", VECTORS, "forward", "global_requests", operator.lt, "ok", id="vectors"),
         pytest.param("expand_as", SHUFFLES, "backward", "shared_requests", operator.lt, "ok", id="shuffles"),
         pytest.param("deform_conv", FOUR_CHANNELS, "backward", "sectors", operator.lt, "ok", id="channels"),
         pytest.param("deform_conv", NO_TINY_ATOMICS, "backward", "atomics", operator.lt, "wrong", id="tiny"),
@@ -104,6 +106,8 @@ def test_a_suggested_edit_is_checked_and_changes_a_count(name, edit, phase, coun
     assert [row.status for row in yours.rows] == ["ok", status]
     theirs, mine = reasons(yours).table.query(f"`pass` == '{phase}'")[count].str.replace(",", "").astype(int)
     assert change(mine, theirs)
+    if name == "lerp":
+        assert ("mine: Uncoalesced in my_forward" in str(reasons(yours))) == (edit is FOUR_EACH)
 
 
 @pytest.mark.slow

@@ -51,11 +51,18 @@ class Reasons(Result):
         return f"{row.variant}: {row.message if is_subject else row.message.partition('. ')[0]}"
 
     def _evidence(self, phase: str) -> list[str]:
-        """Return the evidence for each kind of finding, from the first variant that has it."""
-        first: dict[str, str] = {}
+        """Return the evidence for each kind of finding, from the first variant that has it.
+
+        That for a kernel which only the subject has is given too, since it may be the reader's.
+        """
+        first: dict[object, str] = {}
+        seen = set()
         for row in self.results.rows:
             for finding in row.explanations[phase].findings if phase in row.explanations else ():
-                first.setdefault(finding.kind, f"{row.variant}: {finding.title}. {finding.evidence}")
+                is_new = row.variant == self.results.subject_name and finding.title not in seen
+                key = finding.title if is_new and finding.kind in first else finding.kind
+                first.setdefault(key, f"{row.variant}: {finding.title}. {finding.evidence}")
+                seen.add(finding.title)
         return list(first.values())
 
 
