@@ -116,7 +116,9 @@ def test_a_suggested_edit_is_checked_and_changes_a_count(name, edit, phase, coun
 def test_with_no_gpu_a_wrong_edit_is_marked_beside_the_recorded_times():
     op, version = readers_op("expand_as", *NO_BARRIER)
     case = pk.sweep(shipped.load("expand_as"), [op.cases[8]])
-    figure = ranked(case, pk.sweep(op, [op.cases[8]], variants=[version, "mine"], explain=True))
+    yours = pk.sweep(op, [op.cases[8]], variants=[version, "mine"], explain=True)
+    assert reasons(yours).table.variant.iloc[-1] == "mine (wrong)"
+    figure = ranked(case, yours)
     assert figure.get_suptitle().startswith("mine is WRONG")
     assert figure.axes[0].get_yticklabels()[-1].get_text() == "mine (WRONG)"
 

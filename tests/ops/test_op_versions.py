@@ -134,6 +134,8 @@ def test_lerps_file_runs_from_a_cell_and_an_edit_to_it_is_checked(device):
     source = (PACKAGE / "ops/lerp/v4_strided_loads.cu").read_text()
     assert checked(source).status == "ok"
     assert checked(source.replace("T(g * complement)", "T(g)")).status == "wrong"
+    if device == "cpu":  # the small case reaches the largest block, and only the emulator sees the overrun
+        assert "index 512 out of bounds" in checked(source.replace("[1024]", "[512]")).message
 
 
 def test_a_file_of_expand_as_runs_from_a_cell(device):
