@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from perfkit.cases import describe
-from perfkit.plumbing.display import inline_code
+from perfkit.plumbing.display import prose_html
 from perfkit.plumbing.words import first_few, plural
 from perfkit.results import Results, Row
 
@@ -16,7 +16,7 @@ _MOST_OPEN, _MOST_FOLDED, _LONGEST = 1, 50, 400
 
 def line(text: str, kind: str = "plain") -> str:
     """Return `text` as HTML. `kind` is "plain", "notice" or "problem"."""
-    return f'<div class="pk-{kind}">{inline_code(text)}</div>'
+    return f'<div class="pk-{kind}">{prose_html(text)}</div>'
 
 
 def failure(error: Exception) -> str:

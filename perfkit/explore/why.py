@@ -2,7 +2,7 @@
 
 from perfkit.compare import compare
 from perfkit.explore.messages import line
-from perfkit.plumbing.display import inline_code
+from perfkit.plumbing.display import prose_html
 from perfkit.report.style import Plot
 from perfkit.report.why import Why, chosen_why
 from perfkit.results import Results
@@ -32,7 +32,7 @@ def why_figure(results: Results, phase: str) -> Plot:
 def why_words(results: Results, phase: str) -> str:
     """Return the findings as HTML, or else why there are none."""
     if why := _on_screen(results, phase):
-        findings = [f'<div class="pk-finding">{inline_code(words)}</div>' for words in why.sentences]
+        findings = [f'<div class="pk-finding">{prose_html(words)}</div>' for words in why.sentences]
         return line(f"The {why.place}:") + "".join(findings)
     return "".join(line(why_unexplained(row, row.variant, phase), "notice") for row in results.rows)
 

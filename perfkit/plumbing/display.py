@@ -104,12 +104,9 @@ def call_report(function: str, *args: Any) -> Any:
     return getattr(importlib.import_module("perfkit.report"), function)(*args)
 
 
-def inline_code(text: str) -> str:
+def prose_html(text: str) -> str:
     """Return a sentence as HTML: all of it escaped, and each `span` between backticks set as code."""
     return _CODE_SPAN.sub(r"<code>\1</code>", html.escape(text))
-
-
-prose_html = inline_code  # the released name
 
 
 def _lines(*lines: str) -> str:
@@ -117,8 +114,8 @@ def _lines(*lines: str) -> str:
 
 
 def _tag(name: str, text: str) -> str:
-    return f"<{name}>{inline_code(text)}</{name}>" if text else ""
+    return f"<{name}>{prose_html(text)}</{name}>" if text else ""
 
 
 def _small_print(lines: Sequence[str]) -> str:
-    return f"<p><small>{'<br>'.join(map(inline_code, lines))}</small></p>" if any(lines) else ""
+    return f"<p><small>{'<br>'.join(map(prose_html, lines))}</small></p>" if any(lines) else ""

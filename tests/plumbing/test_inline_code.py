@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from perfkit.explore.messages import failure
-from perfkit.plumbing.display import Table, View, inline_code, view_html, view_text
+from perfkit.plumbing.display import Table, View, prose_html, view_html, view_text
 
 
 @pytest.mark.parametrize(
@@ -18,7 +18,7 @@ from perfkit.plumbing.display import Table, View, inline_code, view_html, view_t
     ],
 )
 def test_a_span_is_code_and_all_of_the_text_is_escaped(text, markup):
-    assert inline_code(text) == markup
+    assert prose_html(text) == markup
 
 
 def test_every_sentence_of_a_result_shows_its_code():

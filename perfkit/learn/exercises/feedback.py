@@ -13,7 +13,7 @@ from perfkit.device.usable import has_gpu
 from perfkit.kernel import emulating
 from perfkit.learn.exercises.exercise import YOURS, Exercise
 from perfkit.op import Op
-from perfkit.plumbing.display import PLAIN_TEXT, Table, Verdict, View, inline_code
+from perfkit.plumbing.display import PLAIN_TEXT, Table, Verdict, View, prose_html
 from perfkit.report.style import Plot
 from perfkit.results import Results
 from perfkit.sweep import sweep
@@ -93,7 +93,7 @@ class Feedback(Verdict):
 
     def _help(self) -> str:
         hints = () if self.passed else self.exercise.hints
-        folds = {f"Hint {number}": f"<p>{inline_code(hint)}</p>" for number, hint in enumerate(hints, 1)}
+        folds = {f"Hint {number}": f"<p>{prose_html(hint)}</p>" for number, hint in enumerate(hints, 1)}
         folds["A solution"] = f"<pre>{html.escape(self.exercise.solution)}</pre>"
         if self.source.strip() != self.exercise.start.strip():
             folds["The starting point"] = f"<pre>{html.escape(self.exercise.start)}</pre>"

@@ -55,12 +55,11 @@ def from_race(event: Event, launch: Launch, activity: Activity, code: Code) -> F
             headline,
             f"If several threads add to `{name}` at line {line}, no barrier can cure that. {lost}{order}",
         )
-    if other.write and not (writer.atomic or other.atomic):
+    has_atomic, loops = writer.atomic or other.atomic, code.loops_round(writer.line)
+    if other.write and not has_atomic:
         return fault("Two threads race to write one element.", race.cure)
-    if writer.line != other.line or writer.atomic or other.atomic:
-        return fault("A barrier is missing.", race.cure, headline)
-    loops = code.loops_round(writer.line)
-    if loops and not any("__syncthreads" in loop.body for loop in loops):
+    loop_lacks_barrier = loops and not any("__syncthreads" in loop.body for loop in loops)
+    if has_atomic or writer.line != other.line or loop_lacks_barrier:
         return fault("A barrier is missing.", race.cure, headline)
     return fault(
         headline,

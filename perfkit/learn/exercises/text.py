@@ -58,9 +58,8 @@ class Code:
             elif kind is None and found[0][0] in "\"'":
                 blank = found[0][0] + blank[2:] + found[0][0]
             self.text = self.text[:start] + blank + self.text[end:]
-        self.text = self.text.replace(
-            "\\\n", " \n"
-        )  # C needs no backslash to continue a line, but allows one
+        # C needs no backslash to continue a line, but allows one.
+        self.text = self.text.replace("\\\n", " \n")
         # A struct's members would be taken for variables.
         for struct in reversed([*self.find(r"\bstruct\b[^;{]*\{")]):
             start, end = struct.end(), self.closing(struct.end() - 1) - 1

@@ -55,15 +55,14 @@ class Reasons(Result):
 
         That for a kernel which only the subject has is given too, since it may be the reader's.
         """
-        first: dict[object, str] = {}
-        seen = set()
+        subject, kinds, titles, lines = self.results.subject_name, set(), set(), []
         for row in self.results.rows:
             for finding in row.explanations[phase].findings if phase in row.explanations else ():
-                is_new = row.variant == self.results.subject_name and finding.title not in seen
-                key = finding.title if is_new and finding.kind in first else finding.kind
-                first.setdefault(key, f"{row.variant}: {finding.title}. {finding.evidence}")
-                seen.add(finding.title)
-        return list(first.values())
+                if finding.kind not in kinds or (row.variant == subject and finding.title not in titles):
+                    lines.append(f"{row.variant}: {finding.title}. {finding.evidence}")
+                kinds.add(finding.kind)
+                titles.add(finding.title)
+        return lines
 
 
 def reasons(results: Results) -> Reasons:

@@ -39,7 +39,6 @@ class Training(BaseModel, frozen=True):
     source_hash: str | None = None
     origin: str = Field(default="Recorded", exclude=True)
     provenance: str = Field(default="", exclude=True)
-    stale: bool = Field(default=False, exclude=True)  # a released field, which is never true
 
     @property
     def fault(self) -> str | None:
